@@ -1,0 +1,21 @@
+"""Every error that omni-serve raises on purpose."""
+
+
+class OmniError(Exception):
+    """The base of the errors below."""
+
+
+class RequestError(OmniError):
+    """The request was refused. If `retryable`, the server was only too busy, and the same request may pass later."""
+
+    def __init__(self, message: str, *, retryable: bool = False) -> None:
+        super().__init__(message)
+        self.retryable = retryable
+
+
+class ServerError(OmniError):
+    """The server failed or went away."""
+
+
+class LaunchError(ServerError):
+    """The server can't start. The message is one line that names the cause."""

@@ -1,0 +1,83 @@
+"""What a model needs from a device. Every tensor is packed: one row a position, sequences back to back."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+BLOCK_SIZE = 16  # positions in one page of the KV cache
+
+Linear = Callable[[Tensor], Tensor]
+
+
+@dataclass(frozen=True, slots=True)
+class PagedBatch:
+    """Where each row sits in its sequence and in the KV cache. All tensors are contiguous int32, on the device.
+
+    A padding row is a one-row sequence at position 0 whose slot and table name a block that no request owns.
+    """
+
+    positions: Tensor  # [rows]
+    slots: Tensor  # [rows]: block id * BLOCK_SIZE + offset, where the row's key and value are written
+    query_starts: Tensor  # [sequences + 1]: sequence i owns rows query_starts[i] to query_starts[i + 1]
+    context_lens: Tensor  # [sequences]: cached positions, this step's included
+    block_tables: Tensor  # [sequences, any width]; entries past a context are stale
+    max_query_len: int  # known on the host, so that choosing a kernel never waits for the device
+
+
+class KVCache(NamedTuple):
+    """One layer's pages. The layout is private to the kernels that allocated them."""
+
+    keys: Tensor
+    values: Tensor
+
+
+@dataclass(frozen=True, slots=True)
+class AttentionSpec:
+    """One layer's causal attention."""
+
+    num_heads: int
+    num_kv_heads: int
+    head_dim: int
+    scale: float
+    window: int | None = None  # a row sees this many positions, itself included
+    softcap: float | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Rotary:
+    """What happens to queries and keys before attention: an optional RMS norm a head, then half-split RoPE."""
+
+    cos_sin: Tensor  # float32 [positions, head_dim]: the cosines, then the sines
+    query_norm: Tensor | None = None  # [head_dim]
+    key_norm: Tensor | None = None
+    eps: float = 0.0
+
+
+class Kernels(Protocol):
+    """Results have `dtype` and are newly allocated. No call makes the host wait for an accelerator."""
+
+    device: torch.device
+    dtype: torch.dtype
+
+    def linear(self, weight: Tensor, bias: Tensor | None = None) -> Linear:
+        """Prepare `rows @ weight.T + bias`. The weight may have any float dtype and sit on any device."""
+
+    def gated_linear(self, gate: Tensor, up: Tensor) -> Linear:
+        """Prepare `silu(rows @ gate.T) * (rows @ up.T)`."""
+
+    def add_rms_norm(self, residual: Tensor, update: Tensor | None, weight: Tensor, eps: float) -> Tensor:
+        """Add `update` to `residual` in place, and return the RMS norm of the sum."""
+
+    def allocate_cache(self, num_blocks: int, spec: AttentionSpec) -> KVCache: ...
+
+    def attention(
+        self, qkv: Tensor, cache: KVCache, batch: PagedBatch, spec: AttentionSpec, rotary: Rotary | None
+    ) -> Tensor:
+        """Write the rows' keys and values to the cache, then attend to it.
+
+        `qkv` is contiguous `[rows, (num_heads + 2 * num_kv_heads) * head_dim]` and may be overwritten. The result is
+        `[rows, num_heads * head_dim]`. Unwritten cache slots may hold anything, NaN included.
+        """
