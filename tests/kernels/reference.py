@@ -1,0 +1,76 @@
+"""The `Kernels` contract in plain torch, for the fast kernels to be compared with. It computes in float32."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from omni.kernels.interface import BLOCK_SIZE, AttentionSpec, KVCache, Linear, PagedBatch, Rotary
+
+
+def rms_norm(rows: Tensor, weight: Tensor, eps: float) -> Tensor:
+    rows = rows.float()
+    return rows * torch.rsqrt(rows.square().mean(-1, keepdim=True) + eps) * weight.float()
+
+
+def rotate(heads: Tensor, norm: Tensor | None, rotary: Rotary, positions: Tensor) -> Tensor:
+    if norm is not None:
+        heads = rms_norm(heads, norm, rotary.eps)
+    cos, sin = rotary.cos_sin[positions.long()].unsqueeze(1).chunk(2, dim=-1)
+    first, second = heads.chunk(2, dim=-1)
+    return torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1)
+
+
+class ReferenceKernels:
+    def __init__(self, device: torch.device | str = "cpu", dtype: torch.dtype = torch.float32) -> None:
+        self.device = torch.device(device)
+        self.dtype = dtype
+
+    def _widen(self, parameter: Tensor) -> Tensor:
+        return parameter.detach().to(self.device, self.dtype).float()
+
+    def linear(self, weight: Tensor, bias: Tensor | None = None) -> Linear:
+        weight = self._widen(weight)
+        bias = None if bias is None else self._widen(bias)
+        return lambda rows: F.linear(rows.float(), weight, bias).to(self.dtype)
+
+    def gated_linear(self, gate: Tensor, up: Tensor) -> Linear:
+        gate, up = self._widen(gate), self._widen(up)
+        return lambda rows: (F.silu(F.linear(rows.float(), gate)) * F.linear(rows.float(), up)).to(self.dtype)
+
+    def add_rms_norm(self, residual: Tensor, update: Tensor | None, weight: Tensor, eps: float) -> Tensor:
+        if update is not None:
+            residual += update
+        return rms_norm(residual, weight, eps).to(self.dtype)
+
+    def allocate_cache(self, num_blocks: int, spec: AttentionSpec) -> KVCache:
+        # NaN makes a read of an unwritten slot visible.
+        shape = (num_blocks * BLOCK_SIZE, spec.num_kv_heads, spec.head_dim)
+        return KVCache(*(torch.full(shape, torch.nan, dtype=self.dtype, device=self.device) for _ in range(2)))
+
+    def attention(
+        self, qkv: Tensor, cache: KVCache, batch: PagedBatch, spec: AttentionSpec, rotary: Rotary | None
+    ) -> Tensor:
+        counts = [spec.num_heads, spec.num_kv_heads, spec.num_kv_heads]
+        queries, keys, values = qkv.float().unflatten(1, (sum(counts), spec.head_dim)).split(counts, dim=1)
+        if rotary is not None:
+            queries = rotate(queries, rotary.query_norm, rotary, batch.positions)
+            keys = rotate(keys, rotary.key_norm, rotary, batch.positions)
+        cache.keys[batch.slots.long()] = keys.to(self.dtype)
+        cache.values[batch.slots.long()] = values.to(self.dtype)
+
+        result = torch.empty_like(queries)
+        starts = batch.query_starts.tolist()
+        group = spec.num_heads // spec.num_kv_heads
+        for sequence, length in enumerate(batch.context_lens.tolist()):
+            rows = slice(starts[sequence], starts[sequence + 1])
+            context = torch.arange(length, device=self.device)
+            slots = batch.block_tables[sequence, context // BLOCK_SIZE].long() * BLOCK_SIZE + context % BLOCK_SIZE
+            seen_keys, seen_values = (pages[slots].float().repeat_interleave(group, dim=1) for pages in cache)
+            scores = torch.einsum("qhd,khd->hqk", queries[rows], seen_keys) * spec.scale
+            if spec.softcap is not None:
+                scores = torch.tanh(scores / spec.softcap) * spec.softcap
+            distance = batch.positions[rows, None] - context
+            visible = (distance >= 0) & (distance < (spec.window or length))
+            weights = scores.masked_fill(~visible, -torch.inf).softmax(-1)
+            result[rows] = torch.einsum("hqk,khd->qhd", weights, seen_values)
+        return result.flatten(1).to(self.dtype)
