@@ -1,0 +1,135 @@
+"""A model's files, in a folder or on the Hugging Face hub. Imports neither torch nor transformers."""
+
+import json
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+from huggingface_hub import snapshot_download
+from huggingface_hub.errors import GatedRepoError, HFValidationError, LocalEntryNotFoundError, RepositoryNotFoundError
+from safetensors import SafetensorError, safe_open
+
+from omni.errors import LaunchError
+
+_WEIGHTS = "model.safetensors"
+_INDEX = "model.safetensors.index.json"
+_DESCRIPTION_FILES = [
+    "config.json",
+    "generation_config.json",
+    "*processor_config.json",
+    "tokenizer*",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "vocab.*",
+    "merges.txt",
+    "*.model",
+    "*.tiktoken",
+    "chat_template.*",
+    "*.py",  # fetched, but run only with --trust-remote-code
+]
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    name: str
+    folder: Path  # holds the config, tokenizer and template files; the weights only after `weight_files`
+    config: dict[str, Any]
+    eos_token_ids: frozenset[int]
+    revision: str | None  # the hub commit that `folder` mirrors; None for a local folder
+
+    @classmethod
+    def open(cls, name_or_folder: str | Path) -> Self:
+        """Find a model and read its description. A cached model is opened without asking the hub."""
+        name = str(name_or_folder)
+        folder, revision = Path(name).expanduser(), None
+        if not (name and folder.is_dir()):
+            folder = _cached_description(name) or _download(name, _DESCRIPTION_FILES)
+            revision = folder.name
+        if not (folder / "config.json").is_file():
+            raise LaunchError(f"model {name!r} has no config.json: give --model a checkpoint in transformers' format")
+        config = _read_json(folder / "config.json")
+        return cls(name, folder, config, _eos_token_ids(folder, config), revision)
+
+    def weight_files(self) -> list[Path]:
+        """The safetensors files that hold the weights, downloaded if need be."""
+        if not any((self.folder / file).is_file() for file in (_WEIGHTS, _INDEX)):
+            self._fetch([_WEIGHTS, _INDEX])
+        names = [_WEIGHTS] if (self.folder / _WEIGHTS).is_file() else self._shard_names()
+        self._fetch(names)
+        paths = [self.folder / name for name in names]
+        for path in paths:
+            if not path.is_file():
+                raise LaunchError(f"model {self.name!r} lacks the shard {path.name}, which {_INDEX} names")
+            try:
+                safe_open(path, framework="numpy")  # checks the header against the file's length
+            except (SafetensorError, OSError) as error:
+                raise LaunchError(f"{path} is not a valid safetensors file ({error}): fetch it again") from error
+        return paths
+
+    def _shard_names(self) -> list[str]:
+        index = self.folder / _INDEX
+        if not index.is_file():
+            raise LaunchError(
+                f"model {self.name!r} has neither {_WEIGHTS} nor {_INDEX}: "
+                "convert its weights to safetensors, or pass --load-format dummy for random ones"
+            )
+        shard_of = _read_json(index).get("weight_map")
+        if not (isinstance(shard_of, dict) and shard_of and all(isinstance(name, str) for name in shard_of.values())):
+            raise LaunchError(f"{index} has no weight_map from tensor names to file names")
+        return sorted(set(shard_of.values()))
+
+    def _fetch(self, names: list[str]) -> None:
+        missing = [name for name in names if not (self.folder / name).is_file()]
+        if missing and self.revision:
+            _download(self.name, missing, self.revision)
+
+
+def _cached_description(name: str) -> Path | None:
+    with suppress(LocalEntryNotFoundError, HFValidationError):
+        folder = Path(
+            snapshot_download(name, allow_patterns=_DESCRIPTION_FILES, ignore_patterns="*/*", local_files_only=True)
+        )
+        # Another program may have cached the config alone.
+        if (folder / "config.json").is_file() and any(folder.glob("tokenizer*")):
+            return folder
+    return None
+
+
+def _download(name: str, patterns: list[str], revision: str | None = None) -> Path:
+    try:
+        return Path(snapshot_download(name, revision=revision, allow_patterns=patterns, ignore_patterns="*/*"))
+    except HFValidationError as error:
+        raise LaunchError(f"model {name!r} is neither a folder nor a hub name such as 'owner/model'") from error
+    except GatedRepoError as error:
+        raise LaunchError(
+            f"model {name!r} is gated: accept its terms on the hub, then set HF_TOKEN or run `hf auth login`"
+        ) from error
+    except RepositoryNotFoundError as error:
+        raise LaunchError(
+            f"model {name!r} is neither a folder nor on the hub: check the name, or set HF_TOKEN if it is private"
+        ) from error
+    except Exception as error:  # the HTTP client's errors share no base class with the hub's or the disk's
+        reason = str(error.__cause__ or error).strip().partition("\n")[0]
+        raise LaunchError(f"model {name!r} is not a folder, and fetching it from the hub failed: {reason}") from error
+
+
+def _read_json(path: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(path.read_bytes())
+    except (OSError, ValueError) as error:
+        raise LaunchError(f"{path} can't be read as JSON: {error}") from error
+    if not isinstance(content, dict):
+        raise LaunchError(f"{path} must hold a JSON object, not a {type(content).__name__}")
+    return content
+
+
+def _eos_token_ids(folder: Path, config: dict[str, Any]) -> frozenset[int]:
+    path = folder / "generation_config.json"
+    for source in (_read_json(path) if path.is_file() else {}, config, config.get("text_config") or {}):
+        if (value := source.get("eos_token_id")) is not None:
+            ids = value if isinstance(value, list) else [value]
+            if not all(isinstance(token_id, int) for token_id in ids):
+                raise LaunchError(f"eos_token_id in {folder} must be a token id or a list of them, not {value!r}")
+            return frozenset(ids)
+    return frozenset()
