@@ -1,0 +1,63 @@
+"""The `Kernels` of a CUDA device.
+
+Every call can be captured in a CUDA graph once it has run eagerly, and replayed with other context lengths: grids
+come from tensor shapes and `max_query_len` alone. What is compiled depends on the model, never on the batch's size.
+"""
+
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from omni.kernels.cuda.activation import silu_mul
+from omni.kernels.cuda.attention import MAX_HEAD_DIM, paged_attention
+from omni.kernels.cuda.norm import add_rms_norm
+from omni.kernels.cuda.rotary import rotate_and_cache
+from omni.kernels.interface import BLOCK_SIZE, AttentionSpec, KVCache, Linear, PagedBatch, Rotary
+
+
+@dataclass(frozen=True, slots=True)
+class CudaKernels:
+    """With TRITON_INTERPRET=1 set before Triton is imported, `device` may be the CPU."""
+
+    device: torch.device
+    dtype: torch.dtype
+
+    def linear(self, weight: Tensor, bias: Tensor | None = None) -> Linear:
+        return partial(F.linear, weight=self._place(weight), bias=None if bias is None else self._place(bias))
+
+    def gated_linear(self, gate: Tensor, up: Tensor) -> Linear:
+        project = self.linear(torch.cat([self._place(gate), self._place(up)]))
+
+        def apply(rows: Tensor) -> Tensor:
+            # Triton launches on the thread's current device, wherever its arguments are.
+            with torch.cuda.device_of(rows):
+                return silu_mul(project(rows))
+
+        return apply
+
+    def add_rms_norm(self, residual: Tensor, update: Tensor | None, weight: Tensor, eps: float) -> Tensor:
+        with torch.cuda.device_of(residual):
+            return add_rms_norm(residual, update, weight, eps)
+
+    def allocate_cache(self, num_blocks: int, spec: AttentionSpec) -> KVCache:
+        if spec.head_dim > MAX_HEAD_DIM:
+            raise ValueError(
+                f"head_dim {spec.head_dim} is too large: the CUDA kernels take up to {MAX_HEAD_DIM}; use --device cpu"
+            )
+        # Heads outside positions, so that one head's share of a page is one contiguous read.
+        shape = (num_blocks, spec.num_kv_heads, BLOCK_SIZE, spec.head_dim)
+        keys = torch.empty(shape, dtype=self.dtype, device=self.device)
+        return KVCache(keys, torch.empty_like(keys))
+
+    def attention(
+        self, qkv: Tensor, cache: KVCache, batch: PagedBatch, spec: AttentionSpec, rotary: Rotary | None
+    ) -> Tensor:
+        with torch.cuda.device_of(qkv):
+            rotate_and_cache(qkv, cache, batch, spec, rotary)
+            return paged_attention(qkv, cache, batch, spec)
+
+    def _place(self, weight: Tensor) -> Tensor:
+        return weight.detach().to(self.device, self.dtype).contiguous()

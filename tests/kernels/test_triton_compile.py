@@ -1,0 +1,66 @@
+import pytest
+import torch
+
+from omni.kernels.interface import AttentionSpec
+from tests.kernels.triton_compiler import compile_layer
+from tests.kernels.triton_worker import start_worker
+
+# What one block may have on the smallest GPUs with bfloat16 (sm_86, sm_89). An H100 allows 227 KiB.
+SHARED_BYTES = 99 * 1024
+WIDE_HEADS = AttentionSpec(8, 4, 256, 256**-0.5, window=4096, softcap=50.0)
+# dtype, attention, hidden size, feed-forward size, whether heads are normed
+MODELS = {
+    "Qwen3-0.6B": (torch.bfloat16, AttentionSpec(16, 8, 128, 128**-0.5), 1024, 3072, True),
+    "Llama-3.1-8B": (torch.bfloat16, AttentionSpec(32, 8, 128, 128**-0.5), 4096, 14336, False),
+    "float16 head_dim 256": (torch.float16, WIDE_HEADS, 2304, 9216, False),
+    "float32 head_dim 256": (torch.float32, WIDE_HEADS, 2304, 9216, True),
+}
+# Rows of each sequence, width of the block tables, and the elements by which the metadata is off alignment. Triton
+# would by default specialise on integers that are 1 or a multiple of 16, and on aligned pointers.
+BATCHES = [
+    ([1, 9], 33, 0),
+    ([1], 1, 1),
+    ([1] * 3, 16, 2),
+    ([1] * 48, 17, 0),
+    ([2048], 128, 3),
+    ([1] * 255 + [2000], 512, 4),
+]
+
+
+@pytest.fixture(scope="module")
+def compiler(tmp_path_factory):
+    with start_worker(TRITON_INTERPRET="0", TRITON_CACHE_DIR=str(tmp_path_factory.mktemp("triton"))) as worker:
+        yield worker
+
+
+@pytest.fixture(scope="module", params=MODELS)
+def model(request):
+    return MODELS[request.param]
+
+
+@pytest.fixture(scope="module")
+def binaries_by_batch(compiler, model):
+    return compiler.submit(compile_layer, *model, BATCHES).result()
+
+
+def test_every_kernel_compiles_for_sm_90_and_fits(binaries_by_batch):
+    binaries = binaries_by_batch[0]
+    names = {"_rotate_and_cache", "_attend", "_merge_splits", "_add_rms_norm", "_silu_mul"}
+    assert {binary.name for binary in binaries} == names
+    for binary in binaries:
+        assert ".target sm_90" in binary.ptx
+        assert binary.shared_bytes <= SHARED_BYTES, binary.name
+        assert binary.stack_bytes <= 64, f"{binary.name} spills registers"
+
+
+def test_one_mixed_batch_compiles_all_that_later_batches_need(binaries_by_batch):
+    assert [binary.name for binaries in binaries_by_batch[1:] for binary in binaries] == []
+
+
+def test_attention_prefetches_pages_and_uses_tensor_cores_except_in_float32(binaries_by_batch, model):
+    prefill, decode = (binary.ptx for binary in binaries_by_batch[0] if binary.name == "_attend")
+    is_16_bit = model[0] != torch.float32
+    assert ("wgmma.mma_async" in prefill) == is_16_bit
+    assert ("mma.sync" in decode) == is_16_bit
+    assert "cp.async.cg" in prefill
+    assert "cp.async.cg" in decode

@@ -1,0 +1,90 @@
+"""Runs the wrappers with no GPU, compiling each kernel that they launch for an H100 in place of running it."""
+
+import re
+import subprocess
+import tempfile
+from typing import NamedTuple
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.runtime.jit import JITFunction
+
+from omni.kernels.cuda import CudaKernels
+from omni.kernels.interface import PagedBatch, Rotary
+
+
+class Binary(NamedTuple):
+    name: str
+    shared_bytes: int
+    registers: int
+    stack_bytes: int  # spilled registers go here
+    ptx: str
+
+
+class AbsentH100:
+    """As much of a Triton driver as compiling asks for."""
+
+    def get_current_target(self):
+        return GPUTarget("cuda", 90, 32)
+
+    def get_current_device(self):
+        return 0
+
+    def get_current_stream(self, device):
+        return 0
+
+
+def describe(kernel):
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
+        cubin.write(kernel.asm["cubin"])
+        cubin.flush()
+        usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", cubin.name], text=True)
+    registers, stack_bytes = map(int, re.search(r"REG:(\d+) STACK:(\d+)", usage).groups())
+    return Binary(kernel.name, kernel.metadata.shared, registers, stack_bytes, kernel.asm["ptx"])
+
+
+def run_layer(kernels, spec, hidden_size, mlp_size, head_norms, query_lens, table_width, misalignment):
+    """Launch all that a decoder layer does. Meta tensors hold no values, so a wrapper that read one would raise."""
+    num_rows, num_sequences = sum(query_lens), len(query_lens)
+
+    def floats(*shape):
+        return torch.empty(shape, dtype=kernels.dtype, device=kernels.device)
+
+    def ints(count):
+        return torch.empty(misalignment + count, dtype=torch.int32, device=kernels.device)[misalignment:]
+
+    tables = ints(num_sequences * table_width).view(num_sequences, table_width)
+    batch = PagedBatch(
+        ints(num_rows), ints(num_rows), ints(num_sequences + 1), ints(num_sequences), tables, max(query_lens)
+    )
+    norm = floats(spec.head_dim) if head_norms else None
+    rotary = Rotary(torch.empty(8, spec.head_dim, device=kernels.device), norm, norm, 1e-6)
+    qkv = floats(num_rows, (spec.num_heads + 2 * spec.num_kv_heads) * spec.head_dim)
+    kernels.attention(qkv, kernels.allocate_cache(2, spec), batch, spec, rotary)
+    residual = floats(num_rows, hidden_size)
+    kernels.add_rms_norm(residual, None, floats(hidden_size), 1e-6)
+    kernels.add_rms_norm(residual, residual, floats(hidden_size), 1e-6)
+    kernels.gated_linear(floats(mlp_size, 1), floats(mlp_size, 1))(floats(num_rows, 1))
+
+
+def compile_layer(dtype, spec, hidden_size, mlp_size, head_norms, batches):
+    """For each batch in turn, the binaries that no earlier batch needed."""
+    triton.runtime.driver.set_active(AbsentH100())
+    kernels = CudaKernels(torch.device("meta"), dtype)
+    run, compiled = JITFunction.run, {}
+
+    def compile_only(self, *args, grid, warmup, **options):
+        kernel = run(self, *args, grid=grid, warmup=True, **options)
+        compiled[kernel.hash] = kernel
+
+    JITFunction.run = compile_only
+    try:
+        binaries = []
+        for batch in batches:
+            known = len(compiled)
+            run_layer(kernels, spec, hidden_size, mlp_size, head_norms, *batch)
+            binaries.append([describe(kernel) for kernel in list(compiled.values())[known:]])
+        return binaries
+    finally:
+        JITFunction.run = run

@@ -1,0 +1,14 @@
+"""Triton chooses between its interpreter and its compiler on import, so each gets a process of its own."""
+
+import multiprocessing
+import os
+from concurrent.futures import ProcessPoolExecutor
+
+
+def set_environment(variables):
+    os.environ.update(variables)
+
+
+def start_worker(**variables):
+    context = multiprocessing.get_context("spawn")
+    return ProcessPoolExecutor(1, context, initializer=set_environment, initargs=(variables,))
