@@ -64,7 +64,9 @@ _FEATURES = {
         "sliding_window": 17,
         "max_position_embeddings": 8192,
         "original_max_position_embeddings": 2048,
-        "rope_parameters": rope("longrope", short_factor=[1 + i / 4 for i in range(8)], long_factor=[8.0] * 8),
+        "rope_parameters": rope(
+            "longrope", factor=4.0, short_factor=[1 + i / 4 for i in range(8)], long_factor=[8.0] * 8
+        ),
     },
 }
 ARCHITECTURES = tuple(_FEATURES)

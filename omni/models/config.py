@@ -1,0 +1,123 @@
+"""What config.json says about a model, and what it rules out."""
+
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+import transformers
+from transformers import CONFIG_MAPPING, AutoConfig, PreTrainedConfig
+
+from omni.checkpoint import Checkpoint
+from omni.errors import LaunchError
+
+_DTYPES = {"float32": torch.float32, "float16": torch.float16, "bfloat16": torch.bfloat16}
+
+
+class UnsupportedError(Exception):
+    """Why a model can't be served, as a clause about it: "it has attention sinks"."""
+
+
+@contextmanager
+def refusing(checkpoint: Checkpoint, activity: str) -> Iterator[None]:
+    """Turn whatever goes wrong during `activity` into one line that names the architecture."""
+    try:
+        yield
+    except (LaunchError, torch.OutOfMemoryError):
+        raise
+    except Exception as error:  # a config or a model class can raise anything
+        detail = " ".join(str(error).split())
+        reason = (
+            detail
+            if isinstance(error, UnsupportedError)
+            else f"{activity} failed with {type(error).__name__}: {detail}"
+        )
+        raise LaunchError(f"can't serve {_architecture(checkpoint)} ({checkpoint.name}): {reason}") from error
+
+
+def checkpoint_dtype(checkpoint: Checkpoint) -> torch.dtype:
+    """The dtype that the checkpoint declares; float32 if it declares none."""
+    name = checkpoint.config.get("dtype") or checkpoint.config.get("torch_dtype") or "float32"
+    if str(name) not in _DTYPES:
+        raise LaunchError(
+            f"model {checkpoint.name!r} declares dtype {name!r}: use a checkpoint in {', '.join(_DTYPES)}"
+        )
+    return _DTYPES[name]
+
+
+def read_config(checkpoint: Checkpoint, trust_remote_code: bool) -> PreTrainedConfig:
+    """Parse the config, and refuse what no implementation here can run."""
+    with refusing(checkpoint, "reading config.json"):
+        _check_origin(checkpoint, trust_remote_code)
+        config = AutoConfig.from_pretrained(checkpoint.folder, trust_remote_code=trust_remote_code)
+        text = config.get_text_config()
+        if quantization := getattr(config, "quantization_config", None) or getattr(text, "quantization_config", None):
+            method = quantization.get("quant_method", "an unnamed method")
+            raise UnsupportedError(f"it is quantized with {method}; use a checkpoint in {', '.join(_DTYPES)}")
+        if config.is_encoder_decoder:
+            raise UnsupportedError("it is an encoder-decoder; use a decoder-only model")
+        if re.search(r"For(MaskedLM|\w*Classification|QuestionAnswering)$", _architecture(checkpoint)):
+            raise UnsupportedError("it is an encoder or a classifier; use a causal language model")
+        if getattr(text, "is_causal", None) is False or getattr(text, "use_bidirectional_attention", None) is True:
+            raise UnsupportedError("it is an encoder, with bidirectional attention; use a causal language model")
+    return config
+
+
+def context_length(config: PreTrainedConfig, max_model_len: int | None) -> int:
+    """The longest sequence to serve: `max_model_len`, or else all that the model allows."""
+    limit, cause = _position_limit(config.get_text_config())
+    if max_model_len is None:
+        if limit is None:
+            raise LaunchError("the model's config states no max_position_embeddings: set --max-model-len")
+        return limit
+    if max_model_len < 1:
+        raise LaunchError(f"--max-model-len is {max_model_len}, but must be at least 1")
+    if limit is not None and max_model_len > limit:
+        raise LaunchError(f"--max-model-len {max_model_len} is past {cause}: set it to {limit} or less")
+    return max_model_len
+
+
+def layer_windows(config: PreTrainedConfig) -> list[int | None]:
+    """Each layer's sliding window, or None where it sees the whole sequence."""
+    # A model ignores keys in config.json that its config class doesn't declare.
+    window = config.sliding_window if hasattr(type(config), "sliding_window") else None
+    kinds = getattr(config, "layer_types", None) or ["sliding_attention"] * config.num_hidden_layers
+    return [window if window and kind == "sliding_attention" else None for kind in kinds]
+
+
+def _architecture(checkpoint: Checkpoint) -> str:
+    names = checkpoint.config.get("architectures")
+    return str(names[0] if isinstance(names, list) and names else checkpoint.config.get("model_type", "the model"))
+
+
+def _check_origin(checkpoint: Checkpoint, trust_remote_code: bool) -> None:
+    model_type = checkpoint.config.get("model_type")
+    if "auto_map" in checkpoint.config:
+        # Given a known model type, transformers would run its own class in place of a custom one, without a word.
+        built_in = model_type in CONFIG_MAPPING and _architecture(checkpoint) in {model_type, *dir(transformers)}
+        if not (built_in or trust_remote_code):
+            raise UnsupportedError("it brings its own code; read that code, then pass --trust-remote-code")
+    elif model_type not in CONFIG_MAPPING:
+        raise UnsupportedError(
+            f"transformers {transformers.__version__} doesn't know model_type {model_type!r}; a newer release may"
+        )
+
+
+def _position_limit(config: PreTrainedConfig) -> tuple[int | None, str]:
+    limit = getattr(config, "max_position_embeddings", None)
+    for rope in _rope_settings(config):
+        if rope["rope_type"] == "longrope":
+            # Past this length the frequencies of earlier positions change too, which a KV cache can't follow.
+            original = rope["original_max_position_embeddings"]
+            return original, f"the {original} positions after which this model's long-RoPE rescales earlier ones"
+        if rope["rope_type"] == "yarn" and rope.get("factor"):
+            # YaRN is usually switched on by hand, with max_position_embeddings left as it was.
+            limit = max(limit or 0, int(rope["original_max_position_embeddings"] * rope["factor"]))
+    return limit, f"this model's {limit} positions"
+
+
+def _rope_settings(config: PreTrainedConfig) -> list[dict[str, Any]]:
+    """A model has one set of RoPE parameters, one for each type of layer, or none."""
+    parameters = getattr(config, "rope_parameters", None) or {}
+    return [rope for rope in (parameters, *parameters.values()) if isinstance(rope, dict) and "rope_type" in rope]

@@ -1,0 +1,145 @@
+"""The Llama line (Llama, SmolLM, Mistral, Qwen2, Qwen3) in seven kernel calls a layer."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from transformers import PreTrainedConfig
+from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
+
+from omni.kernels.interface import AttentionSpec, Kernels, KVCache, Linear, PagedBatch, Rotary
+from omni.models.config import layer_windows
+from omni.models.interface import Visitor
+from omni.models.weights import Weights
+
+_MODEL_TYPES = {"llama", "mistral", "qwen2", "qwen3"}
+# The last two vary with the sequence's length, but only past the limit that `context_length` sets.
+_ROPE_TYPES = {"default", "linear", "llama3", "yarn", "dynamic", "longrope"}
+
+
+class _Block(NamedTuple):
+    attention_norm: Tensor
+    qkv: Linear
+    spec: AttentionSpec
+    rotary: Rotary
+    attention_out: Linear
+    mlp_norm: Tensor
+    gate_up: Linear
+    down: Linear
+
+
+class TunedDecoder:
+    graph_safe = True
+
+    @staticmethod
+    def supports(config: PreTrainedConfig) -> bool:
+        return (
+            config.model_type in _MODEL_TYPES
+            and config.hidden_act == "silu"
+            and not getattr(config, "mlp_bias", False)
+            and config.num_attention_heads % config.num_key_value_heads == 0
+            and _head_dim(config) % 2 == 0
+            and config.rope_parameters.get("rope_type") in _ROPE_TYPES
+            and config.rope_parameters.get("partial_rotary_factor", 1) == 1
+            and set(getattr(config, "layer_types", None) or ()) <= {"full_attention", "sliding_attention"}
+        )
+
+    def __init__(self, config: PreTrainedConfig, weights: Weights, kernels: Kernels, max_positions: int) -> None:
+        self.num_layers: int = config.num_hidden_layers
+        self.hidden_size: int = config.hidden_size
+        self.vocab_size: int = config.vocab_size
+        self.max_positions = max_positions
+        kv_width = 2 * config.num_key_value_heads * _head_dim(config)
+        self.kv_bytes_per_token: int = self.num_layers * kv_width * kernels.dtype.itemsize
+        self._kernels = kernels
+        self._eps: float = config.rms_norm_eps
+        self._caches: list[KVCache] = []
+
+        table_shape = self.vocab_size, self.hidden_size
+        self._embeddings = weights.read("model.embed_tokens.weight", *table_shape)
+        tied = config.tie_word_embeddings and "lm_head.weight" not in weights
+        self._head = kernels.linear(self._embeddings if tied else weights.read("lm_head.weight", *table_shape))
+        self._final_norm = weights.read("model.norm.weight", self.hidden_size).to(kernels.dtype)
+        cos_sin = _rope_table(config, max_positions).to(kernels.device)
+        self._blocks = [_load_block(config, weights, kernels, layer, cos_sin) for layer in range(self.num_layers)]
+
+    def allocate_cache(self, num_blocks: int) -> None:
+        self._caches = []  # free the old pages first
+        self._caches = [self._kernels.allocate_cache(num_blocks, block.spec) for block in self._blocks]
+
+    def embed(self, token_ids: Tensor) -> Tensor:
+        return self._embeddings.index_select(0, token_ids).to(self._kernels.dtype)
+
+    def forward(self, inputs: Tensor, batch: PagedBatch, visit: Visitor) -> Tensor:
+        add_rms_norm, attention, eps = self._kernels.add_rms_norm, self._kernels.attention, self._eps
+        residual, edited = inputs, visit.edited_layers
+
+        def enter(layer: int, update: Tensor | None, norm: Tensor) -> Tensor:
+            # The add is fused with the norm, so the visitor comes after both, and an edit costs a second norm.
+            normed = add_rms_norm(residual, update, norm, eps)
+            visit(layer, residual)
+            return add_rms_norm(residual, None, norm, eps) if layer in edited else normed
+
+        update = None
+        for layer, (block, cache) in enumerate(zip(self._blocks, self._caches, strict=True)):
+            qkv = block.qkv(enter(layer, update, block.attention_norm))
+            update = block.attention_out(attention(qkv, cache, batch, block.spec, block.rotary))
+            update = block.down(block.gate_up(add_rms_norm(residual, update, block.mlp_norm, eps)))
+        final = enter(self.num_layers, update, self._final_norm)
+        visit(self.num_layers + 1, final)
+        return final
+
+    def logits(self, final: Tensor) -> Tensor:
+        return self._head(final).float()
+
+
+def _head_dim(config: PreTrainedConfig) -> int:
+    return getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+
+
+def _rope_table(config: PreTrainedConfig, num_positions: int) -> Tensor:
+    rope, head_dim = config.rope_parameters, _head_dim(config)
+    if rope["rope_type"] == "default":
+        frequencies, gain = 1.0 / rope["rope_theta"] ** (torch.arange(0, head_dim, 2) / head_dim), 1.0
+    else:
+        frequencies, gain = ROPE_INIT_FUNCTIONS[rope["rope_type"]](config)
+    angles = torch.outer(torch.arange(num_positions, dtype=torch.float32), frequencies)
+    return torch.cat([angles.cos(), angles.sin()], dim=1).mul_(gain)
+
+
+def _load_block(config: PreTrainedConfig, weights: Weights, kernels: Kernels, layer: int, cos_sin: Tensor) -> _Block:
+    def read(name: str, *shape: int) -> Tensor:
+        return weights.read(f"model.layers.{layer}.{name}", *shape)
+
+    def norm(name: str, width: int) -> Tensor:
+        return read(f"{name}.weight", width).to(kernels.dtype)
+
+    def projection(widths: dict[str, int], inputs: int, biased: bool) -> Linear:
+        """One product for all the named projections, side by side."""
+        weight = torch.cat([read(f"{name}.weight", width, inputs) for name, width in widths.items()])
+        bias = torch.cat([read(f"{name}.bias", width) for name, width in widths.items()]) if biased else None
+        return kernels.linear(weight, bias)
+
+    hidden, inner, head_dim = config.hidden_size, config.intermediate_size, _head_dim(config)
+    spec = AttentionSpec(
+        config.num_attention_heads, config.num_key_value_heads, head_dim, head_dim**-0.5, layer_windows(config)[layer]
+    )
+    q_width, kv_width = spec.num_heads * head_dim, spec.num_kv_heads * head_dim
+    qkv_widths = {"self_attn.q_proj": q_width, "self_attn.k_proj": kv_width, "self_attn.v_proj": kv_width}
+    biased = config.model_type in {"llama", "qwen3"} and config.attention_bias
+    rotary = Rotary(cos_sin)
+    if config.model_type == "qwen3":
+        query_norm, key_norm = norm("self_attn.q_norm", head_dim), norm("self_attn.k_norm", head_dim)
+        rotary = Rotary(cos_sin, query_norm, key_norm, config.rms_norm_eps)
+    return _Block(
+        attention_norm=norm("input_layernorm", hidden),
+        qkv=projection(qkv_widths, hidden, biased or config.model_type == "qwen2"),
+        spec=spec,
+        rotary=rotary,
+        attention_out=projection({"self_attn.o_proj": hidden}, q_width, biased),
+        mlp_norm=norm("post_attention_layernorm", hidden),
+        gate_up=kernels.gated_linear(
+            read("mlp.gate_proj.weight", inner, hidden), read("mlp.up_proj.weight", inner, hidden)
+        ),
+        down=kernels.linear(read("mlp.down_proj.weight", hidden, inner)),
+    )

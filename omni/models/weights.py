@@ -1,0 +1,76 @@
+"""Tensors by checkpoint name, one at a time, so that loading never holds a second copy of the model."""
+
+import zlib
+from typing import Protocol
+
+import torch
+from safetensors import safe_open
+from torch import Tensor, nn
+
+from omni.checkpoint import Checkpoint
+from omni.errors import LaunchError
+
+
+class Weights(Protocol):
+    def __contains__(self, name: str) -> bool:
+        """Whether the checkpoint stores this tensor."""
+
+    def read(self, name: str, *shape: int) -> Tensor:
+        """A new tensor on the device, in the checkpoint's dtype."""
+
+
+class StoredWeights:
+    def __init__(self, checkpoint: Checkpoint, device: torch.device) -> None:
+        self._model = checkpoint.name
+        self._device = device
+        self._files = {name: path for path in checkpoint.weight_files() for name in safe_open(path, "pt").offset_keys()}
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._files
+
+    def read(self, name: str, *shape: int) -> Tensor:
+        key = name if name in self else name.removeprefix("model.")  # as saved from a model without its head
+        if key not in self:
+            raise missing_tensor(self._model, name)
+        # Mapped anew for each tensor, so that the pages already read don't stay resident.
+        with safe_open(self._files[key], "pt") as file:
+            tensor = file.get_tensor(key)
+        if not tensor.is_floating_point() or tensor.element_size() < 2:
+            raise LaunchError(f"model {self._model!r} stores {name} quantized, as {tensor.dtype}: use 16 or 32 bits")
+        if tensor.shape != shape:
+            raise misshapen_tensor(self._model, name, tensor.shape, shape)
+        return tensor.to(self._device, copy=True)
+
+
+class DummyWeights:
+    """Seeded random weights. A tensor depends only on its name, shape and dtype, and on the type of device."""
+
+    def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
+        self._generator = torch.Generator(device)
+        self._dtype = dtype
+
+    def __contains__(self, name: str) -> bool:
+        return False
+
+    def read(self, name: str, *shape: int) -> Tensor:
+        if len(shape) > 1:
+            mean, std = 0.0, shape[-1] ** -0.5  # a product keeps the scale of its input
+        else:
+            mean, std = (0.0 if name.endswith("bias") else 1.0), 0.1
+        self._generator.manual_seed(zlib.crc32(name.encode()))
+        tensor = torch.empty(shape, dtype=self._dtype, device=self._generator.device)
+        return tensor.normal_(mean, std, generator=self._generator)
+
+    @torch.no_grad()
+    def fill(self, model: nn.Module) -> None:
+        """Give a transformers model the weights that `load_decoder` draws for the same config."""
+        for name, parameter in model.named_parameters():
+            parameter.copy_(self.read(name, *parameter.shape))
+
+
+def missing_tensor(model: str, name: str) -> LaunchError:
+    return LaunchError(f"model {model!r} lacks the tensor {name}, which its config.json calls for")
+
+
+def misshapen_tensor(model: str, name: str, stored: tuple[int, ...], expected: tuple[int, ...]) -> LaunchError:
+    return LaunchError(f"model {model!r} stores {name} as {list(stored)}, but its config.json implies {list(expected)}")
