@@ -1,0 +1,42 @@
+"""The `Kernels` interface on a CPU."""
+
+import torch
+from torch import Tensor
+
+from omni.errors import LaunchError
+from omni.kernels.cpu import attention, linear, norm
+from omni.kernels.cpu.memory import Arena
+from omni.kernels.interface import AttentionSpec, KVCache, Linear, PagedBatch, Rotary
+
+_KERNELS = (linear.multiply, norm.add_and_normalize, attention.write_pages, attention.attend, attention.merge_chunks)
+
+
+class CpuKernels:
+    def __init__(self, dtype: torch.dtype = torch.float32) -> None:
+        if dtype is not torch.float32:
+            name = str(dtype).removeprefix("torch.")
+            raise LaunchError(
+                f"--dtype {name} is not supported on the CPU, which computes in float32: use --dtype float32"
+            )
+        self.device = torch.device("cpu")
+        self.dtype = dtype
+        self._arena = Arena()
+        for kernel in _KERNELS:
+            kernel.compile()  # now, rather than during the first request
+
+    def linear(self, weight: Tensor, bias: Tensor | None = None) -> Linear:
+        return linear.PackedLinear(self._arena, weight, bias=bias)
+
+    def gated_linear(self, gate: Tensor, up: Tensor) -> Linear:
+        return linear.PackedLinear(self._arena, gate, up=up)
+
+    def add_rms_norm(self, residual: Tensor, update: Tensor | None, weight: Tensor, eps: float) -> Tensor:
+        return norm.add_rms_norm(residual, update, weight, eps)
+
+    def allocate_cache(self, num_blocks: int, spec: AttentionSpec) -> KVCache:
+        return attention.allocate_cache(num_blocks, spec)
+
+    def attention(
+        self, qkv: Tensor, cache: KVCache, batch: PagedBatch, spec: AttentionSpec, rotary: Rotary | None
+    ) -> Tensor:
+        return attention.attention(qkv, cache, batch, spec, rotary)

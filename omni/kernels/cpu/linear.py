@@ -1,0 +1,154 @@
+"""Weight products over weights packed once into panels."""
+
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from omni.kernels.cpu.memory import Arena
+from omni.kernels.cpu.simd import (
+    LANES,
+    LOG2_E,
+    TILE_ROWS,
+    Pointer,
+    exp2,
+    load,
+    routine,
+    splat,
+    stack_floats,
+    store_first,
+)
+from omni.kernels.cpu.team import Floats, address, claim_run, job_of, kernel
+from omni.kernels.cpu.tile import tile_product
+
+PANEL_WIDTH = 2 * LANES
+_BLOCK_FLOATS = 1 << 16  # of input rows, to stay in the L2 cache while the panels pass over them
+_MIN_BLOCK_ROWS = 8 * TILE_ROWS
+
+_multiply_float32 = tile_product(PANEL_WIDTH)
+_multiply_bfloat16 = tile_product(PANEL_WIDTH, bfloat16=True)
+_new_tile = stack_floats(TILE_ROWS * PANEL_WIDTH)
+
+
+class _Product(NamedTuple):
+    rows: Floats
+    out: Floats
+    num_rows: int
+    panels: Floats
+    bias: Floats
+    num_panels: int
+    in_features: int
+    out_features: int
+    bfloat16: int
+    gated: int
+
+
+@routine
+def _finish_tile(job: _Product, tile: Pointer, first_row: int, height: int, panel: int) -> None:
+    column = panel * (LANES if job.gated else PANEL_WIDTH)
+    room = job.out_features - column
+    for row in range(height):
+        first, second = load(tile + row * PANEL_WIDTH), load(tile + row * PANEL_WIDTH + LANES)
+        out = job.out + (first_row + row) * job.out_features + column
+        if job.gated:
+            store_first(out, first * second / (splat(1.0) + exp2(first * splat(-LOG2_E))), room)
+        else:
+            store_first(out, first + load(job.bias + column), room)
+            store_first(out + LANES, second + load(job.bias + column + LANES), room - LANES)
+
+
+@routine
+def _multiply_panel(job: _Product, first_row: int, num_rows: int, panel: int) -> None:
+    depth = job.in_features
+    stride = LANES if job.bfloat16 else PANEL_WIDTH
+    weights = job.panels + panel * depth * stride
+    tile = _new_tile()
+    num_tiles = -(-num_rows // TILE_ROWS)
+    # Each tile fetches a share of the next panel, so that memory works at an even pace behind the arithmetic.
+    share = -(-stride * 4 // num_tiles)
+    low_height, num_taller = divmod(num_rows, num_tiles)
+    for index in range(num_tiles):
+        height = low_height + (index < num_taller)
+        rows = (job.rows + first_row * depth, depth)
+        ahead = (weights + depth * stride + index * share * depth // 4, share)
+        if job.bfloat16:
+            _multiply_bfloat16(height, depth, rows, (weights, LANES), (tile, PANEL_WIDTH), False, ahead)
+        else:
+            _multiply_float32(height, depth, rows, (weights, PANEL_WIDTH), (tile, PANEL_WIDTH), False, ahead)
+        _finish_tile(job, tile, first_row, height, panel)
+        first_row += height
+
+
+@kernel(_Product)
+def multiply(team: Pointer) -> None:
+    job = job_of(team)
+    num_blocks = -(-job.num_rows // max(_MIN_BLOCK_ROWS, _BLOCK_FLOATS // job.in_features))
+    block_rows = -(-job.num_rows // (num_blocks * TILE_ROWS)) * TILE_ROWS
+    num_items = -(-job.num_rows // block_rows) * job.num_panels
+    while True:
+        first, end = claim_run(team, num_items)
+        if first >= end:
+            return
+        for item in range(first, end):
+            block, panel = divmod(item, job.num_panels)
+            first_row = block * block_rows
+            _multiply_panel(job, first_row, min(block_rows, job.num_rows - first_row), panel)
+
+
+def _split(weight: Tensor, width: int) -> Tensor:
+    """[out, in] to [panels, in, width], with zeros past the last output."""
+    weight = weight.detach().cpu()
+    if missing := -len(weight) % width:
+        weight = F.pad(weight, (0, 0, 0, missing))
+    return weight.unflatten(0, (-1, width)).transpose(1, 2)
+
+
+def _fits_bfloat16(weight: Tensor) -> bool:
+    # Panel by panel would be slow and all at once would double the memory.
+    return weight.dtype is torch.bfloat16 or all(torch.equal(part.bfloat16(), part) for part in weight.split(64))
+
+
+class PackedLinear:
+    """`rows @ weight.T + bias`, or with `up`, `silu(rows @ weight.T) * (rows @ up.T)`.
+
+    A panel holds two vectors of outputs for each input: neighbouring outputs, or a gate and its `up`.
+    """
+
+    def __init__(self, arena: Arena, weight: Tensor, *, bias: Tensor | None = None, up: Tensor | None = None) -> None:
+        self._out_features, self._in_features = weight.shape
+        for name, tensor, shape in ("bias", bias, weight.shape[:1]), ("up", up, weight.shape):
+            if tensor is not None and tensor.shape != shape:
+                raise ValueError(f"{name} must have shape {list(shape)} to match its weight: got {list(tensor.shape)}")
+
+        halves = _split(weight, PANEL_WIDTH).chunk(2, -1) if up is None else (_split(weight, LANES), _split(up, LANES))
+        num_panels = len(halves[0])
+        bfloat16 = all(map(_fits_bfloat16, halves))
+        if bfloat16:
+            self.panels = arena.empty((num_panels, self._in_features, LANES, 2), torch.bfloat16)
+        else:
+            self.panels = arena.empty((num_panels, self._in_features, 2, LANES), torch.float32)
+        for target, half in zip(self.panels.unbind(3 if bfloat16 else 2), halves, strict=True):
+            target.copy_(half)
+        self._bias = torch.zeros(num_panels * PANEL_WIDTH, dtype=torch.float32, device="cpu")
+        if bias is not None:
+            self._bias[: len(bias)] = bias.detach()
+        self._fixed_fields = (
+            self.panels.data_ptr(),
+            self._bias.data_ptr(),
+            num_panels,
+            self._in_features,
+            self._out_features,
+            bfloat16,
+            up is not None,
+        )
+
+    def __call__(self, rows: Tensor) -> Tensor:
+        rows = rows.contiguous()
+        num_rows = rows.shape[0]
+        source = address("rows", rows, (num_rows, self._in_features))
+        out = rows.new_empty(num_rows, self._out_features)
+        if num_rows:
+            work = num_rows * self._in_features * self._out_features
+            multiply((source, out.data_ptr(), num_rows, *self._fixed_fields), work)
+        return out

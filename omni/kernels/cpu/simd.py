@@ -1,0 +1,164 @@
+"""Vectors and raw pointers for numba. They are generic LLVM, which lowers them to whatever the host has."""
+
+import math
+import operator
+from collections.abc import Callable
+from typing import Any
+
+from llvmlite import binding, ir
+from numba import config, njit, types
+from numba.core import cgutils
+from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
+
+Pointer = Any  # a numba CPointer: it can be indexed, and `+` moves it by elements
+Vector = Any  # LANES float32 values, with + - * /
+
+_FEATURES = binding.get_host_cpu_features().flatten() if config.CPU_FEATURES is None else config.CPU_FEATURES
+LANES = 16 if "+avx512f" in _FEATURES.split(",") else 8
+# Two vectors a row, two of weights and one broadcast must fit the registers. Only x86 without AVX has too few for six.
+TILE_ROWS = 2 if binding.get_process_triple().startswith("x86") and "+avx" not in _FEATURES.split(",") else 6
+
+LOG2_E = math.log2(math.e)
+
+INT32 = ir.IntType(32)
+FLOATS = ir.VectorType(ir.FloatType(), LANES)
+WORDS = ir.VectorType(INT32, LANES)
+
+# A function that kernels call. Division must not raise, because a kernel has nowhere to raise to.
+routine = njit(error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True)
+
+
+class _VectorType(types.Type):
+    pass
+
+
+_vector = _VectorType("vector")
+_floats = types.CPointer(types.float32)
+
+
+@register_model(_VectorType)
+class _VectorModel(models.PrimitiveModel):
+    def __init__(self, manager: Any, numba_type: Any) -> None:
+        super().__init__(manager, numba_type, FLOATS)
+
+
+def instruction(signature: Any) -> Callable[[Callable[..., Any]], Any]:
+    """Turn `emit(builder, *arguments)` into a function that numba code can call."""
+
+    def define(emit: Callable[..., Any]) -> Any:
+        def generate(context: Any, builder: Any, _: Any, values: Any) -> Any:
+            result = emit(builder, *cgutils.unpack_tuple(builder, values[0]))
+            return context.get_dummy_value() if result is None else result
+
+        def resolve(typing_context: Any, *arguments: Any) -> Any:
+            return signature.return_type(types.StarArgTuple.from_types(signature.args)), generate
+
+        return intrinsic(resolve)
+
+    return define
+
+
+def emit_call(builder: Any, name: str, result_type: Any, *arguments: Any) -> Any:
+    function_type = ir.FunctionType(result_type, [argument.type for argument in arguments])
+    return builder.call(cgutils.get_or_insert_function(builder.module, function_type, name), arguments)
+
+
+def emit_load(builder: Any, pointer: Any, vector_type: Any = FLOATS) -> Any:
+    return builder.load(builder.bitcast(pointer, vector_type.as_pointer()), align=4, typ=vector_type)
+
+
+def emit_store(builder: Any, pointer: Any, value: Any) -> None:
+    builder.store(value, builder.bitcast(pointer, FLOATS.as_pointer()), align=4)
+
+
+def emit_splat(builder: Any, value: Any) -> Any:
+    first = builder.insert_element(FLOATS(ir.Undefined), value, INT32(0))
+    return builder.shuffle_vector(first, first, WORDS(None))
+
+
+def emit_multiply_add(builder: Any, left: Any, right: Any, addend: Any) -> Any:
+    return emit_call(builder, f"llvm.fmuladd.v{LANES}f32", FLOATS, left, right, addend)
+
+
+def _emit_maximum(builder: Any, left: Any, right: Any) -> Any:
+    """Gives `right` if either is NaN, as the x86 instruction does."""
+    return builder.select(builder.fcmp_ordered(">", left, right), left, right)
+
+
+def _emit_fold(builder: Any, value: Any, combine: Callable[[Any, Any], Any]) -> Any:
+    distance = LANES
+    while distance := distance // 2:
+        partners = WORDS([lane ^ distance for lane in range(LANES)])
+        value = combine(value, builder.shuffle_vector(value, value, partners))
+    return builder.extract_element(value, INT32(0))
+
+
+def _emit_exp2(builder: Any, power: Any) -> Any:
+    """2 ** power within 2e-7: exactly 1 at 0, exactly 0 below -126.5, infinite above 127.5, and NaN for NaN."""
+    power = _emit_maximum(builder, FLOATS(-127.0), power)
+    power = builder.select(builder.fcmp_ordered("<", FLOATS(128.0), power), FLOATS(128.0), power)
+    # Adding this rounds to an integer, and leaves that integer's biased exponent in the low bits.
+    rounder = FLOATS(1.5 * 2**23 + 127)
+    rounded = builder.fadd(power, rounder)
+    fraction = builder.fsub(power, builder.fsub(rounded, rounder))
+    *lower_terms, series = (FLOATS(math.log(2) ** degree / math.factorial(degree)) for degree in range(7))
+    for term in reversed(lower_terms):
+        series = emit_multiply_add(builder, series, fraction, term)
+    return builder.fmul(series, builder.bitcast(builder.shl(builder.bitcast(rounded, WORDS), WORDS(23)), FLOATS))
+
+
+load = instruction(_vector(_floats))(emit_load)
+store = instruction(types.void(_floats, _vector))(emit_store)
+splat = instruction(_vector(types.float32))(emit_splat)
+maximum = instruction(_vector(_vector, _vector))(_emit_maximum)
+exp2 = instruction(_vector(_vector))(_emit_exp2)
+
+
+@instruction(types.float32(_vector))
+def lane_sum(builder: Any, value: Any) -> Any:
+    return _emit_fold(builder, value, builder.fadd)
+
+
+@instruction(types.float32(_vector))
+def lane_max(builder: Any, value: Any) -> Any:
+    return _emit_fold(builder, value, lambda left, right: _emit_maximum(builder, left, right))
+
+
+@instruction(types.void(_floats, _vector, types.int64))
+def store_first(builder: Any, pointer: Any, value: Any, count: Any) -> None:
+    """Store at most `count` lanes."""
+    with builder.if_else(builder.icmp_signed(">=", count, count.type(LANES)), likely=True) as (whole, part):
+        with whole:
+            emit_store(builder, pointer, value)
+        with part, cgutils.for_range(builder, count) as lane:
+            builder.store(builder.extract_element(value, lane.index), builder.gep(pointer, [lane.index]))
+
+
+@instruction(types.boolean(_floats))
+def is_given(builder: Any, pointer: Any) -> Any:
+    return cgutils.is_not_null(builder, pointer)
+
+
+def stack_floats(count: int) -> Any:
+    """Make a function that gives its caller `count` floats of stack."""
+
+    @instruction(_floats())
+    def allocate(builder: Any) -> Any:
+        return cgutils.alloca_once(builder, ir.FloatType(), size=count)
+
+    return allocate
+
+
+def _define_operator(operation: Any, left_type: Any, right_type: Any, emit: Callable[..., Any]) -> None:
+    @type_callable(operation)
+    def infer(context: Any) -> Any:
+        return lambda left, right: left if isinstance(left, left_type) and isinstance(right, right_type) else None
+
+    lower_builtin(operation, left_type, right_type)(lambda context, builder, _, values: emit(builder, *values))
+
+
+_define_operator(operator.add, types.CPointer, types.Integer, lambda builder, base, count: builder.gep(base, [count]))
+_define_operator(operator.add, _VectorType, _VectorType, ir.IRBuilder.fadd)
+_define_operator(operator.sub, _VectorType, _VectorType, ir.IRBuilder.fsub)
+_define_operator(operator.mul, _VectorType, _VectorType, ir.IRBuilder.fmul)
+_define_operator(operator.truediv, _VectorType, _VectorType, ir.IRBuilder.fdiv)

@@ -1,0 +1,124 @@
+"""Compiles kernels, and runs them on torch's own OpenMP threads.
+
+numba's `parallel=True` would start a second pool, whose idle threads spin on the cores that torch's need.
+"""
+
+import ctypes
+import hashlib
+import struct
+from collections.abc import Callable
+from pathlib import Path
+from typing import Annotated, Any
+
+import torch
+from numba import cfunc, types
+from numba.extending import intrinsic
+from torch import Tensor
+
+from omni.kernels.cpu.simd import Pointer, instruction, routine
+
+# The types of a job's fields, beside int and float. Python gives an address, and the kernel sees a pointer.
+Floats = Annotated[Pointer, types.CPointer(types.float32)]
+Ints = Annotated[Pointer, types.CPointer(types.int32)]
+
+# A kernel's argument points at these, and then at its job.
+_CLAIMED, _THREADS, _REFUSED, _JOB = range(4)
+
+# Below about this many multiply-adds, waking the other threads costs more than they save.
+_MIN_SHARED_WORK = 1 << 15
+
+# Looked up through torch's extension module, this is the runtime that torch is linked to. ctypes releases the GIL.
+_run_on_threads = getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None)
+if _run_on_threads is not None:
+    _run_on_threads.argtypes = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint]
+    _run_on_threads.restype = None
+
+_SOURCE_DIGEST = hashlib.sha256(b"".join(map(Path.read_bytes, sorted(Path(__file__).parent.glob("*.py"))))).hexdigest()
+
+
+class Kernel:
+    """A function that every thread of a team runs once, on one job: a NamedTuple of ints, floats and pointers."""
+
+    def __init__(self, function: Callable[[Pointer], None], job_class: Any) -> None:
+        # numba's cache notices edits only to the function's own file, but names its entries after the function.
+        function.__qualname__ += f"_{_SOURCE_DIGEST[:12]}"
+        self._function = function
+        fields = job_class.__annotations__.values()
+        scalars = {int: types.int64, float: types.float64}
+        job_type = types.NamedTuple([scalars.get(field) or field.__metadata__[0] for field in fields], job_class)
+        self._signature = types.void(types.CPointer(types.Tuple([types.int64] * _JOB + [job_type])))
+        self._layout = struct.Struct("q" * _JOB + "".join("d" if field is float else "q" for field in fields))
+        self._buffer_type = ctypes.c_int64 * (_JOB + len(fields))
+        self._compiled: Any = None
+
+    def compile(self) -> None:
+        if self._compiled is not None:
+            return
+        try:
+            self._compiled = cfunc(self._signature, cache=True, error_model="numpy")(self._function)
+        except RuntimeError:  # numba found no folder that it can write its cache to
+            self._compiled = cfunc(self._signature, error_model="numpy")(self._function)
+        self._entry = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(self._compiled.address)
+
+    def __call__(self, job: tuple[Any, ...], work: int) -> bool:
+        """Run a job of roughly `work` multiply-adds. False if the kernel refused it."""
+        threads = torch.get_num_threads() if work >= _MIN_SHARED_WORK else 1
+        team = self._buffer_type()
+        self._layout.pack_into(team, 0, 0, threads, 0, *job)
+        if threads > 1 and _run_on_threads is not None:
+            _run_on_threads(self._entry, team, threads, 0)
+        else:
+            self._entry(team)
+        return not team[_REFUSED]
+
+
+def kernel(job_class: Any) -> Callable[[Callable[[Pointer], None]], Kernel]:
+    return lambda function: Kernel(function, job_class)
+
+
+def address(name: str, tensor: Tensor | None, shape: tuple[int, ...], dtype: torch.dtype = torch.float32) -> int:
+    """Kernels read raw memory, so a tensor that isn't what they expect must stop here."""
+    if tensor is None:
+        return 0
+    if tensor.dtype is not dtype or tensor.shape != shape or not tensor.is_cpu or not tensor.is_contiguous():
+        raise ValueError(
+            f"{name} must be a contiguous {dtype} tensor of shape {list(shape)} on the CPU: got {tensor.dtype}, "
+            f"shape {list(tensor.shape)}, strides {list(tensor.stride())}, on {tensor.device}"
+        )
+    return tensor.data_ptr()
+
+
+@instruction(types.int64(types.CPointer(types.int64), types.int64))
+def _fetch_add(builder: Any, counter: Any, count: Any) -> Any:
+    return builder.atomic_rmw("add", counter, count, "monotonic")
+
+
+@intrinsic
+def _header(typing_context: Any, team: Any) -> Any:
+    header = types.CPointer(types.int64)
+    return header(team), lambda context, builder, _, values: builder.bitcast(values[0], context.get_value_type(header))
+
+
+@routine
+def job_of(team: Pointer) -> Any:
+    return team[0][_JOB]
+
+
+@routine
+def refuse(team: Pointer) -> None:
+    _header(team)[_REFUSED] = 1
+
+
+@routine
+def claim_one(team: Pointer) -> int:
+    """The next item that no thread has taken."""
+    return _fetch_add(_header(team) + _CLAIMED, 1)
+
+
+@routine
+def claim_run(team: Pointer, total: int) -> tuple[int, int]:
+    """The next run of items, empty when all are taken. Runs shrink, so that uneven threads still finish together."""
+    header = _header(team)
+    count = max(1, (total - _fetch_add(header + _CLAIMED, 0)) // (2 * header[_THREADS]))
+    first = _fetch_add(header + _CLAIMED, count)
+    return first, min(first + count, total)

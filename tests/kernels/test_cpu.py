@@ -1,0 +1,224 @@
+import dataclasses
+import itertools
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+
+from omni.errors import LaunchError
+from omni.kernels.cpu import CpuKernels
+from omni.kernels.interface import BLOCK_SIZE, AttentionSpec, PagedBatch, Rotary
+from tests.kernels.reference import ReferenceKernels
+
+REFERENCE = ReferenceKernels("cpu", torch.float32)
+ROW_COUNTS = [0, 1, 2, 3, 4, 5, 6, 7, 13, 32, 131]
+MAX_POSITIONS = 800
+PAGES = MAX_POSITIONS // BLOCK_SIZE
+
+
+@pytest.fixture(scope="module")
+def kernels():
+    return CpuKernels(torch.float32)
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+@pytest.fixture
+def set_threads():
+    before = torch.get_num_threads()
+    yield torch.set_num_threads
+    torch.set_num_threads(before)
+
+
+def assert_close(actual, expected):
+    torch.testing.assert_close(actual, expected, rtol=2e-5, atol=2e-5)
+
+
+def random_weight(out_features, in_features, dtype=torch.float32):
+    return (torch.randn(out_features, in_features) / in_features**0.5).to(dtype)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("shape", [(1, 1), (7, 3), (16, 64), (41, 33), (200, 577), (24, 2050)])
+def test_products_match_the_reference(kernels, shape, dtype):
+    weight, up, bias = random_weight(*shape, dtype), random_weight(*shape, dtype), torch.randn(shape[0]).to(dtype)
+    for method, arguments in ("linear", [weight]), ("linear", [weight, bias]), ("gated_linear", [weight, up]):
+        actual, expected = (getattr(each, method)(*arguments) for each in (kernels, REFERENCE))
+        for count in ROW_COUNTS:
+            rows = torch.randn(count, shape[1])
+            assert_close(actual(rows), expected(rows))
+
+
+def test_products_take_strided_weights_and_rows(kernels):
+    weight, rows = torch.nn.Parameter(random_weight(40, 50).T), torch.randn(9, 80)[:, ::2]
+    assert_close(kernels.linear(weight)(rows), REFERENCE.linear(weight)(rows))
+
+
+def test_weights_are_narrowed_only_when_that_is_exact(kernels):
+    weight = random_weight(2048, 8, torch.bfloat16).float()
+    assert kernels.linear(weight).panels.dtype is torch.bfloat16
+    weight[-1, -1] = 1 + 2**-20
+    assert torch.equal(kernels.linear(weight)(torch.eye(8)), weight.T)
+
+
+def test_gate_is_accurate_at_every_magnitude(kernels):
+    gates = torch.cat([torch.linspace(-80, 80, 4001), torch.tensor([-1e30, -200, 200, 1e30, torch.nan])])
+    rows = torch.stack([gates, torch.ones_like(gates)], dim=1)
+    actual = kernels.gated_linear(*torch.eye(2).split(1))(rows)[:, 0]
+    expected = torch.nn.functional.silu(gates.double()).float()
+    torch.testing.assert_close(actual, expected, rtol=1e-5, atol=0, equal_nan=True)
+
+
+def test_product_of_a_row_is_the_same_in_any_batch_and_thread(kernels, set_threads):
+    project = kernels.gated_linear(random_weight(100, 700, torch.bfloat16), random_weight(100, 700, torch.bfloat16))
+    rows = torch.randn(200, 700)
+    whole = project(rows)
+    for threads, size in (1, 1), (2, 5), (3, 32):
+        set_threads(threads)
+        with ThreadPoolExecutor(2) as callers:
+            assert torch.equal(torch.cat(list(callers.map(project, rows.split(size)))), whole)
+
+
+@pytest.mark.parametrize("width", [1, 7, 64, 579])
+@pytest.mark.parametrize("with_update", [False, True])
+def test_norm_matches_the_reference_and_updates_in_place(kernels, width, with_update):
+    for count in ROW_COUNTS:
+        residual, weight = torch.randn(count, width), torch.randn(width)
+        update = torch.randn(count, width) if with_update else None
+        expected_residual = residual.clone()
+        expected = REFERENCE.add_rms_norm(expected_residual, update, weight, 0.01)
+        assert_close(kernels.add_rms_norm(residual, update, weight, 0.01), expected)
+        assert torch.equal(residual, expected_residual)
+
+
+def make_rotary(head_dim, *, norms):
+    angles = torch.rand(MAX_POSITIONS, head_dim // 2) * 6.28
+    cos_sin = torch.cat([angles.cos(), angles.sin()], dim=1)
+    return Rotary(cos_sin, torch.randn(head_dim), torch.randn(head_dim), 0.01) if norms else Rotary(cos_sin)
+
+
+def make_batch(spans, tables):
+    """`spans` holds (sequence, first position, rows). Table entries past a context name no real block."""
+    positions = [range(start, start + count) for _, start, count in spans]
+    live_tables = tables[[sequence for sequence, _, _ in spans]]
+    slots = []
+    for table, span in zip(live_tables, positions, strict=True):
+        slots += [int(table[position // BLOCK_SIZE]) * BLOCK_SIZE + position % BLOCK_SIZE for position in span]
+        table[-(-span.stop // BLOCK_SIZE) :] = 1 << 30
+    starts = [0, *itertools.accumulate(map(len, positions))]
+    columns = [*itertools.chain(*positions)], slots, starts, [span.stop for span in positions]
+    tensors = (torch.tensor(column, dtype=torch.int32) for column in columns)
+    return PagedBatch(*tensors, live_tables, max(map(len, positions), default=0))
+
+
+def make_tables(sequences):
+    return torch.randperm(sequences * PAGES, dtype=torch.int32).view(sequences, PAGES)
+
+
+def poisoned_cache(kernels, tables, spec):
+    cache = kernels.allocate_cache(tables.numel(), spec)
+    for pages in cache:
+        pages.fill_(torch.nan)
+    return cache
+
+
+def random_qkv(count, spec):
+    return torch.randn(count, (spec.num_heads + 2 * spec.num_kv_heads) * spec.head_dim)
+
+
+STEPS = [
+    [(0, 0, 1)],
+    [(0, 1, 1), (1, 0, 37), (2, 0, 250)],
+    [],
+    [(2, 250, 290), (0, 2, 14), (1, 37, 1)],
+    [(2, 540, 1)],
+    [(2, 541, 2)],
+    [(0, 16, 1), (1, 38, 1), (2, 543, 1)],
+    [(0, 17, 1), (2, 544, 1)],
+]
+SPECS = [
+    AttentionSpec(9, 3, 64, 0.125),
+    AttentionSpec(2, 2, 8, 0.5),
+    AttentionSpec(4, 1, 16, 0.4, window=1),
+    AttentionSpec(7, 1, 80, 0.1, window=21),
+    AttentionSpec(2, 1, 96, 0.2, softcap=3.0),
+    AttentionSpec(2, 2, 128, 0.1, window=300, softcap=50.0),
+    AttentionSpec(2, 1, 256, 0.06),
+    AttentionSpec(1, 1, 512, 0.04),
+    AttentionSpec(50, 1, 6, 0.4, window=256),
+]
+
+
+@pytest.mark.parametrize("rope", ["none", "plain", "normed"])
+@pytest.mark.parametrize("spec", SPECS, ids=lambda spec: "-".join(map(str, dataclasses.astuple(spec))))
+def test_attention_matches_the_reference_over_mixed_steps(kernels, spec, rope):
+    rotary = None if rope == "none" else make_rotary(spec.head_dim, norms=rope == "normed")
+    tables = make_tables(3)
+    cache, reference_cache = poisoned_cache(kernels, tables, spec), poisoned_cache(REFERENCE, tables, spec)
+    for spans in STEPS:
+        batch = make_batch(spans, tables)
+        qkv = random_qkv(len(batch.positions), spec)
+        expected = REFERENCE.attention(qkv, reference_cache, batch, spec, rotary)
+        assert_close(kernels.attention(qkv, cache, batch, spec, rotary), expected)
+
+
+@pytest.mark.parametrize("window", [None, 270])
+def test_attention_of_a_row_is_the_same_however_it_is_chunked_and_padded(kernels, set_threads, window):
+    spec, rotary, tables = AttentionSpec(6, 2, 24, 0.3, window), make_rotary(24, norms=True), make_tables(2)
+    qkv = random_qkv(600, spec)
+    whole = kernels.attention(
+        qkv.clone(), poisoned_cache(kernels, tables, spec), make_batch([(0, 0, 600)], tables), spec, rotary
+    )
+    for threads, size, padding in (1, 77, 0), (2, 1, 0), (3, 2, 1), (2, 31, 5):
+        set_threads(threads)
+        cache = poisoned_cache(kernels, tables, spec)
+        for start in range(0, 600, size):
+            rows = qkv[start : start + size]
+            batch = make_batch([(0, start, len(rows))] + [(1, 0, 1)] * padding, tables)
+            result = kernels.attention(torch.cat([rows, random_qkv(padding, spec)]), cache, batch, spec, rotary)
+            assert torch.equal(result[: len(rows)], whole[start : start + size])
+            assert result.isfinite().all()
+
+
+@pytest.mark.parametrize(
+    ("field", "index", "value"),
+    [
+        ("slots", 3, PAGES * BLOCK_SIZE),
+        ("slots", 3, -1),
+        ("positions", 19, MAX_POSITIONS),
+        ("query_starts", 1, 21),
+        ("block_tables", (0, 1), PAGES),
+    ],
+)
+def test_batch_that_points_outside_its_tensors_is_refused(kernels, field, index, value):
+    spec, tables = SPECS[0], make_tables(1)
+    batch = make_batch([(0, 0, 20)], tables)
+    getattr(batch, field)[index] = value
+    with pytest.raises(ValueError, match=f"reach past the cache's {PAGES} blocks"):
+        kernels.attention(random_qkv(20, spec), poisoned_cache(kernels, tables, spec), batch, spec, None)
+
+
+def test_position_past_the_rope_table_is_refused(kernels):
+    spec, tables = SPECS[0], make_tables(1)
+    cache, batch = poisoned_cache(kernels, tables, spec), make_batch([(0, 0, 20)], tables)
+    with pytest.raises(ValueError, match="RoPE table"):
+        kernels.attention(random_qkv(20, spec), cache, batch, spec, Rotary(torch.ones(19, 64)))
+
+
+@pytest.mark.parametrize("rows", [torch.zeros(2, 9), torch.zeros(2, 8).double(), torch.zeros(2, 8, device="meta")])
+def test_rows_of_the_wrong_kind_are_refused(kernels, rows):
+    with pytest.raises(ValueError, match=r"rows must be a contiguous torch.float32 tensor of shape \[2, 8\]"):
+        kernels.linear(random_weight(4, 8))(rows)
+
+
+def test_oversized_heads_end_the_launch(kernels):
+    with pytest.raises(LaunchError, match="head_dim 514"):
+        kernels.allocate_cache(1, AttentionSpec(1, 1, 514, 1.0))
+
+
+def test_other_dtypes_end_the_launch():
+    with pytest.raises(LaunchError, match=r"--dtype bfloat16 .* use --dtype float32"):
+        CpuKernels(torch.bfloat16)
