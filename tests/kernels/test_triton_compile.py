@@ -3,7 +3,7 @@ import torch
 
 from omni.kernels.interface import AttentionSpec
 from tests.kernels.triton_compiler import compile_layer
-from tests.kernels.triton_worker import start_worker
+from tests.kernels.triton_worker import start_workers
 
 # What one block may have on the smallest GPUs with bfloat16 (sm_86, sm_89). An H100 allows 227 KiB.
 SHARED_BYTES = 99 * 1024
@@ -28,19 +28,19 @@ BATCHES = [
 
 
 @pytest.fixture(scope="module")
-def compiler(tmp_path_factory):
-    with start_worker(TRITON_INTERPRET="0", TRITON_CACHE_DIR=str(tmp_path_factory.mktemp("triton"))) as worker:
-        yield worker
+def compilations(tmp_path_factory):
+    with start_workers(2, TRITON_INTERPRET="0", TRITON_CACHE_DIR=str(tmp_path_factory.mktemp("triton"))) as workers:
+        yield {name: workers.submit(compile_layer, *model, BATCHES) for name, model in MODELS.items()}
 
 
-@pytest.fixture(scope="module", params=MODELS)
+@pytest.fixture(params=MODELS)
 def model(request):
-    return MODELS[request.param]
+    return request.param
 
 
-@pytest.fixture(scope="module")
-def binaries_by_batch(compiler, model):
-    return compiler.submit(compile_layer, *model, BATCHES).result()
+@pytest.fixture
+def binaries_by_batch(compilations, model):
+    return compilations[model].result()
 
 
 def test_every_kernel_compiles_for_sm_90_and_fits(binaries_by_batch):
@@ -59,7 +59,7 @@ def test_one_mixed_batch_compiles_all_that_later_batches_need(binaries_by_batch)
 
 def test_attention_prefetches_pages_and_uses_tensor_cores_except_in_float32(binaries_by_batch, model):
     prefill, decode = (binary.ptx for binary in binaries_by_batch[0] if binary.name == "_attend")
-    is_16_bit = model[0] != torch.float32
+    is_16_bit = MODELS[model][0] != torch.float32
     assert ("wgmma.mma_async" in prefill) == is_16_bit
     assert ("mma.sync" in decode) == is_16_bit
     assert "cp.async.cg" in prefill

@@ -5,7 +5,8 @@ from torch import bfloat16, float16, float32
 from omni.kernels.cuda import CudaKernels
 from omni.kernels.interface import AttentionSpec
 from tests.kernels import triton_checks as checks
-from tests.kernels.triton_worker import start_worker
+from tests.kernels.triton_model_check import check_qwen3
+from tests.kernels.triton_worker import start_workers
 
 every_dtype = pytest.mark.parametrize("dtype", [bfloat16, float16, float32], ids=str)
 
@@ -38,7 +39,7 @@ ATTENTION_CASES = {
 
 @pytest.fixture(scope="module")
 def interpreter():
-    with start_worker(TRITON_INTERPRET="1") as worker:
+    with start_workers(1, TRITON_INTERPRET="1") as worker:
         yield lambda check, *args: worker.submit(check, "cpu", *args).result()
 
 
@@ -69,6 +70,10 @@ def test_add_rms_norm_matches_torch(run, dtype, width):
 @pytest.mark.parametrize("case", ATTENTION_CASES)
 def test_attention_matches_torch(run, case):
     run(checks.check_attention, *ATTENTION_CASES[case])
+
+
+def test_qwen3_matches_transformers_at_every_layer(run, tmp_path):
+    run(check_qwen3, tmp_path)
 
 
 def test_oversized_heads_are_refused():

@@ -1,4 +1,4 @@
-"""Triton chooses between its interpreter and its compiler on import, so each gets a process of its own."""
+"""Triton chooses between its interpreter and its compiler on import, so each gets processes of its own."""
 
 import multiprocessing
 import os
@@ -9,6 +9,6 @@ def set_environment(variables):
     os.environ.update(variables)
 
 
-def start_worker(**variables):
+def start_workers(count, **variables):
     context = multiprocessing.get_context("spawn")
-    return ProcessPoolExecutor(1, context, initializer=set_environment, initargs=(variables,))
+    return ProcessPoolExecutor(count, context, initializer=set_environment, initargs=(variables,))

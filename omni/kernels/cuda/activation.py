@@ -11,7 +11,9 @@ def silu_mul(gate_up: Tensor) -> Tensor:
     """`silu(gate) * up`, from contiguous rows that hold the gate and then the up projection."""
     num_rows, width = gate_up.shape[0], gate_up.shape[1] // 2
     out = gate_up.new_empty(num_rows, width)
-    _silu_mul[num_rows, triton.cdiv(width, _TILE)](gate_up, out, WIDTH=width, TILE=_TILE, num_warps=4)
+    _silu_mul[num_rows, triton.cdiv(width, _TILE)](
+        gate_up, out, WIDTH=width, TILE=_TILE, num_warps=4, enable_fp_fusion=True
+    )
     return out
 
 

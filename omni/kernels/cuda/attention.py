@@ -87,6 +87,7 @@ def paged_attention(qkv: Tensor, cache: KVCache, batch: PagedBatch, spec: Attent
             TILE_DIM=tile_dim,
             num_warps=tiling.num_warps,
             num_stages=tiling.num_stages,
+            enable_fp_fusion=True,
         )
 
     if batch.max_query_len > 1:
@@ -108,6 +109,7 @@ def paged_attention(qkv: Tensor, cache: KVCache, batch: PagedBatch, spec: Attent
             TILE_DIM=tile_dim,
             MAX_SPLITS=_MAX_SPLITS,
             num_warps=4,
+            enable_fp_fusion=True,
         )
     return out
 

@@ -21,6 +21,7 @@ def add_rms_norm(residual: Tensor, update: Tensor | None, weight: Tensor, eps: f
         WIDTH=width,
         TILE=tile,
         num_warps=min(max(tile // 256, 1), 8),
+        enable_fp_fusion=True,
     )
     return out
 

@@ -33,6 +33,7 @@ def rotate_and_cache(
         TILE_HEADS=_TILE_HEADS,
         TILE_HALF=tile_half,
         num_warps=max(tile_half // 32, 1),
+        enable_fp_fusion=True,
     )
 
 
