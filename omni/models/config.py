@@ -78,14 +78,6 @@ def context_length(config: PreTrainedConfig, max_model_len: int | None) -> int:
     return max_model_len
 
 
-def layer_windows(config: PreTrainedConfig) -> list[int | None]:
-    """Each layer's sliding window, or None where it sees the whole sequence."""
-    # A model ignores keys in config.json that its config class doesn't declare.
-    window = config.sliding_window if hasattr(type(config), "sliding_window") else None
-    kinds = getattr(config, "layer_types", None) or ["sliding_attention"] * config.num_hidden_layers
-    return [window if window and kind == "sliding_attention" else None for kind in kinds]
-
-
 def _architecture(checkpoint: Checkpoint) -> str:
     names = checkpoint.config.get("architectures")
     return str(names[0] if isinstance(names, list) and names else checkpoint.config.get("model_type", "the model"))

@@ -8,7 +8,6 @@ from transformers import PreTrainedConfig
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from omni.kernels.interface import AttentionSpec, Kernels, KVCache, Linear, PagedBatch, Rotary
-from omni.models.config import layer_windows
 from omni.models.interface import Visitor
 from omni.models.weights import Weights
 
@@ -97,6 +96,12 @@ def _head_dim(config: PreTrainedConfig) -> int:
     return getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
 
 
+def _window(config: PreTrainedConfig, layer: int) -> int | None:
+    if config.model_type in {"qwen2", "qwen3"}:
+        return config.sliding_window if config.layer_types[layer] == "sliding_attention" else None
+    return config.sliding_window if config.model_type == "mistral" else None
+
+
 def _rope_table(config: PreTrainedConfig, num_positions: int) -> Tensor:
     rope, head_dim = config.rope_parameters, _head_dim(config)
     if rope["rope_type"] == "default":
@@ -122,7 +127,7 @@ def _load_block(config: PreTrainedConfig, weights: Weights, kernels: Kernels, la
 
     hidden, inner, head_dim = config.hidden_size, config.intermediate_size, _head_dim(config)
     spec = AttentionSpec(
-        config.num_attention_heads, config.num_key_value_heads, head_dim, head_dim**-0.5, layer_windows(config)[layer]
+        config.num_attention_heads, config.num_key_value_heads, head_dim, head_dim**-0.5, _window(config, layer)
     )
     q_width, kv_width = spec.num_heads * head_dim, spec.num_kv_heads * head_dim
     qkv_widths = {"self_attn.q_proj": q_width, "self_attn.k_proj": kv_width, "self_attn.v_proj": kv_width}

@@ -1,6 +1,7 @@
 """Tensors by checkpoint name, one at a time, so that loading never holds a second copy of the model."""
 
 import zlib
+from pathlib import Path
 from typing import Protocol
 
 import torch
@@ -23,7 +24,7 @@ class StoredWeights:
     def __init__(self, checkpoint: Checkpoint, device: torch.device) -> None:
         self._model = checkpoint.name
         self._device = device
-        self._files = {name: path for path in checkpoint.weight_files() for name in safe_open(path, "pt").offset_keys()}
+        self._files = locate_tensors(checkpoint)
 
     def __contains__(self, name: str) -> bool:
         return name in self._files
@@ -35,8 +36,6 @@ class StoredWeights:
         # Mapped anew for each tensor, so that the pages already read don't stay resident.
         with safe_open(self._files[key], "pt") as file:
             tensor = file.get_tensor(key)
-        if not tensor.is_floating_point() or tensor.element_size() < 2:
-            raise LaunchError(f"model {self._model!r} stores {name} quantized, as {tensor.dtype}: use 16 or 32 bits")
         if tensor.shape != shape:
             raise misshapen_tensor(self._model, name, tensor.shape, shape)
         return tensor.to(self._device, copy=True)
@@ -66,6 +65,22 @@ class DummyWeights:
         """Give a transformers model the weights that `load_decoder` draws for the same config."""
         for name, parameter in model.named_parameters():
             parameter.copy_(self.read(name, *parameter.shape))
+
+
+def locate_tensors(checkpoint: Checkpoint) -> dict[str, Path]:
+    """The file that holds each tensor. Refuses quantized weights, which a plain cast would turn into noise."""
+    files = {}
+    for path in checkpoint.weight_files():
+        with safe_open(path, "pt") as file:
+            for name in file.offset_keys():
+                dtype = file.get_slice(name).get_dtype()
+                if name.endswith("weight") and dtype not in {"F32", "F16", "BF16"}:
+                    raise LaunchError(
+                        f"model {checkpoint.name!r} stores {name} quantized, as {dtype}: "
+                        "use a checkpoint in float32, float16 or bfloat16"
+                    )
+                files[name] = path
+    return files
 
 
 def missing_tensor(model: str, name: str) -> LaunchError:

@@ -7,12 +7,12 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from transformers import AttentionInterface, PreTrainedModel
+from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from omni.kernels.interface import AttentionSpec, Kernels, KVCache, PagedBatch
 from omni.models.adapter.gate import check_attention_call, find_blocks
-from omni.models.config import UnsupportedError, layer_windows
+from omni.models.config import UnsupportedError
 from omni.models.interface import Visitor
 
 
@@ -23,15 +23,27 @@ class _Pass(NamedTuple):
     visit: Callable[[int, Tensor], None]
 
 
+class _Mask(NamedTuple):
+    """Stands in for a causal mask, to tell us its window."""
+
+    window: int | None
+
+
+def _attend(*args: Any, **kwargs: Any) -> tuple[Tensor, None]:
+    return _current_pass.get().attend(*args, **kwargs), None
+
+
 _current_pass: ContextVar[_Pass] = ContextVar("current_pass")
-_ATTENTION = "omni"
-AttentionInterface.register(_ATTENTION, lambda *args, **kwargs: (_current_pass.get().attend(*args, **kwargs), None))
+_SERVING, _DISCOVERY = "omni", "omni_discovery"
+AttentionInterface.register(_SERVING, _attend)  # with no mask function, so transformers spends no time on masks
+AttentionInterface.register(_DISCOVERY, _attend)
+AttentionMaskInterface.register(_DISCOVERY, lambda local_size=None, **_: _Mask(local_size))
 
 
 class AdapterDecoder:
     graph_safe = False  # hooks don't fire when a graph replays, and expert routing reads values on the host
 
-    def __init__(self, model: PreTrainedModel, kernels: Kernels, max_positions: int, stored_dtype: torch.dtype) -> None:
+    def __init__(self, model: PreTrainedModel, kernels: Kernels, max_positions: int) -> None:
         """Takes `model` over: it can't run by itself afterwards."""
         self._kernels = kernels
         self._body = model.get_decoder()
@@ -42,18 +54,19 @@ class AdapterDecoder:
         self.vocab_size: int = head.out_features
         self.max_positions = max_positions
 
-        self._head = _KernelLinear(head, kernels, stored_dtype)
+        self._head = _KernelLinear(head, kernels)
         # Cohere multiplies its logits, Granite divides them and Gemma 2 caps them. Other ways fail the parity check.
         self._logit_scale = (getattr(config, "logit_scale", None) or 1) / (getattr(config, "logits_scaling", None) or 1)
         self._logit_cap: float | None = getattr(config, "final_logit_softcapping", None)
 
-        self._body.set_attn_implementation(_ATTENTION)
-        _replace_linears(blocks, kernels, stored_dtype)
+        _replace_linears(blocks, kernels)
         for layer, block in enumerate(blocks):
             block.register_forward_pre_hook(partial(_visit_input, layer), with_kwargs=True)
         blocks[-1].register_forward_hook(partial(_visit_output, self.num_layers))
 
+        self._body.set_attn_implementation(_DISCOVERY)
         self._specs = self._discover_attention()
+        self._body.set_attn_implementation(_SERVING)
         self._caches: list[KVCache] = []
         kv_width = sum(2 * spec.num_kv_heads * spec.head_dim for spec in self._specs)
         self.kv_bytes_per_token = kv_width * kernels.dtype.itemsize
@@ -99,16 +112,17 @@ class AdapterDecoder:
         """Run one row, and note what each attention call asks for: configs name these things in too many ways."""
         specs: list[AttentionSpec] = []
         visited: list[int] = []
-        windows = layer_windows(self._body.config)
 
         def attend(
             module: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, **arguments: Any
         ) -> Tensor:
-            check_attention_call(module, key, value, attention_mask, arguments)
+            check_attention_call(module, key, value, arguments)
+            if not isinstance(attention_mask, _Mask):
+                raise UnsupportedError("it builds its own attention mask, which paged attention doesn't apply")
             _, num_heads, _, head_dim = query.shape
             scale = arguments.get("scaling") or head_dim**-0.5
-            # Some models state their window only through the mask, which isn't built for us.
-            window = arguments.get("sliding_window", windows[visited[-1]]) or None
+            # The plain forward pass obeys the mask. Some models omit the sliding_window argument.
+            window = attention_mask.window
             specs.append(AttentionSpec(num_heads, key.shape[1], head_dim, scale, window, arguments.get("softcap")))
             return query.transpose(1, 2).contiguous()
 
@@ -135,24 +149,21 @@ def _visit_output(layer: int, _block: nn.Module, _args: tuple[Any, ...], output:
 
 
 class _KernelLinear(nn.Module):
-    def __init__(self, original: nn.Linear | Conv1D, kernels: Kernels, stored_dtype: torch.dtype) -> None:
+    def __init__(self, original: nn.Linear | Conv1D, kernels: Kernels) -> None:
         super().__init__()
         weight = original.weight.T.contiguous() if isinstance(original, Conv1D) else original.weight
-        # Undo transformers' widening where that is exact: the kernels then read half the bytes.
-        if stored_dtype.itemsize < weight.element_size() and torch.equal(narrow := weight.to(stored_dtype), weight):
-            weight = narrow
-        self._product = kernels.linear(weight.detach(), original.bias)
+        self._product = kernels.linear(weight, original.bias)
         self.weight = original.weight.to("meta")  # models read its dtype
 
     def forward(self, rows: Tensor) -> Tensor:
         return self._product(rows.flatten(0, -2).contiguous()).unflatten(0, rows.shape[:-1])
 
 
-def _replace_linears(parent: nn.Module, kernels: Kernels, stored_dtype: torch.dtype) -> None:
+def _replace_linears(parent: nn.Module, kernels: Kernels) -> None:
     for name, child in parent.named_children():
         # A subclass may compute something else, and a layer kept in another dtype is kept so on purpose.
         if isinstance(child, nn.Linear | Conv1D) and type(child) in (nn.Linear, Conv1D):
             if child.weight.dtype == kernels.dtype:
-                setattr(parent, name, _KernelLinear(child, kernels, stored_dtype))
+                setattr(parent, name, _KernelLinear(child, kernels))
         else:
-            _replace_linears(child, kernels, stored_dtype)
+            _replace_linears(child, kernels)

@@ -54,13 +54,11 @@ def check_modules(model: PreTrainedModel) -> None:
     find_blocks(body)
 
 
-def check_attention_call(module: nn.Module, key: Tensor, value: Tensor, mask: Any, arguments: dict[str, Any]) -> None:
+def check_attention_call(module: nn.Module, key: Tensor, value: Tensor, arguments: dict[str, Any]) -> None:
     if unknown := sorted(
         name for name, given in arguments.items() if given is not None and name not in _KNOWN_ARGUMENTS
     ):
         raise UnsupportedError(f"its attention takes {', '.join(unknown)}, which paged attention doesn't apply")
-    if mask is not None:
-        raise UnsupportedError("it builds its own attention mask, which paged attention doesn't apply")
     if arguments.get("is_causal") is False or getattr(module, "is_causal", None) is False:
         raise UnsupportedError("its attention is not causal")
     _check_head_dims(key.shape[-1], value.shape[-1])

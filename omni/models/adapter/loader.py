@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from copy import deepcopy
+from typing import Any
 
 import torch
 from transformers import AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
@@ -15,7 +16,7 @@ from omni.models.adapter.decoder import AdapterDecoder
 from omni.models.adapter.gate import check_config, check_modules
 from omni.models.adapter.parity import ParityCheck
 from omni.models.config import checkpoint_dtype, context_length, refusing
-from omni.models.weights import DummyWeights, misshapen_tensor, missing_tensor
+from omni.models.weights import DummyWeights, locate_tensors, misshapen_tensor, missing_tensor
 
 
 def load_adapter(
@@ -34,30 +35,30 @@ def load_adapter(
         with torch.device("meta"):
             check_modules(AutoModelForCausalLM.from_config(deepcopy(config), **options))
     max_positions = context_length(config, max_model_len)
-    stored_dtype = checkpoint_dtype(checkpoint)
 
     with refusing(checkpoint, "loading it"), _quiet():
         if dummy:
             with kernels.device, no_init_weights():
                 model = AutoModelForCausalLM.from_config(config, **options)
             model.tie_weights()
-            DummyWeights(kernels.device, stored_dtype).fill(model)
+            DummyWeights(kernels.device, checkpoint_dtype(checkpoint)).fill(model)
         else:
             model = _load_stored(checkpoint, options).to(kernels.device)
         model.eval().requires_grad_(False)
 
     with refusing(checkpoint, "a trial run"), _quiet():
         parity = ParityCheck(model)  # first, because the adapter takes the model apart
-        decoder = AdapterDecoder(model, kernels, max_positions, stored_dtype)
+        decoder = AdapterDecoder(model, kernels, max_positions)
         parity.verify(decoder)
     return decoder
 
 
 def _load_stored(checkpoint: Checkpoint, options: dict[str, object]) -> PreTrainedModel:
-    checkpoint.weight_files()
-    model, report = AutoModelForCausalLM.from_pretrained(
+    locate_tensors(checkpoint)  # fetches and checks the files
+    loaded: Any = AutoModelForCausalLM.from_pretrained(
         checkpoint.folder, use_safetensors=True, output_loading_info=True, ignore_mismatched_sizes=True, **options
     )
+    model, report = loaded
     # transformers fills such tensors with random numbers, and only warns.
     if report["mismatched_keys"]:
         raise misshapen_tensor(checkpoint.name, *min(report["mismatched_keys"]))

@@ -32,8 +32,8 @@ class _Recorder:
 class ParityCheck:
     def __init__(self, model: PreTrainedModel) -> None:
         """Record the plain forward pass of two sequences."""
-        vocab_size = model.get_input_embeddings().num_embeddings
-        # The upper half of a vocabulary holds the special tokens, such as image placeholders.
+        vocab_size = model.config.get_text_config().vocab_size
+        # Special tokens, such as image placeholders, tend to sit at the end of a vocabulary.
         token_ids = torch.randint(vocab_size // 2, (2, _LENGTH), generator=torch.Generator().manual_seed(0))
         self._token_ids = token_ids.to(model.device)
         output = model(self._token_ids, output_hidden_states=True, use_cache=False)

@@ -1,0 +1,181 @@
+import hashlib
+import json
+import subprocess
+import sys
+import threading
+from functools import partial
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import huggingface_hub
+import numpy as np
+import pytest
+import safetensors.numpy
+
+from omni.checkpoint import Checkpoint
+from omni.errors import LaunchError
+
+COMMIT = "c" * 40
+INDEX = "model.safetensors.index.json"
+WEIGHTS = safetensors.numpy.save({"weight": np.ones(64, np.float32)})
+DESCRIPTION = {"config.json": b'{"eos_token_id": 2}', "tokenizer.json": b"{}", "chat_template.jinja": b"hi"}
+SHARDS = {
+    INDEX: json.dumps({"weight_map": {"a": "1.safetensors", "b": "2.safetensors", "c": "1.safetensors"}}).encode(),
+    "1.safetensors": WEIGHTS,
+    "2.safetensors": WEIGHTS,
+}
+CLUTTER = {"consolidated.safetensors": WEIGHTS, "pytorch_model.bin": b"x", "original/tokenizer.model": b"x"}
+REPOS = {
+    "single": DESCRIPTION | CLUTTER | {"model.safetensors": WEIGHTS},
+    "sharded": DESCRIPTION | CLUTTER | SHARDS,
+    "pickled": DESCRIPTION | CLUTTER,
+    "gated": DESCRIPTION,
+}
+
+
+class HubHandler(BaseHTTPRequestHandler):
+    """As much of the hub's API as a download needs, for the repositories `test/NAME`."""
+
+    def do_GET(self):
+        self.server.requests.append(self.path)
+        _owner, repo, *rest = self.path.partition("?")[0].removeprefix("/api/models").split("/")[1:]
+        if repo not in REPOS:
+            self.reply(404, b"", {"X-Error-Code": "RepoNotFound"})
+        elif rest[:1] == ["tree"]:
+            tree = [{"type": "file", "path": k, "size": len(v), "oid": digest(v)} for k, v in REPOS[repo].items()]
+            self.reply(200, json.dumps(tree).encode(), {})
+        elif rest[:1] != ["resolve"]:
+            self.reply(200, json.dumps({"id": f"test/{repo}", "sha": COMMIT}).encode(), {})
+        elif repo == "gated":
+            self.reply(401, b"", {"X-Error-Code": "GatedRepo"})
+        else:
+            content = REPOS[repo]["/".join(rest[2:])]
+            self.reply(200, content, {"X-Repo-Commit": COMMIT, "ETag": digest(content)})
+
+    def do_HEAD(self):
+        self.do_GET()
+
+    def reply(self, status, body, headers):
+        self.send_response(status)
+        for name, value in (headers | {"Content-Length": len(body)}).items():
+            self.send_header(name, value)
+        self.end_headers()
+        if self.command == "GET":
+            self.wfile.write(body)
+
+
+def digest(content):
+    return hashlib.sha1(content).hexdigest()
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    with ThreadingHTTPServer(("127.0.0.1", 0), HubHandler) as server:
+        server.requests = []
+        threading.Thread(target=server.serve_forever, args=[0.01]).start()
+        endpoint = f"http://127.0.0.1:{server.server_port}"
+        server.download = partial(huggingface_hub.snapshot_download, endpoint=endpoint, cache_dir=tmp_path, token=False)
+        monkeypatch.setattr("omni.checkpoint.snapshot_download", server.download)
+        yield server
+        server.shutdown()
+
+
+def write(folder, files):
+    for name, content in files.items():
+        (folder / name).write_bytes(content)
+    return folder
+
+
+def files_in(folder):
+    return {path.name for path in folder.iterdir()}
+
+
+@pytest.mark.parametrize(
+    ("repo", "weights", "index"),
+    [("single", ["model.safetensors"], []), ("sharded", ["1.safetensors", "2.safetensors"], [INDEX])],
+)
+def test_only_needed_files_are_fetched_and_weights_only_on_demand(hub, repo, weights, index):
+    checkpoint = Checkpoint.open(f"test/{repo}")
+    assert (checkpoint.name, checkpoint.config) == (f"test/{repo}", {"eos_token_id": 2})
+    assert files_in(checkpoint.folder) == set(DESCRIPTION)
+    assert checkpoint.weight_files() == [checkpoint.folder / name for name in weights]
+    assert files_in(checkpoint.folder) == {*DESCRIPTION, *weights, *index}
+
+
+@pytest.mark.parametrize("name", ["test/single", "test/sharded"])
+def test_cached_model_opens_without_asking_the_hub(hub, name):
+    cold = Checkpoint.open(name).weight_files()
+    hub.requests.clear()
+    assert Checkpoint.open(name).weight_files() == cold
+    assert hub.requests == []
+
+
+def test_partly_cached_model_is_completed(hub):
+    hub.download("test/single", allow_patterns=["config.json", "tokenizer.json"])
+    assert files_in(Checkpoint.open("test/single").folder) == set(DESCRIPTION)
+
+
+@pytest.mark.parametrize(
+    ("name", "cause"),
+    [
+        ("test/absent", "'test/absent' is neither a folder nor on the hub"),
+        ("test/gated", "'test/gated' is gated.*HF_TOKEN"),
+        ("test/pickled", "'test/pickled' has neither model.safetensors"),
+        ("/no/such/folder", "'/no/such/folder' is neither a folder nor a hub name"),
+        ("", "'' is neither a folder nor a hub name"),
+    ],
+)
+def test_unavailable_model_is_refused_in_one_line(hub, name, cause):
+    with pytest.raises(LaunchError, match=cause) as refusal:
+        Checkpoint.open(name).weight_files()
+    assert "\n" not in str(refusal.value)
+
+
+def test_unreachable_hub_is_named_as_the_cause(hub):
+    hub.shutdown()
+    hub.server_close()
+    with pytest.raises(LaunchError, match=r"'test/single' is not a folder, and fetching it from the hub failed: .+$"):
+        Checkpoint.open("test/single")
+
+
+@pytest.mark.parametrize(
+    ("files", "cause"),
+    [
+        ({}, "has no config.json"),
+        ({"config.json": b"{"}, "config.json can't be read as JSON"),
+        ({"config.json": b"[]"}, "must hold a JSON object"),
+        ({"config.json": b'{"eos_token_id": "</s>"}'}, "eos_token_id .* not '</s>'"),
+        (DESCRIPTION, "has neither model.safetensors"),
+        (DESCRIPTION | {INDEX: b"{}"}, "has no weight_map"),
+        (DESCRIPTION | {INDEX: SHARDS[INDEX], "1.safetensors": WEIGHTS}, "lacks the shard 2.safetensors"),
+        (DESCRIPTION | SHARDS | {"2.safetensors": WEIGHTS[:-4]}, "2.safetensors is not a valid safetensors file"),
+        (DESCRIPTION | {"model.safetensors": b"version https://git-lfs"}, "is not a valid safetensors file"),
+    ],
+)
+def test_broken_folder_is_refused_in_one_line(tmp_path, files, cause):
+    with pytest.raises(LaunchError, match=cause) as refusal:
+        Checkpoint.open(write(tmp_path, files)).weight_files()
+    assert "\n" not in str(refusal.value)
+
+
+@pytest.mark.parametrize(
+    ("files", "expected"),
+    [
+        (DESCRIPTION, {2}),
+        (DESCRIPTION | {"generation_config.json": b'{"eos_token_id": [5, 7]}'}, {5, 7}),
+        (DESCRIPTION | {"generation_config.json": b'{"eos_token_id": 0}'}, {0}),
+        (DESCRIPTION | {"generation_config.json": b'{"eos_token_id": null}'}, {2}),
+        ({"config.json": b'{"text_config": {"eos_token_id": 1}}'}, {1}),
+        ({"config.json": b"{}"}, set()),
+    ],
+)
+def test_generation_config_decides_the_end_tokens(tmp_path, files, expected):
+    assert Checkpoint.open(write(tmp_path, files)).eos_token_ids == expected
+
+
+def test_checkpoints_are_read_without_torch_or_transformers(tmp_path):
+    program = (
+        "import sys; from omni.checkpoint import Checkpoint; Checkpoint.open(sys.argv[1]).weight_files();"
+        "print({'torch', 'transformers'} & set(sys.modules))"
+    )
+    output = subprocess.check_output([sys.executable, "-c", program, write(tmp_path, DESCRIPTION | SHARDS)], text=True)
+    assert output.strip() == "set()"
