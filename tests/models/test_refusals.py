@@ -59,6 +59,7 @@ def custom(altered, tmp_path, monkeypatch):
         ("falcon", "FalconForCausalLM", {}, "AttentionInterface"),
         ("llama4_text", "Llama4ForCausalLM", {}, "chunked_attention layers"),
         ("deepseek_v3", "DeepseekV3ForCausalLM", {}, "192 dimensions a head and its values 128"),
+        ("gemma4_text", "Gemma4ForCausalLM", {}, "per-layer embeddings"),
         ("bert", "BertModel", {}, "an encoder"),
         ("llama", "LlamaForSequenceClassification", {}, "a classifier"),
         ("llama", "LlamaModel", {"is_causal": False}, "bidirectional"),

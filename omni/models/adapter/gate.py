@@ -35,6 +35,9 @@ def check_config(config: PreTrainedConfig) -> None:
         )
     if getattr(text, "attention_chunk_size", None):
         raise UnsupportedError("it has chunked attention; only full and sliding attention run here")
+    if getattr(text, "hidden_size_per_layer_input", None):
+        # Given rows, such a model searches its whole embedding table for each one's token id.
+        raise UnsupportedError("it has per-layer embeddings, which need token ids where the adapter passes rows")
 
 
 def check_modules(model: PreTrainedModel) -> None:
