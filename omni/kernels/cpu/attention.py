@@ -1,6 +1,6 @@
 """Causal attention straight from the pages, for prompts and single rows alike.
 
-Keys are stored as [block, KV head, head_dim, BLOCK_SIZE] and values as [block, KV head, BLOCK_SIZE, head_dim], so a
+Keys are stored as [KV head, block, head_dim, BLOCK_SIZE] and values as [KV head, block, BLOCK_SIZE, head_dim], so a
 page is the right side of a tile product as it lies. A query is one head of one row. A context is cut into chunks at
 fixed positions, each with its own softmax, and the chunks are merged in order. So the result is the same to the bit
 however rows are batched and whichever threads compute the chunks.
@@ -29,8 +29,10 @@ from omni.kernels.cpu.simd import (
     maximum,
     routine,
     splat,
+    splice,
     stack_floats,
     store,
+    store_first,
 )
 from omni.kernels.cpu.team import Floats, Ints, address, claim_one, claim_run, job_of, kernel, refuse
 from omni.kernels.cpu.tile import tile_product
@@ -39,10 +41,13 @@ from omni.kernels.interface import BLOCK_SIZE, AttentionSpec, KVCache, PagedBatc
 CHUNK = 16 * BLOCK_SIZE  # positions whose keys and values stay in the L2 cache while the queries pass over them
 MAX_HEAD_DIM = 512  # bounds the scratch space on each thread's stack
 _ITEM_QUERIES = 8 * TILE_ROWS  # queries in one item of work
-_NO_WINDOW = 1 << 40
+_UNLIMITED = 1 << 40
 
-# A summary of some positions for one query: the top score, the sum of the weights, and the weighted sum of the values.
-_TOP, _TOTAL, _VALUES = 0, 1, BLOCK_SIZE
+_LOWEST = -3e38  # finite, so that a query that sees nothing of a chunk gets zero weights rather than NaN
+
+# A summary of some positions for one query: the top score in every lane, the weights summed by lane, and the weighted
+# sum of the values. Scores are scaled so that a weight is a power of two.
+_TOP, _TOTALS, _VALUES = 0, LANES, 2 * LANES
 
 _multiply = tile_product(BLOCK_SIZE)
 _new_head = stack_floats(MAX_HEAD_DIM)
@@ -142,7 +147,7 @@ def write_pages(team: Pointer) -> None:
         for item in range(first, end):
             kv_head, row = divmod(item, job.num_rows)
             block, offset = divmod(job.slots[row], BLOCK_SIZE)
-            page = (block * job.num_kv_heads + kv_head) * BLOCK_SIZE * job.head_dim
+            page = (kv_head * job.num_blocks + block) * BLOCK_SIZE * job.head_dim
             _rotate(job, row, job.num_heads + kv_head, job.key_norm, 1.0, key)
             for index in range(job.head_dim):
                 job.keys[page + index * BLOCK_SIZE + offset] = key[index]
@@ -159,21 +164,20 @@ def _soften(scores: Pointer, width: int, first: int, end: int, softcap: float, s
             growth = exp2(load(scores + index) * splat(2 / softcap))
             tanh = splat(1.0) - splat(2.0) / (growth + splat(1.0))
             store(scores + index, tanh * splat(softcap * LOG2_E))
-    for index in range(min(first, width)):
-        scores[index] = -np.inf
-    for index in range(max(end, 0), width):
-        scores[index] = -np.inf
-    # The floor is finite, so a query that sees nothing here gets zero weights rather than NaN.
-    tops = splat(-3e38)
+    for index in range(0, min(first, width), LANES):
+        store(scores + index, splice(first - index, splat(-np.inf), load(scores + index)))
+    for index in range(max(end, 0) // LANES * LANES, width, LANES):
+        store(scores + index, splice(end - index, load(scores + index), splat(-np.inf)))
+    top = splat(_LOWEST)
     for index in range(0, width, BLOCK_SIZE):
-        tops = maximum(tops, maximum(load(scores + index), load(scores + (index + BLOCK_SIZE - LANES))))
-    summary[_TOP] = lane_max(tops)
-    tops, totals = splat(summary[_TOP]), splat(0.0)
+        top = maximum(top, maximum(load(scores + index), load(scores + (index + BLOCK_SIZE - LANES))))
+    top, totals = lane_max(top), splat(0.0)
     for index in range(0, width, LANES):
-        weights = exp2(load(scores + index) - tops)
+        weights = exp2(load(scores + index) - top)
         store(scores + index, weights)
         totals = totals + weights
-    summary[_TOTAL] = lane_sum(totals)
+    store(summary + _TOP, top)
+    store(summary + _TOTALS, totals)
 
 
 @routine
@@ -190,17 +194,17 @@ def _summarize_chunk(
     if first >= end:
         return False
     page_size = BLOCK_SIZE * head_dim
-    block_size = job.num_kv_heads * page_size
-    keys, values = job.keys + kv_head * page_size, job.values + kv_head * page_size
+    head_start = kv_head * job.num_blocks * page_size
+    keys, values = job.keys + head_start, job.values + head_start
     table = table + first // BLOCK_SIZE
     origin = first - first % BLOCK_SIZE
     num_pages = -(-(end - origin) // BLOCK_SIZE)
     scores = _new_scores()
 
     for page in range(num_pages):
-        following = keys + table[page + 1] * block_size if page + 1 < num_pages else values + table[0] * block_size
-        right, target = (keys + table[page] * block_size, BLOCK_SIZE), (scores + page * BLOCK_SIZE, CHUNK)
-        _multiply(height, head_dim, (queries, head_dim), right, target, False, (following, 4 * BLOCK_SIZE))
+        following = keys + table[page + 1] * page_size if page + 1 < num_pages else values + table[0] * page_size
+        right, target = (keys + table[page] * page_size, BLOCK_SIZE), (scores + page * BLOCK_SIZE, CHUNK)
+        _multiply(height, head_dim, (queries, head_dim), right, target, False, (following, 4 * BLOCK_SIZE), 0)
 
     for row in range(height):
         seen = (query + row) // group + 1 - origin
@@ -212,38 +216,39 @@ def _summarize_chunk(
         skipped = max(first - origin - page * BLOCK_SIZE, 0)
         depth = min(end - origin - page * BLOCK_SIZE, BLOCK_SIZE) - skipped
         weights = (scores + page * BLOCK_SIZE + skipped, CHUNK)
-        source = values + table[page] * block_size + skipped * head_dim
-        following = values + table[min(page + 1, num_pages - 1)] * block_size
+        source = values + table[page] * page_size + skipped * head_dim
+        following = values + table[min(page + 1, num_pages - 1)] * page_size
         for column in range(0, head_dim, BLOCK_SIZE):
             target, ahead = (
                 (out + _VALUES + column, job.summary_size),
                 (following + column * BLOCK_SIZE, 4 * BLOCK_SIZE),
             )
-            _multiply(height, depth, weights, (source + column, head_dim), target, page > 0, ahead)
+            _multiply(height, depth, weights, (source + column, head_dim), target, page > 0, ahead, 0)
     return True
 
 
 @routine
 def _clear(summary: Pointer, size: int) -> None:
-    for index in range(size):
-        summary[index] = 0.0
-    summary[_TOP] = -np.inf
+    store(summary + _TOP, splat(_LOWEST))
+    for index in range(_TOTALS, size, LANES):
+        store(summary + index, splat(0.0))
 
 
 @routine
 def _merge(summary: Pointer, addition: Pointer, size: int) -> None:
-    top = max(summary[_TOP], addition[_TOP])
-    kept, added = exp2(splat(summary[_TOP] - top)), exp2(splat(addition[_TOP] - top))
-    for index in range(0, size, LANES):
+    top = maximum(load(summary + _TOP), load(addition + _TOP))
+    kept, added = exp2(load(summary + _TOP) - top), exp2(load(addition + _TOP) - top)
+    store(summary + _TOP, top)
+    for index in range(_TOTALS, size, LANES):
         store(summary + index, load(summary + index) * kept + load(addition + index) * added)
-    summary[_TOP] = top
 
 
 @routine
 def _emit(job: _Attention, summary: Pointer, row: int, head: int) -> None:
-    out, factor = job.out + (row * job.num_heads + head) * job.head_dim, np.float32(1) / summary[_TOTAL]
-    for index in range(job.head_dim):
-        out[index] = summary[_VALUES + index] * factor
+    out = job.out + (row * job.num_heads + head) * job.head_dim
+    factor = splat(1.0) / lane_sum(load(summary + _TOTALS))
+    for index in range(0, job.head_dim, LANES):
+        store_first(out + index, load(summary + _VALUES + index) * factor, job.head_dim - index)
 
 
 @routine
@@ -255,25 +260,28 @@ def _attend_item(job: _Attention, sequence: int, kv_head: int, first: int, count
     first_chunk, last_chunk = max(0, query // group + 1 - job.window) // CHUNK, (query + count - 1) // group // CHUNK
     shared = is_given(job.chunk_summaries)
     if shared:
-        first_chunk, last_chunk = max(first_chunk, only_chunk), min(last_chunk, only_chunk)
+        first_chunk = last_chunk = only_chunk
 
     queries, summaries, tile = _new_queries(), _new_item_summaries(), _new_tile_summaries()
     for index in range(count):
         row, member = divmod(first + index, group)
         target = queries + index * job.head_dim
         _rotate(job, first_row + row, kv_head * group + member, job.query_norm, job.scale * LOG2_E, target)
-        _clear(summaries + index * size, size)
-    _clear(tile, TILE_ROWS * size)
 
     table = job.block_tables + sequence * job.table_width
     for chunk in range(first_chunk, last_chunk + 1):
         for index in range(0, count, TILE_ROWS):
             height = min(TILE_ROWS, count - index)
-            if _summarize_chunk(
-                job, table, kv_head, chunk, queries + index * job.head_dim, query + index, height, tile
-            ):
-                for row in range(height):
-                    _merge(summaries + (index + row) * size, tile + row * size, size)
+            running = summaries + index * size
+            out = running if chunk == first_chunk else tile
+            seen = _summarize_chunk(
+                job, table, kv_head, chunk, queries + index * job.head_dim, query + index, height, out
+            )
+            for offset in range(0, height * size, size):
+                if seen and chunk > first_chunk:
+                    _merge(running + offset, tile + offset, size)
+                elif not seen and chunk == first_chunk:
+                    _clear(running + offset, size)
 
     for index in range(count):
         row, member = divmod(first + index, group)
@@ -314,15 +322,13 @@ def merge_chunks(team: Pointer) -> None:
     while item < job.num_rows * job.num_heads:
         _clear(summary, size)
         for chunk in range(job.num_chunks):
-            addition = job.chunk_summaries + (item * job.num_chunks + chunk) * size
-            if addition[_TOTAL] != 0:
-                _merge(summary, addition, size)
+            _merge(summary, job.chunk_summaries + (item * job.num_chunks + chunk) * size, size)
         _emit(job, summary, item // job.num_heads, item % job.num_heads)
         item = claim_one(team)
 
 
 def _page_shapes(num_blocks: int, spec: AttentionSpec) -> tuple[tuple[int, ...], tuple[int, ...]]:
-    heads = (num_blocks, spec.num_kv_heads)
+    heads = (spec.num_kv_heads, num_blocks)
     return (*heads, spec.head_dim, BLOCK_SIZE), (*heads, BLOCK_SIZE, spec.head_dim)
 
 
@@ -332,7 +338,7 @@ def allocate_cache(num_blocks: int, spec: AttentionSpec) -> KVCache:
     key_shape, value_shape = _page_shapes(num_blocks, spec)
     size = math.prod(key_shape)
     # Values come first: when head_dim isn't a multiple of the tile's width, a tile reads past them into unused lanes.
-    values, keys = Arena().empty((2, size), torch.float32)
+    values, keys = Arena(slab_bytes=0).empty((2, size), torch.float32)
     return KVCache(keys.view(key_shape), values.view(value_shape))
 
 
@@ -340,7 +346,7 @@ def attention(qkv: Tensor, cache: KVCache, batch: PagedBatch, spec: AttentionSpe
     num_heads, num_kv_heads, head_dim = spec.num_heads, spec.num_kv_heads, spec.head_dim
     if head_dim > MAX_HEAD_DIM or num_heads % num_kv_heads or (rotary is not None and head_dim % 2):
         raise ValueError(f"{spec} needs whole groups of heads, and a head_dim up to {MAX_HEAD_DIM}, even for RoPE")
-    num_rows, num_blocks = qkv.shape[0], cache.keys.shape[0]
+    num_rows, num_blocks = qkv.shape[0], cache.keys.shape[1]
     num_sequences, table_width = batch.block_tables.shape
     out = qkv.new_empty(num_rows, num_heads * head_dim)
     if not num_rows:
@@ -354,7 +360,7 @@ def attention(qkv: Tensor, cache: KVCache, batch: PagedBatch, spec: AttentionSpe
     chunk_summaries = qkv.new_empty(num_rows * num_heads * num_chunks * summary_size) if num_chunks > 1 else None
 
     cos_sin, query_norm, key_norm = (rotary.cos_sin, rotary.query_norm, rotary.key_norm) if rotary else (None,) * 3
-    max_positions = _NO_WINDOW if cos_sin is None else cos_sin.shape[0]
+    max_positions = _UNLIMITED if cos_sin is None else cos_sin.shape[0]
     key_shape, value_shape = _page_shapes(num_blocks, spec)
     job = _Attention(
         address("qkv", qkv, (num_rows, (num_heads + 2 * num_kv_heads) * head_dim)),
@@ -379,7 +385,7 @@ def attention(qkv: Tensor, cache: KVCache, batch: PagedBatch, spec: AttentionSpe
         num_heads,
         num_kv_heads,
         head_dim,
-        spec.window or _NO_WINDOW,
+        spec.window or _UNLIMITED,
         spec.scale,
         spec.softcap or 0.0,
         rotary.eps if rotary else 0.0,

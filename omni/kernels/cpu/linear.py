@@ -25,9 +25,14 @@ from omni.kernels.cpu.tile import tile_product
 PANEL_WIDTH = 2 * LANES
 _BLOCK_FLOATS = 1 << 16  # of input rows, to stay in the L2 cache while the panels pass over them
 _MIN_BLOCK_ROWS = 8 * TILE_ROWS
+_STREAMS = 2  # panels read at once, when there are so few rows that memory sets the pace
+_STREAM_ROWS = max(1, TILE_ROWS // 3)
+_STREAM_LEAD = 384  # floats by which the prefetch leads in each
 
 _multiply_float32 = tile_product(PANEL_WIDTH)
 _multiply_bfloat16 = tile_product(PANEL_WIDTH, bfloat16=True)
+_stream_float32 = tile_product(PANEL_WIDTH, streams=_STREAMS, max_height=_STREAM_ROWS)
+_stream_bfloat16 = tile_product(PANEL_WIDTH, bfloat16=True, streams=_STREAMS, max_height=_STREAM_ROWS)
 _new_tile = stack_floats(TILE_ROWS * PANEL_WIDTH)
 
 
@@ -45,11 +50,11 @@ class _Product(NamedTuple):
 
 
 @routine
-def _finish_tile(job: _Product, tile: Pointer, first_row: int, height: int, panel: int) -> None:
+def _finish_tile(job: _Product, tile: Pointer, stride: int, first_row: int, height: int, panel: int) -> None:
     column = panel * (LANES if job.gated else PANEL_WIDTH)
     room = job.out_features - column
     for row in range(height):
-        first, second = load(tile + row * PANEL_WIDTH), load(tile + row * PANEL_WIDTH + LANES)
+        first, second = load(tile + row * stride), load(tile + row * stride + LANES)
         out = job.out + (first_row + row) * job.out_features + column
         if job.gated:
             store_first(out, first * second / (splat(1.0) + exp2(first * splat(-LOG2_E))), room)
@@ -73,39 +78,58 @@ def _multiply_panel(job: _Product, first_row: int, num_rows: int, panel: int) ->
         rows = (job.rows + first_row * depth, depth)
         ahead = (weights + depth * stride + index * share * depth // 4, share)
         if job.bfloat16:
-            _multiply_bfloat16(height, depth, rows, (weights, LANES), (tile, PANEL_WIDTH), False, ahead)
+            _multiply_bfloat16(height, depth, rows, (weights, LANES), (tile, PANEL_WIDTH), False, ahead, 0)
         else:
-            _multiply_float32(height, depth, rows, (weights, PANEL_WIDTH), (tile, PANEL_WIDTH), False, ahead)
-        _finish_tile(job, tile, first_row, height, panel)
+            _multiply_float32(height, depth, rows, (weights, PANEL_WIDTH), (tile, PANEL_WIDTH), False, ahead, 0)
+        _finish_tile(job, tile, PANEL_WIDTH, first_row, height, panel)
         first_row += height
+
+
+@routine
+def _stream_panels(job: _Product, panel: int) -> None:
+    depth, width, apart = job.in_features, _STREAMS * PANEL_WIDTH, job.num_panels // _STREAMS
+    stride = LANES if job.bfloat16 else PANEL_WIDTH
+    weights = job.panels + panel * depth * stride
+    tile = _new_tile()
+    rows, ahead, gap = (job.rows, depth), (weights + _STREAM_LEAD, 4 * stride), apart * depth * stride
+    if job.bfloat16:
+        _stream_bfloat16(job.num_rows, depth, rows, (weights, LANES), (tile, width), False, ahead, gap)
+    else:
+        _stream_float32(job.num_rows, depth, rows, (weights, PANEL_WIDTH), (tile, width), False, ahead, gap)
+    for stream in range(_STREAMS):
+        _finish_tile(job, tile + stream * PANEL_WIDTH, width, 0, job.num_rows, panel + stream * apart)
 
 
 @kernel(_Product)
 def multiply(team: Pointer) -> None:
     job = job_of(team)
+    streaming = job.num_rows <= _STREAM_ROWS
     num_blocks = -(-job.num_rows // max(_MIN_BLOCK_ROWS, _BLOCK_FLOATS // job.in_features))
     block_rows = -(-job.num_rows // (num_blocks * TILE_ROWS)) * TILE_ROWS
-    num_items = -(-job.num_rows // block_rows) * job.num_panels
+    num_items = job.num_panels // _STREAMS if streaming else -(-job.num_rows // block_rows) * job.num_panels
     while True:
         first, end = claim_run(team, num_items)
         if first >= end:
             return
         for item in range(first, end):
-            block, panel = divmod(item, job.num_panels)
-            first_row = block * block_rows
-            _multiply_panel(job, first_row, min(block_rows, job.num_rows - first_row), panel)
+            if streaming:
+                _stream_panels(job, item)
+            else:
+                block, panel = divmod(item, job.num_panels)
+                first_row = block * block_rows
+                _multiply_panel(job, first_row, min(block_rows, job.num_rows - first_row), panel)
 
 
 def _split(weight: Tensor, width: int) -> Tensor:
-    """[out, in] to [panels, in, width], with zeros past the last output."""
+    """[out, in] to [panels, in, width], padded with zeros to a whole number of panels for each stream."""
     weight = weight.detach().cpu()
-    if missing := -len(weight) % width:
+    if missing := -len(weight) % (_STREAMS * width):
         weight = F.pad(weight, (0, 0, 0, missing))
     return weight.unflatten(0, (-1, width)).transpose(1, 2)
 
 
 def _fits_bfloat16(weight: Tensor) -> bool:
-    # Panel by panel would be slow and all at once would double the memory.
+    # In parts, so that the usual answer for a true float32 weight comes at once.
     return weight.dtype is torch.bfloat16 or all(torch.equal(part.bfloat16(), part) for part in weight.split(64))
 
 
@@ -133,15 +157,7 @@ class PackedLinear:
         self._bias = torch.zeros(num_panels * PANEL_WIDTH, dtype=torch.float32, device="cpu")
         if bias is not None:
             self._bias[: len(bias)] = bias.detach()
-        self._fixed_fields = (
-            self.panels.data_ptr(),
-            self._bias.data_ptr(),
-            num_panels,
-            self._in_features,
-            self._out_features,
-            bfloat16,
-            up is not None,
-        )
+        self._layout = (num_panels, self._in_features, self._out_features, bfloat16, up is not None)
 
     def __call__(self, rows: Tensor) -> Tensor:
         rows = rows.contiguous()
@@ -150,5 +166,6 @@ class PackedLinear:
         out = rows.new_empty(num_rows, self._out_features)
         if num_rows:
             work = num_rows * self._in_features * self._out_features
-            multiply((source, out.data_ptr(), num_rows, *self._fixed_fields), work)
+            job = (source, out.data_ptr(), num_rows, self.panels.data_ptr(), self._bias.data_ptr(), *self._layout)
+            multiply(job, work)
         return out

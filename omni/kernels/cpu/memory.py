@@ -6,7 +6,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-_SLAB_BYTES = 64 << 20
 _CACHE_LINE = 64
 
 
@@ -16,13 +15,14 @@ class Arena:
     numpy asks Linux for huge pages for a large array. torch doesn't, and most weights are too small to get their own.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, slab_bytes: int = 64 << 20) -> None:
+        self._slab_bytes = slab_bytes
         self._free = np.empty(0, np.uint8)
 
     def empty(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         size = math.prod(shape) * dtype.itemsize
         if size + _CACHE_LINE > len(self._free):
-            self._free = np.empty(max(size + _CACHE_LINE, _SLAB_BYTES), np.uint8)
+            self._free = np.empty(max(size + _CACHE_LINE, self._slab_bytes), np.uint8)
         start = -self._free.ctypes.data % _CACHE_LINE
         taken, self._free = self._free[start : start + size], self._free[start + size :]
         return torch.from_numpy(taken).view(dtype).view(shape)

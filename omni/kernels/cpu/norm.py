@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from omni.kernels.cpu.simd import LANES, Pointer, is_given, lane_sum, load, routine, splat
+from omni.kernels.cpu.simd import LANES, Pointer, first_lane, is_given, lane_sum, load, routine, splat
 from omni.kernels.cpu.team import Floats, address, claim_run, job_of, kernel
 
 
@@ -26,10 +26,10 @@ def rms_norm(row: Pointer, weight: Pointer, out: Pointer, width: int, eps: float
     squares = splat(0.0)
     for index in range(0, whole, LANES):
         squares = squares + load(row + index) * load(row + index)
-    total = lane_sum(squares)
+    total = first_lane(lane_sum(squares))
     for index in range(whole, width):
         total += row[index] * row[index]
-    scale = np.float32((total / width + eps) ** -0.5)
+    scale = np.float32(1 / np.sqrt(total / width + eps))
     for index in range(width):
         out[index] = row[index] * scale * weight[index]
 

@@ -25,7 +25,7 @@ FLOATS = ir.VectorType(ir.FloatType(), LANES)
 WORDS = ir.VectorType(INT32, LANES)
 
 # A function that kernels call. Division must not raise, because a kernel has nowhere to raise to.
-routine = njit(error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True)
+routine = njit(error_model="numpy", forceinline=True, no_cpython_wrapper=True, no_cfunc_wrapper=True)
 
 
 class _VectorType(types.Type):
@@ -72,7 +72,7 @@ def emit_store(builder: Any, pointer: Any, value: Any) -> None:
 
 
 def emit_splat(builder: Any, value: Any) -> Any:
-    first = builder.insert_element(FLOATS(ir.Undefined), value, INT32(0))
+    first = builder.insert_element(ir.VectorType(value.type, LANES)(ir.Undefined), value, INT32(0))
     return builder.shuffle_vector(first, first, WORDS(None))
 
 
@@ -90,7 +90,7 @@ def _emit_fold(builder: Any, value: Any, combine: Callable[[Any, Any], Any]) -> 
     while distance := distance // 2:
         partners = WORDS([lane ^ distance for lane in range(LANES)])
         value = combine(value, builder.shuffle_vector(value, value, partners))
-    return builder.extract_element(value, INT32(0))
+    return value
 
 
 def _emit_exp2(builder: Any, power: Any) -> Any:
@@ -114,13 +114,26 @@ maximum = instruction(_vector(_vector, _vector))(_emit_maximum)
 exp2 = instruction(_vector(_vector))(_emit_exp2)
 
 
-@instruction(types.float32(_vector))
+@instruction(_vector(_vector))
 def lane_sum(builder: Any, value: Any) -> Any:
+    """The sum of the lanes, in every lane."""
     return _emit_fold(builder, value, builder.fadd)
 
 
 @instruction(types.float32(_vector))
+def first_lane(builder: Any, value: Any) -> Any:
+    return builder.extract_element(value, INT32(0))
+
+
+@instruction(_vector(types.int32, _vector, _vector))
+def splice(builder: Any, count: Any, left: Any, right: Any) -> Any:
+    """The first `count` lanes of `left`, then the rest of `right`. The count may lie outside the vector."""
+    return builder.select(builder.icmp_signed("<", WORDS(list(range(LANES))), emit_splat(builder, count)), left, right)
+
+
+@instruction(_vector(_vector))
 def lane_max(builder: Any, value: Any) -> Any:
+    """The largest lane, in every lane."""
     return _emit_fold(builder, value, lambda left, right: _emit_maximum(builder, left, right))
 
 

@@ -1,5 +1,6 @@
 """The one inner loop behind every matrix product: a tile of sums that stays in registers."""
 
+from collections.abc import Iterator
 from typing import Any
 
 from llvmlite import ir
@@ -20,20 +21,29 @@ from omni.kernels.cpu.simd import (
     instruction,
 )
 
-_floats = types.CPointer(types.float32)
-_matrix = types.Tuple([_floats, types.int64])
-_UNROLL = 2
+_matrix = types.Tuple([types.CPointer(types.float32), types.int64])
+_UNROLL = 8
+_READ_INTO_L1 = INT32(0), INT32(3), INT32(1)
 
 
-def tile_product(width: int, *, bfloat16: bool = False) -> Any:
-    """Make `multiply(height, depth, left, right, out, accumulate, ahead)`.
+def _opaque(builder: Any, pointer: Any) -> Any:
+    """The same pointer, through empty assembly. LLVM's rewriting of these addresses makes the loop spill registers."""
+    return builder.asm(ir.FunctionType(pointer.type, [pointer.type]), "", "=r,0", [pointer], side_effect=False)
+
+
+def tile_product(width: int, *, bfloat16: bool = False, streams: int = 1, max_height: int = TILE_ROWS) -> Any:
+    """Make `multiply(height, depth, left, right, out, accumulate, ahead, gap)`.
 
     It sets, or adds to, `out[:height, :width]` the product `left[:height, :depth] @ right[:depth, :width]`, for a
-    height of 1 to TILE_ROWS. Each matrix is a pointer and a row stride. Every sum runs in order of depth, so a row's
-    result doesn't depend on the height. Meanwhile it prefetches from `ahead`, a pointer and a stride in bytes.
+    height of 1 to `max_height`. Each matrix is a pointer and a row stride. Every sum runs in order of depth, so a row's
+    result doesn't depend on the height. Meanwhile it prefetches from `ahead`, a pointer and the bytes to move a step.
 
     With `bfloat16`, a row of `right` is LANES words that hold column i in the low half and LANES + i in the high.
+
+    With several `streams`, that many right sides, `gap` floats apart, fill `out` side by side. A core reads memory
+    faster from several places at once.
     """
+    steps_per_line = 2 if bfloat16 and LANES == 8 else 1
 
     def load_right(builder: Any, row: Any) -> list[Any]:
         if not bfloat16:
@@ -43,7 +53,7 @@ def tile_product(width: int, *, bfloat16: bool = False) -> Any:
         return [builder.bitcast(half, FLOATS) for half in halves]
 
     def emit_tile(
-        builder: Any, height: int, depth: Any, left: Any, right: Any, out: Any, accumulate: Any, ahead: Any
+        builder: Any, height: int, depth: Any, left: Any, right: Any, out: Any, accumulate: Any, ahead: Any, gap: Any
     ) -> None:
         integer = depth.type
 
@@ -51,42 +61,52 @@ def tile_product(width: int, *, bfloat16: bool = False) -> Any:
             pointer, stride = cgutils.unpack_tuple(builder, matrix)
             return builder.gep(pointer, [builder.mul(index, stride)])
 
-        left_rows = [row_of(left, integer(row)) for row in range(height)]
-        sums = [[cgutils.alloca_once_value(builder, FLOATS(None)) for _ in range(width // LANES)] for _ in left_rows]
-        targets = [
-            (total, builder.gep(row_of(out, integer(row)), [integer(column * LANES)]))
-            for row in range(height)
-            for column, total in enumerate(sums[row])
-        ]
-        with builder.if_then(accumulate):
-            for total, target in targets:
-                builder.store(emit_load(builder, target), total)
+        left_rows = [_opaque(builder, row_of(left, integer(row))) for row in range(height)]
+        offsets = [builder.mul(gap, integer(stream)) for stream in range(streams)]
+        vectors = range(streams * width // LANES)
+        sums = [[cgutils.alloca_once_value(builder, FLOATS(None)) for _ in vectors] for _ in left_rows]
+        ahead_start, ahead_stride = cgutils.unpack_tuple(builder, ahead)
+        cursor = cgutils.alloca_once_value(builder, ahead_start)
+
+        def sums_and_targets() -> Iterator[tuple[Any, Any]]:
+            for row, totals in enumerate(sums):
+                for vector, total in enumerate(totals):
+                    yield total, builder.gep(row_of(out, integer(row)), [integer(vector * LANES)])
 
         def emit_step(index: Any) -> None:
-            columns = load_right(builder, row_of(right, index))
+            right_row = row_of(right, index)
+            columns = [column for offset in offsets for column in load_right(builder, builder.gep(right_row, [offset]))]
             for left_row, totals in zip(left_rows, sums, strict=True):
                 factor = emit_splat(builder, builder.load(builder.gep(left_row, [index])))
                 for column, total in zip(columns, totals, strict=True):
                     builder.store(emit_multiply_add(builder, factor, column, builder.load(total)), total)
 
-        ahead_pointer, ahead_stride = cgutils.unpack_tuple(builder, ahead)
-        ahead_bytes = builder.bitcast(ahead_pointer, cgutils.voidptr_t)
+        def emit_prefetch() -> None:
+            pointer = builder.load(cursor)
+            for offset in offsets:
+                line = builder.bitcast(builder.gep(pointer, [offset]), cgutils.voidptr_t)
+                emit_call(builder, "llvm.prefetch.p0", ir.VoidType(), line, *_READ_INTO_L1)
+            distance = builder.mul(ahead_stride, integer(steps_per_line))
+            moved = builder.gep(builder.bitcast(pointer, cgutils.voidptr_t), [distance])
+            builder.store(_opaque(builder, builder.bitcast(moved, pointer.type)), cursor)
+
+        with builder.if_then(accumulate):
+            for total, target in sums_and_targets():
+                builder.store(emit_load(builder, target), total)
         unrolled = builder.and_(depth, integer(-_UNROLL))
         with cgutils.for_range_slice(builder, integer(0), unrolled, integer(_UNROLL)) as (first, _):
             for step in range(_UNROLL):
-                index = builder.add(first, integer(step))
-                if step % (2 if bfloat16 and LANES == 8 else 1) == 0:
-                    address = builder.gep(ahead_bytes, [builder.mul(index, ahead_stride)])
-                    emit_call(builder, "llvm.prefetch.p0", ir.VoidType(), address, INT32(0), INT32(3), INT32(1))
-                emit_step(index)
+                if step % steps_per_line == 0:
+                    emit_prefetch()
+                emit_step(builder.add(first, integer(step)))
         with cgutils.for_range(builder, builder.and_(depth, integer(_UNROLL - 1))) as rest:
             emit_step(builder.add(unrolled, rest.index))
-        for total, target in targets:
+        for total, target in sums_and_targets():
             emit_store(builder, target, builder.load(total))
 
-    @instruction(types.void(types.int64, types.int64, _matrix, _matrix, _matrix, types.boolean, _matrix))
+    @instruction(types.void(types.int64, types.int64, _matrix, _matrix, _matrix, types.boolean, _matrix, types.int64))
     def multiply(builder: Any, height: Any, *arguments: Any) -> None:
-        for case in range(1, TILE_ROWS + 1):
+        for case in range(1, max_height + 1):
             with builder.if_then(builder.icmp_signed("==", height, height.type(case))):
                 emit_tile(builder, case, *arguments)
 
