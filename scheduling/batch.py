@@ -1,0 +1,67 @@
+"""The layout of one forward pass, and what comes back from it."""
+
+from collections.abc import Iterable, Mapping, Sequence
+
+import msgspec
+import numpy as np
+
+from scheduling.capture import Layer
+
+Logprobs = dict[int, float]
+
+
+class Span(msgspec.Struct, frozen=True):
+    """One request's rows in a packed batch."""
+
+    request_id: str
+    first_position: int
+    num_rows: int
+    offset: int
+    samples: bool  # whether the last row yields a token
+
+    @property
+    def end_position(self) -> int:
+        return self.first_position + self.num_rows
+
+
+class Batch(msgspec.Struct, frozen=True):
+    """Spans in the order of their rows. Rows that no span covers are padding."""
+
+    spans: Sequence[Span]
+
+    @classmethod
+    def pack(cls, runs: Iterable[tuple[str, int, int, bool]]) -> "Batch":
+        """Lay out `(request_id, first_position, num_rows, samples)` back to back."""
+        spans, offset = [], 0
+        for request_id, first_position, num_rows, samples in runs:
+            spans.append(Span(request_id, first_position, num_rows, offset, samples))
+            offset += num_rows
+        return cls(spans)
+
+    @property
+    def num_rows(self) -> int:
+        return self.spans[-1].offset + self.spans[-1].num_rows if self.spans else 0
+
+    def check(self) -> None:
+        """Raise unless every row belongs to at most one request, and every request has one span."""
+        seen, next_row = set(), 0
+        for span in self.spans:
+            if span.request_id in seen:
+                raise ValueError(f"request {span.request_id!r} has two spans in one batch")
+            if span.offset < next_row:
+                raise ValueError(f"{span} starts before row {next_row}, where the span before it ends")
+            if span.first_position < 0 or span.num_rows < span.samples:
+                raise ValueError(f"{span} has a negative position or too few rows")
+            seen.add(span.request_id)
+            next_row = span.offset + span.num_rows
+
+
+class StepResult(msgspec.Struct, frozen=True):
+    """What a forward pass produced. Its arrays are only borrowed: the runner may reuse them afterwards."""
+
+    token_ids: Sequence[int] = ()  # one for each span that samples, in order
+    hidden: Mapping[Layer, np.ndarray] = {}  # layer -> packed [rows, width]
+    logprobs: Mapping[str, Logprobs] = {}  # by request
+    prompt_logprobs: Mapping[str, Sequence[Logprobs]] = {}  # by request: the prompt tokens scored in this step
+    tapped: Sequence[np.ndarray] = ()  # in place of `hidden`, from a runner that read a plan's taps on its device
+    errors: Mapping[str, str] = {}  # by request: faults that concern that request alone

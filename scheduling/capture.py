@@ -1,0 +1,95 @@
+"""Which hidden states a consumer wants."""
+
+import sys
+from collections.abc import Sequence
+
+import msgspec
+import numpy as np
+
+Layer = int | str
+
+FINAL = "final"
+_POSITION_NAMES = ("all", "prompt", "generated", "last_prompt", "media")
+_DTYPES = ("float32", "float16", "bfloat16")
+
+
+class Capture(msgspec.Struct, forbid_unknown_fields=True, omit_defaults=True):
+    """Layers and positions to return, and how to reduce them.
+
+    With L blocks, layer k in 0..L is the residual stream entering block k, and "final" follows the last norm.
+    """
+
+    layers: Sequence[Layer] | Layer
+    positions: Sequence[int] | str = "all"
+    include_last: bool = False
+    pool: str | None = None
+    project: np.ndarray | None = None
+    dtype: str | None = None
+
+    def __post_init__(self) -> None:
+        if isinstance(self.layers, range | np.ndarray | np.integer):
+            self.layers = np.asarray(self.layers).tolist()
+        if isinstance(self.positions, range | np.ndarray):
+            self.positions = np.asarray(self.positions).tolist()
+        if self.project is not None:
+            self.project = np.asarray(self.project, dtype=np.float32)
+
+    def layer_names(self, num_layers: int | None = None) -> list[Layer]:
+        """The layers as the caller wrote them, which key the arrays that come back."""
+        if self.layers != "all":
+            return [self.layers] if isinstance(self.layers, int | str) else list(self.layers)
+        if num_layers is None:
+            raise ValueError('layers="all" needs a model: list the layers')
+        return list(range(num_layers + 1))
+
+    def layer_indices(self, num_layers: int) -> tuple[int, ...]:
+        return tuple(layer_index(name, num_layers) for name in self.layer_names(num_layers))
+
+    def check(self, hidden_size: int | None = None) -> None:
+        if not self.layers and self.layers != 0:
+            raise ValueError("capture has no layers: name at least one, or leave capture out")
+        check_positions(self.positions)
+        if self.pool not in (None, "mean"):
+            raise ValueError(f'pool {self.pool!r} is unknown: the only pooling is "mean"')
+        if self.dtype not in (None, *_DTYPES):
+            raise ValueError(f"dtype {self.dtype!r} is unknown: use one of {_DTYPES}")
+        if self.project is not None:
+            shape = self.project.shape
+            if len(shape) != 2 or 0 in shape or hidden_size not in (None, shape[0]):
+                raise ValueError(f"project has shape {list(shape)}: it must be [{hidden_size or 'hidden_size'}, k]")
+            if not np.isfinite(self.project).all():
+                raise ValueError("project holds NaN or infinity")
+
+    def select(self, prompt_length: int, media_positions: Sequence[int] = ()) -> Sequence[int]:
+        return select_positions(self.positions, prompt_length, media_positions)
+
+
+def check_positions(positions: Sequence[int] | str) -> None:
+    if isinstance(positions, str) and positions not in _POSITION_NAMES:
+        raise ValueError(f"positions {positions!r} is unknown: use a list, or one of {_POSITION_NAMES}")
+
+
+def select_positions(positions: Sequence[int] | str, prompt_length: int, media: Sequence[int]) -> Sequence[int]:
+    """The absolute positions meant, ascending. Some may never be reached."""
+    check_positions(positions)
+    if not isinstance(positions, str):
+        absolute = {position + prompt_length if position < 0 else position for position in positions}
+        return sorted(position for position in absolute if position >= 0)
+    return {
+        "all": range(sys.maxsize),
+        "prompt": range(prompt_length),
+        "generated": range(prompt_length, sys.maxsize),
+        "last_prompt": range(prompt_length - 1, prompt_length),
+        "media": media,
+    }[positions]
+
+
+def layer_index(name: Layer, num_layers: int) -> int:
+    """Number a layer from 0, the embeddings, to `num_layers + 1`, which is "final"."""
+    if name == "embed":
+        return 0
+    if name == FINAL:
+        return num_layers + 1
+    if isinstance(name, int) and -num_layers - 1 <= name <= num_layers:
+        return name % (num_layers + 1)
+    raise ValueError(f'layer {name!r} is out of range: this model has layers 0 to {num_layers}, and "final"')

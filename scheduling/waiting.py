@@ -1,0 +1,64 @@
+"""Requests that hold no slot. One that can't run yet is set aside, so a step's cost doesn't grow with the queue."""
+
+import heapq
+from itertools import count
+
+from scheduling.outbox import Channel
+from scheduling.request import Request
+
+
+class WaitingQueue:
+    """First come, first served: a preempted request goes back to its old place."""
+
+    def __init__(self) -> None:
+        self._arrivals = count()
+        self._members: dict[int, Request] = {}
+        # These hold arrival numbers, so removing a request frees it at once and needs no search.
+        self._ready: list[int] = []
+        self._parked: dict[Channel, list[int]] = {}
+        self._followers: dict[Request, list[int]] = {}
+
+    def __len__(self) -> int:
+        return len(self._members)
+
+    @property
+    def num_parked(self) -> int:
+        return sum(arrival in self._members for arrivals in self._parked.values() for arrival in arrivals)
+
+    def add(self, request: Request) -> None:
+        request.arrival = next(self._arrivals)
+        self.put_back(request)
+
+    def put_back(self, request: Request) -> None:
+        self._members[request.arrival] = request
+        heapq.heappush(self._ready, request.arrival)
+
+    def remove(self, request: Request) -> None:
+        self._members.pop(request.arrival, None)
+
+    def pop(self) -> Request | None:
+        while self._ready:
+            request = self._members.pop(heapq.heappop(self._ready), None)
+            if request is not None:
+                return request
+        return None
+
+    def park(self, request: Request, channel: Channel) -> None:
+        """Set a popped request aside until the channel has credit."""
+        if channel not in self._parked:
+            self._parked[channel] = []
+            channel.when_credited(lambda: self._wake(self._parked.pop(channel)))
+        self._members[request.arrival] = request
+        self._parked[channel].append(request.arrival)
+
+    def follow(self, request: Request, leader: Request) -> None:
+        """Set a popped request aside while `leader` computes its prefix."""
+        self._members[request.arrival] = request
+        self._followers.setdefault(leader, []).append(request.arrival)
+
+    def release_followers(self, leader: Request) -> None:
+        self._wake(self._followers.pop(leader, []))
+
+    def _wake(self, arrivals: list[int]) -> None:
+        for arrival in arrivals:
+            heapq.heappush(self._ready, arrival)
