@@ -1,0 +1,29 @@
+"""A model server that streams hidden states. This module is the client's API, and doesn't import torch."""
+
+from omni.client.async_client import AsyncClient
+from omni.client.chunks import Chunk, Result
+from omni.client.client import Client
+from omni.client.engine import Engine
+from omni.client.stream import AsyncStream, Stream
+from omni.errors import LaunchError, OmniError, PromptTooLongError, RequestError, ServerError
+from omni.guide import Guide
+from omni.steer import Steer
+from scheduling.capture import Capture
+
+__all__ = [
+    "AsyncClient",
+    "AsyncStream",
+    "Capture",
+    "Chunk",
+    "Client",
+    "Engine",
+    "Guide",
+    "LaunchError",
+    "OmniError",
+    "PromptTooLongError",
+    "RequestError",
+    "Result",
+    "ServerError",
+    "Steer",
+    "Stream",
+]

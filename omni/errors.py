@@ -13,6 +13,10 @@ class RequestError(OmniError):
         self.retryable = retryable
 
 
+class PromptTooLongError(RequestError):
+    """The prompt and `max_tokens` don't fit the model's context or the KV cache."""
+
+
 class ServerError(OmniError):
     """The server failed or went away."""
 

@@ -1,0 +1,1 @@
+"""Clients of the ZMQ protocol. Nothing here imports torch."""

@@ -1,0 +1,101 @@
+"""The client for asyncio."""
+
+import asyncio
+import contextlib
+from collections.abc import AsyncIterable, AsyncIterator, Iterable, Sequence
+from typing import Any, Self
+
+import numpy as np
+
+from omni.client.base import BaseClient, Prompt, as_capture, total_stats
+from omni.client.chunks import Result
+from omni.client.embedding import embedding_options, embeddings_from
+from omni.client.mapping import Item, MapWindow
+from omni.client.stream import AsyncStream
+from omni.errors import OmniError
+from omni.transport.messages import Info, Stats
+from scheduling.capture import FINAL, Capture, Layer
+
+
+class AsyncClient(BaseClient):
+    """Has `Client`'s methods. It connects in the background: `async with` or `info` waits for that."""
+
+    def stream(self, prompt: Prompt = None, **options: Any) -> AsyncStream:
+        return AsyncStream(*self._open_stream(prompt, options))
+
+    async def generate(self, prompt: Prompt = None, **options: Any) -> Result:
+        """Cancelling it aborts the request."""
+        pending = self._submit(prompt, options)
+        try:
+            await asyncio.wrap_future(pending.future)
+        finally:
+            pending.abandon()
+        return pending.result()
+
+    async def map(
+        self, prompts: Iterable[Item] | AsyncIterable[Item], return_exceptions: bool = False, **options: Any
+    ) -> AsyncIterator[Any]:
+        window = MapWindow(self._submit, options, await self.info(), len(self._replicas.connections))
+
+        async def oldest() -> Result | OmniError:
+            with contextlib.suppress(OmniError):  # `pop` raises it or returns it
+                await asyncio.wrap_future(window.oldest.future)
+            return window.pop(return_exceptions)
+
+        try:
+            async for item in _each(prompts):
+                window.push(item)
+                while window.must_yield:
+                    yield await oldest()
+            while window:
+                yield await oldest()
+        finally:
+            window.abandon()
+
+    def watch(self, capture: Capture | None, *, lossless: bool, topic: str | None = None) -> AsyncStream:
+        """Await it, or enter it, to know that the server has begun the watch."""
+        capture = as_capture(capture)
+        return AsyncStream(self._open_watch(capture, lossless, topic), capture, is_watch=True)
+
+    async def tokenize(self, prompt: Prompt, **options: Any) -> list[int]:
+        return await asyncio.wrap_future(self._tokenize(prompt, options))
+
+    async def detokenize(self, ids: Sequence[int] | np.ndarray, skip_special_tokens: bool = False) -> str:
+        return await asyncio.wrap_future(self._detokenize(ids, skip_special_tokens))
+
+    async def token_bytes(self, ids: Sequence[int] | np.ndarray) -> list[bytes]:
+        return await asyncio.wrap_future(self._token_bytes(ids))
+
+    async def embed(self, prompts: Iterable[Item], layer: Layer = FINAL, **options: Any) -> np.ndarray:
+        info = await self.info()
+        results = self.map(prompts, **embedding_options(info, layer), **options)
+        return embeddings_from(info, [result async for result in results])
+
+    async def info(self) -> Info:
+        return await asyncio.wrap_future(self._replicas.connected)
+
+    async def stats(self) -> Stats:
+        return total_stats(await asyncio.gather(*map(asyncio.wrap_future, self._ask_stats())))
+
+    async def close(self) -> None:
+        await asyncio.to_thread(self._close_connections)
+
+    async def __aenter__(self) -> Self:
+        try:
+            await self.info()
+        except BaseException:
+            await self.close()
+            raise
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
+
+
+async def _each(prompts: Iterable[Item] | AsyncIterable[Item]) -> AsyncIterator[Item]:
+    if isinstance(prompts, AsyncIterable):
+        async for item in prompts:
+            yield item
+    else:
+        for item in [prompts] if isinstance(prompts, str) else prompts:
+            yield item

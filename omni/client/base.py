@@ -1,0 +1,152 @@
+"""What the blocking and the asyncio client share: everything but the waiting."""
+
+import os
+import uuid
+import weakref
+from collections.abc import Mapping, Sequence
+from concurrent.futures import Future
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from omni.client.chunks import Result, result_from
+from omni.client.exchange import Awaited, Queued
+from omni.client.replicas import Replicas
+from omni.config import DEFAULT_ADDRESS
+from omni.errors import RequestError
+from omni.steer import Steer
+from omni.transport import framing
+from omni.transport.messages import Options, Stats
+from scheduling.capture import Capture
+
+Prompt = str | Sequence[int] | np.ndarray | Sequence[Mapping[str, Any]] | None
+
+_OPTION_NAMES = {"request_id", *Options.__struct_fields__}
+
+
+class Pending:
+    """A call or a request whose answer will come whole."""
+
+    def __init__(self, exchange: Awaited, capture: Capture | None = None) -> None:
+        self.future: Future[Any] = exchange.future
+        self._exchange = exchange
+        self._capture = capture
+
+    def result(self) -> Result:
+        return result_from(self.future.result(), self._capture)
+
+    def abandon(self) -> None:
+        """Abort it, unless it is over."""
+        if not self._exchange.complete:
+            self._exchange.abort(discard=True)
+
+
+class BaseClient:
+    def __init__(
+        self,
+        address: str | Sequence[str] = DEFAULT_ADDRESS,
+        timeout: float = 30.0,
+        keys: str | os.PathLike[str] | None = None,
+        *,
+        reconnect_s: float = 7.0,
+    ) -> None:
+        """`timeout` bounds the server's silence; `reconnect_s`, how long a broken connection is dialled again."""
+        addresses = [address] if isinstance(address, str) else list(address)
+        self._replicas = Replicas(
+            addresses, timeout=timeout, reconnect_s=reconnect_s, keys=None if keys is None else Path(keys)
+        )
+        self._close_connections = weakref.finalize(self, self._replicas.close)
+
+    def _open_stream(self, prompt: Prompt, options: Mapping[str, Any]) -> tuple[Queued, Capture | None]:
+        request_id, frames, capture = _submission(prompt, options)
+        exchange = Queued(request_id, frames)
+        self._start(exchange, prompt)
+        return exchange, capture
+
+    def _submit(self, prompt: Prompt, options: Mapping[str, Any], *, retries: bool = False) -> Pending:
+        request_id, frames, capture = _submission(prompt, options)
+        exchange = Awaited(request_id, frames)
+        exchange.retries = retries
+        self._start(exchange, prompt)
+        return Pending(exchange, capture)
+
+    def _open_watch(self, capture: Capture | None, lossless: bool, topic: str | None) -> Queued:
+        if len(self._replicas.connections) > 1:
+            raise RequestError("watch follows one server: make a client for each replica")
+        exchange = Queued(*_message("watch", capture=capture, lossless=lossless, topic=topic))
+        self._start(exchange)
+        return exchange
+
+    def _call(self, kind: str, **fields: Any) -> Future[Any]:
+        exchange = Awaited(*_message(kind, **fields))
+        self._start(exchange)
+        return exchange.future
+
+    def _tokenize(self, prompt: Prompt, options: Mapping[str, Any]) -> Future[list[int]]:
+        return self._call("tokenize", prompt=_plain(prompt), options=options)
+
+    def _detokenize(self, token_ids: Sequence[int] | np.ndarray, skip_special_tokens: bool) -> Future[str]:
+        return self._call("detokenize", token_ids=_plain(token_ids), skip_special_tokens=skip_special_tokens)
+
+    def _token_bytes(self, token_ids: Sequence[int] | np.ndarray) -> Future[list[bytes]]:
+        return self._call("tokenbytes", token_ids=_plain(token_ids))
+
+    def _ask_stats(self) -> list[Future[dict[str, int]]]:
+        futures = []
+        for connection in self._replicas.usable() or self._replicas.connections:
+            exchange = Awaited(*_message("getstats"))
+            exchange.owner = self
+            connection.start(exchange)
+            futures.append(exchange.future)
+        return futures
+
+    def _start(self, exchange: Awaited | Queued, prompt: Prompt = "") -> None:
+        exchange.owner = self
+        self._replicas.start(exchange, lambda: _affinity(prompt))
+
+
+def total_stats(replies: Sequence[Mapping[str, int]]) -> Stats:
+    return Stats(**{name: sum(reply.get(name, 0) for reply in replies) for name in Stats.__struct_fields__})
+
+
+def as_capture(capture: Capture | Mapping[str, Any] | None) -> Capture | None:
+    if isinstance(capture, Capture | None):
+        return capture
+    try:
+        return Capture(**capture)
+    except (TypeError, ValueError) as error:
+        raise RequestError(f"capture must be a Capture, or its arguments as a dict: {error}") from None
+
+
+def _submission(prompt: Prompt, options: Mapping[str, Any]) -> tuple[str, list[bytes], Capture | None]:
+    # None means the default, so that callers can pass their own optional arguments along.
+    options = {name: value for name, value in options.items() if value is not None or name not in _OPTION_NAMES}
+    request_id = options.pop("request_id", None)
+    options["capture"] = capture = as_capture(options.get("capture"))
+    if isinstance(options.get("steer"), Steer):
+        options["steer"] = [options["steer"]]
+    if "prompt_embeds" in options:
+        options["prompt_embeds"] = np.asarray(options["prompt_embeds"])
+    return *_message("submit", request_id, prompt=_plain(prompt), options=options), capture
+
+
+def _message(kind: str, request_id: str | None = None, **fields: Any) -> tuple[str, list[bytes]]:
+    """The server alone judges the fields, so that every client gets the same refusals."""
+    if request_id is None:
+        request_id = uuid.uuid4().hex
+    if not isinstance(request_id, str):
+        raise RequestError(f"request_id must be a string, not {request_id!r}")
+    try:
+        return request_id, framing.encode({"type": kind, "request_id": request_id, **fields})
+    except (TypeError, ValueError, OverflowError, RecursionError) as error:
+        raise RequestError(f"the request can't be sent: {error}") from None
+
+
+def _plain(prompt: Any) -> Any:
+    return prompt.tolist() if hasattr(prompt, "tolist") else prompt  # numpy or torch
+
+
+def _affinity(prompt: Prompt) -> bytes:
+    """Bytes that two prompts begin with if they share a prefix."""
+    return prompt.encode() if isinstance(prompt, str) else repr(_plain(prompt)).encode()

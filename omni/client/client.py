@@ -1,0 +1,108 @@
+"""The blocking client."""
+
+import os
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, Literal, Self, overload
+
+import numpy as np
+
+from omni.client.base import BaseClient, Prompt, as_capture, total_stats
+from omni.client.chunks import Result
+from omni.client.embedding import embedding_options, embeddings_from
+from omni.client.mapping import Item, MapWindow
+from omni.client.stream import Stream
+from omni.config import DEFAULT_ADDRESS
+from omni.errors import OmniError
+from omni.transport.messages import Info, Stats
+from scheduling.capture import FINAL, Capture, Layer
+
+
+class Client(BaseClient):
+    """Connects to a server, or to a list of replicas. Safe to share between threads."""
+
+    def __init__(
+        self,
+        address: str | Sequence[str] = DEFAULT_ADDRESS,
+        timeout: float = 30.0,
+        keys: str | os.PathLike[str] | None = None,
+        *,
+        reconnect_s: float = 7.0,
+    ) -> None:
+        super().__init__(address, timeout, keys, reconnect_s=reconnect_s)
+        try:
+            self.info()
+        except BaseException:
+            self.close()
+            raise
+
+    def stream(self, prompt: Prompt = None, **options: Any) -> Stream:
+        """The request's chunks as they are made. A slow reader slows this request only."""
+        return Stream(*self._open_stream(prompt, options))
+
+    def generate(self, prompt: Prompt = None, **options: Any) -> Result:
+        pending = self._submit(prompt, options)
+        try:
+            return pending.result()
+        finally:
+            pending.abandon()
+
+    @overload
+    def map(
+        self, prompts: Iterable[Item], return_exceptions: Literal[False] = False, **options: Any
+    ) -> Iterator[Result]: ...
+
+    @overload
+    def map(self, prompts: Iterable[Item], return_exceptions: bool, **options: Any) -> Iterator[Result | OmniError]: ...
+
+    def map(
+        self, prompts: Iterable[Item], return_exceptions: bool = False, **options: Any
+    ) -> Iterator[Result | OmniError]:
+        """Results in input order, in bounded memory. An item is a prompt, or `{"prompt": ..., **options}`."""
+        window = MapWindow(self._submit, options, self.info(), len(self._replicas.connections))
+        try:
+            for item in [prompts] if isinstance(prompts, str) else prompts:
+                window.push(item)
+                while window.must_yield:
+                    yield window.pop(return_exceptions)
+            while window:
+                yield window.pop(return_exceptions)
+        finally:
+            window.abandon()
+
+    def watch(self, capture: Capture | None, *, lossless: bool, topic: str | None = None) -> Stream:
+        """The chunks of every request that starts from now on, or of those with this topic."""
+        capture = as_capture(capture)
+        return Stream(self._open_watch(capture, lossless, topic), capture, is_watch=True).__enter__()
+
+    def tokenize(self, prompt: Prompt, **options: Any) -> list[int]:
+        """The token ids that a request with this prompt and these options would be given."""
+        return self._tokenize(prompt, options).result()
+
+    def detokenize(self, ids: Sequence[int] | np.ndarray, skip_special_tokens: bool = False) -> str:
+        return self._detokenize(ids, skip_special_tokens).result()
+
+    def token_bytes(self, ids: Sequence[int] | np.ndarray) -> list[bytes]:
+        """What each token adds to a text, which may be part of a character."""
+        return self._token_bytes(ids).result()
+
+    def embed(self, prompts: Iterable[Item], layer: Layer = FINAL, **options: Any) -> np.ndarray:
+        """`[prompts, hidden_size]`: an embedding model's own, or a decoder's mean state at unit length."""
+        info = self.info()
+        return embeddings_from(info, list(self.map(prompts, **embedding_options(info, layer), **options)))
+
+    def info(self) -> Info:
+        return self._replicas.connected.result()
+
+    def stats(self) -> Stats:
+        """Summed over replicas."""
+        return total_stats([reply.result() for reply in self._ask_stats()])
+
+    def close(self) -> None:
+        """Aborts whatever is still running."""
+        self._close_connections()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()

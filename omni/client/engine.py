@@ -1,0 +1,47 @@
+"""A client with a server of its own, so that offline use takes the same path as serving."""
+
+import os
+import weakref
+from typing import Any
+
+from omni.client.client import Client
+from omni.config import DEFAULT_MODEL, HTTP_SETTINGS, PRIVATE, ServerConfig
+from omni.errors import LaunchError
+from omni.process import Child
+
+
+class OwningClient(Client):
+    """Starts a server in a child process, and stops it on closing. Other clients can reach it at `address`."""
+
+    def __init__(self, module: str, settings: Any, timeout: float, keys: str | None = None) -> None:
+        self._server = Child(module, settings)
+        self._stop_server = weakref.finalize(self, self._server.stop)
+        try:
+            self.address: str = self._server.wait_ready()
+            super().__init__(self.address, timeout, keys)
+        except BaseException:
+            self._stop_server()
+            raise
+
+    @property
+    def pid(self) -> int:
+        return self._server.pid
+
+    def close(self) -> None:
+        super().close()
+        self._stop_server()
+
+
+class Engine(OwningClient):
+    """Takes the settings of `omni serve`, but for those of HTTP. It opens no port unless `zmq` names one."""
+
+    def __init__(
+        self, model: str | os.PathLike[str] = DEFAULT_MODEL, *, timeout: float = 30.0, **server_options: Any
+    ) -> None:
+        options = {"model": model, "zmq": PRIVATE, **server_options}
+        if names := [name for name in HTTP_SETTINGS if options.get(name) not in (None, False)]:
+            raise LaunchError(f"{names[0]} is a setting of HTTP, which an Engine doesn't serve: use `omni serve`")
+        config = ServerConfig.from_options(
+            {name: os.fspath(value) if isinstance(value, os.PathLike) else value for name, value in options.items()}
+        )
+        super().__init__("omni.engine", config, timeout, config.zmq_keys)

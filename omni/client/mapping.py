@@ -1,0 +1,82 @@
+"""The requests that `map` has submitted and not yet yielded."""
+
+from collections import deque
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from omni.client.base import Pending, Prompt, as_capture
+from omni.client.chunks import Result
+from omni.client.exchange import Awaited
+from omni.errors import OmniError, RequestError
+from omni.transport.messages import Info, Options
+
+Item = Prompt | Mapping[str, Any]
+
+_MAX_BYTES = 1 << 30
+_CHARS_PER_TOKEN = 3
+
+
+class MapWindow:
+    """Holds enough requests to keep every server busy, unless their results would take more than a gigabyte."""
+
+    def __init__(
+        self, submit: Callable[..., Pending], options: Mapping[str, Any], info: Info, num_servers: int
+    ) -> None:
+        self._submit = submit
+        self._options = options
+        self._info = info
+        self._max_requests = 2 * info.max_num_seqs * num_servers
+        self._pending: deque[tuple[Pending, int]] = deque()
+        self._bytes = 0
+
+    def __len__(self) -> int:
+        return len(self._pending)
+
+    @property
+    def must_yield(self) -> bool:
+        """Whether the oldest result is ready, or has to be waited for before anything more is submitted."""
+        full = len(self._pending) >= self._max_requests or self._bytes >= _MAX_BYTES
+        return bool(self._pending) and (full or self.oldest.future.done())
+
+    @property
+    def oldest(self) -> Pending:
+        return self._pending[0][0]
+
+    def push(self, item: Item) -> None:
+        options = {**self._options, **item} if isinstance(item, Mapping) else {**self._options, "prompt": item}
+        try:
+            if "prompt" not in options and "prompt_embeds" not in options:
+                raise RequestError(f'an item that is a dict needs a "prompt": this one has {list(item)}')
+            prompt = options.pop("prompt", None)
+            size = self._estimate_bytes(options.get("prompt_embeds", prompt), options)
+            pending = self._submit(prompt, options, retries=True)
+        except RequestError as error:
+            refused = Awaited("", [])
+            refused.on_error(error)
+            pending, size = Pending(refused), 0
+        self._pending.append((pending, size))
+        self._bytes += size
+
+    def pop(self, return_exceptions: bool) -> Result | OmniError:
+        """Blocks until the oldest request is over."""
+        error = self.oldest.future.exception()
+        pending, size = self._pending.popleft()
+        self._bytes -= size
+        return error if return_exceptions and isinstance(error, OmniError) else pending.result()
+
+    def abandon(self) -> None:
+        for pending, _ in self._pending:
+            pending.abandon()
+
+    def _estimate_bytes(self, prompt: Any, options: Mapping[str, Any]) -> int:
+        capture = as_capture(options.get("capture"))
+        if capture is None or capture.pool or capture.positions == "last_prompt":
+            return 0
+        try:
+            is_text = isinstance(prompt, str) or isinstance(prompt[0], Mapping)
+            num_rows = len(str(prompt)) // _CHARS_PER_TOKEN if is_text else len(prompt)
+            num_rows += options.get("max_tokens", Options().max_tokens)
+            width = self._info.hidden_size if capture.project is None else capture.project.shape[1]
+            return min(num_rows, self._info.max_model_len) * len(capture.layer_names(self._info.num_layers)) * width * 4
+        except (TypeError, LookupError):
+            return 0  # the server will refuse it, and say why

@@ -1,0 +1,112 @@
+"""A request's or a watch's chunks, as they come."""
+
+import asyncio
+import contextlib
+from collections.abc import Generator
+from typing import Any, Self
+
+from omni.client.chunks import Chunk, chunk_from
+from omni.client.exchange import Queued
+from omni.errors import OmniError
+from omni.transport.messages import WireChunk
+from scheduling.capture import Capture
+
+
+class _BaseStream:
+    def __init__(self, exchange: Queued, capture: Capture | None, *, is_watch: bool = False) -> None:
+        self._exchange = exchange
+        self._capture = capture
+        self._is_watch = is_watch
+        self._started = False
+        self._over = False
+
+    @property
+    def request_id(self) -> str:
+        return self._exchange.request_id
+
+    def abort(self) -> None:
+        """From any thread. The stream goes on to its last chunk, whose `finish_reason` is "abort"."""
+        self._exchange.abort()
+
+    def close(self) -> None:
+        """Abort, and discard what is unread."""
+        if not self._over:
+            self._over = True
+            self._exchange.abort(discard=True)
+            self._exchange.put(None)
+
+    def __del__(self) -> None:
+        self.close()
+
+    def _take(self, item: WireChunk | OmniError | None) -> Chunk | None:
+        """Acknowledge an item. Returns None for one that the caller need not see."""
+        if item is None or self._over:
+            return None
+        if isinstance(item, OmniError):
+            self._over = True
+            raise item
+        self._started, self._over = True, item.ends_stream
+        if self._exchange.connection is not None:
+            self._exchange.connection.acknowledge(self._exchange, item.seq + 1)
+        # A watch's own first and last chunks only mark its start and end.
+        return None if self._is_watch and item.watched_id is None else chunk_from(item, self._capture)
+
+
+class Stream(_BaseStream):
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> Chunk:
+        while not self._over:
+            if chunk := self._take(self._exchange.items.get()):
+                return chunk
+        raise StopIteration
+
+    def __enter__(self) -> Self:
+        """For a watch, returns once the server has begun it."""
+        if self._is_watch and not self._started:
+            self._take(self._exchange.items.get())
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+class AsyncStream(_BaseStream):
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> Chunk:
+        while not self._over:
+            if self._exchange.items.empty():
+                await self._wait()
+            elif chunk := self._take(self._exchange.items.get()):
+                return chunk
+        raise StopAsyncIteration
+
+    def __await__(self) -> Generator[Any, None, Self]:
+        return self.__aenter__().__await__()
+
+    async def __aenter__(self) -> Self:
+        """For a watch, returns once the server has begun it."""
+        if self._is_watch and not self._started:
+            await self._wait()
+            self._take(self._exchange.items.get())
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        self.close()
+
+    async def _wait(self) -> None:
+        loop, arrived = asyncio.get_running_loop(), asyncio.Event()
+
+        def wake() -> None:
+            with contextlib.suppress(RuntimeError):  # the loop is closed
+                loop.call_soon_threadsafe(arrived.set)
+
+        self._exchange.wake = wake
+        try:
+            if self._exchange.items.empty():
+                await arrived.wait()
+        finally:
+            self._exchange.wake = None

@@ -1,0 +1,119 @@
+"""A server's settings. Each field is a flag of `omni serve`, a key of a config file and an option of `Engine`."""
+
+import difflib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import msgspec
+import yaml
+from msgspec import Meta
+
+from omni.errors import LaunchError
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+DEFAULT_ADDRESS = "tcp://127.0.0.1:5555"
+PRIVATE = "private"  # as an address: a socket file that only this user can reach
+MB = 1 << 20
+
+Count = Annotated[int, Meta(ge=1)]
+Positive = Annotated[float, Meta(gt=0)]
+NonNegative = Annotated[float, Meta(ge=0)]
+
+# Settings that only some backends can honour.
+_BACKENDS_OF = {
+    **dict.fromkeys(("tp", "capture_layers", "sglang_arg"), ("sglang",)),
+    **dict.fromkeys(("static_decode", "encoder_cache_mb"), ("native",)),
+    **dict.fromkeys(("state_cache_mb",), ("native", "fake")),
+    **dict.fromkeys(("device", "dtype", "load_format", "gpu_memory_utilization"), ("native", "sglang")),
+}
+HTTP_SETTINGS = ("http", "host", "port", "api_key", "max_body_mb", "log_interval_s", "states_dir", "tool_call_parser")
+
+
+class ServerConfig(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    """None means that the server chooses, from the model and the machine."""
+
+    model: Annotated[str, "Hub name or folder."] = DEFAULT_MODEL
+    served_model_name: Annotated[str | None, "The name that clients see."] = None
+    backend: Annotated[Literal["native", "sglang", "fake"], "What schedules and runs the model."] = "native"
+    device: Annotated[str, "auto, cpu, cuda or cuda:N."] = "auto"
+    dtype: Annotated[Literal["auto", "float32", "bfloat16", "float16"], "auto: float32 on a CPU."] = "auto"
+    load_format: Annotated[Literal["auto", "dummy"], "dummy: seeded random weights from config.json."] = "auto"
+    trust_remote_code: Annotated[bool, "Run model code that comes with the checkpoint."] = False
+
+    max_model_len: Annotated[Count | None, "Most tokens in a prompt and its reply."] = None
+    max_num_seqs: Annotated[Count, "Most requests that run at once."] = 256
+    max_num_batched_tokens: Annotated[Count | None, "Most rows in one step."] = None
+    kv_cache_tokens: Annotated[Count | None, "Size of the KV cache."] = None
+    state_cache_mb: Annotated[NonNegative | None, "Memory for the rows of cached prefixes."] = None
+    gpu_memory_utilization: Annotated[float, Meta(gt=0, le=1), "Share of the GPU's memory to fill."] = 0.9
+    overlap: Annotated[bool | None, "Launch a step before the last is collected. Default: on a GPU."] = None
+    static_decode: Annotated[bool | None, "Decode in padded static buffers: CUDA graphs. Default: on a GPU."] = None
+
+    zmq: Annotated[str, "Address to serve on: tcp:// or ipc://."] = DEFAULT_ADDRESS
+    zmq_keys: Annotated[str | None, "Folder of CURVE keys, made by `omni keygen`."] = None
+    insecure: Annotated[bool, "Allow binding beyond loopback without keys."] = False
+    allow_watch: Annotated[bool, "Let clients watch requests that aren't theirs."] = False
+    watch_stall_s: Annotated[Positive, "How long a lossless watcher may hold requests back."] = 10.0
+    lease_s: Annotated[Positive, "How long a disconnected client's requests are kept."] = 15.0
+    drain_s: Annotated[NonNegative, "How long SIGTERM waits for running requests."] = 30.0
+
+    stream_window_mb: Annotated[Positive | None, "Unacknowledged bytes of one stream."] = None
+    max_buffered_mb: Annotated[Positive | None, "Unacknowledged bytes of all streams."] = None
+    max_message_mb: Annotated[Positive, "Largest message from a client."] = 256.0
+    max_prompt_chars: Annotated[Count | None, "Longest text that is tokenized."] = None
+    max_waiting_requests: Annotated[Count, "Most requests that wait for a slot."] = 16384
+
+    http: Annotated[bool, "Serve HTTP too."] = True
+    host: Annotated[str, "HTTP address."] = "127.0.0.1"
+    port: Annotated[int, Meta(ge=0, le=65535), "HTTP port; 0 takes a free one."] = 8000
+    api_key: Annotated[str | None, "Bearer key for HTTP. Default: $OMNI_API_KEY."] = None
+    max_body_mb: Annotated[Positive, "Largest HTTP body."] = 128.0
+    log_interval_s: Annotated[NonNegative, "Time between lines of throughput; 0 for none."] = 10.0
+    states_dir: Annotated[str | None, "Folder for the state files of online draft-model training."] = None
+
+    reasoning_parser: Annotated[str | None, "How the model marks its thoughts."] = None
+    tool_call_parser: Annotated[str | None, "How the model writes tool calls."] = None
+    max_guide_kb: Annotated[Positive, "Largest schema or grammar."] = 256.0
+    guide_compile_s: Annotated[Positive, "How long a grammar may take to compile."] = 30.0
+
+    allowed_media_hosts: Annotated[list[str], "Hosts that media URLs may be fetched from."] = []
+    max_media_items: Annotated[Count, "Most images, sounds and videos in a request."] = 32
+    max_image_pixels: Annotated[Count, "Largest image or video frame."] = 80_000_000
+    max_media_s: Annotated[Positive, "Longest sound or video."] = 3600.0
+    encoder_cache_mb: Annotated[NonNegative, "Memory for encoded media."] = 256.0
+
+    tp: Annotated[Count, "Tensor-parallel size, on SGLang."] = 1
+    capture_layers: Annotated[list[int | str], "Layers that requests may capture, on SGLang."] = []
+    sglang_arg: Annotated[list[str], "KEY=VALUE for SGLang's own launcher. Repeatable."] = []
+
+    def __post_init__(self) -> None:
+        if self.zmq == PRIVATE and self.zmq_keys is not None:
+            raise LaunchError("--zmq-keys protects an address that others can reach: give one with --zmq")
+        for field in msgspec.structs.fields(self):
+            backends = _BACKENDS_OF.get(field.name, (self.backend,))
+            if self.backend not in backends and getattr(self, field.name) not in (field.default, []):
+                flag = field.name.replace("_", "-")
+                raise LaunchError(f"--{flag} applies to --backend {' or '.join(backends)}, not {self.backend}")
+
+    @classmethod
+    def from_options(cls, options: Mapping[str, Any]) -> "ServerConfig":
+        for key in options:
+            if key not in cls.__struct_fields__:
+                close = difflib.get_close_matches(str(key), cls.__struct_fields__, n=1)
+                hint = f"did you mean {close[0]!r}?" if close else "`omni serve --help` lists the settings"
+                raise LaunchError(f"unknown setting {key!r}: {hint}")
+        try:
+            return msgspec.convert(options, cls, strict=False)
+        except msgspec.ValidationError as error:
+            raise LaunchError(f"bad setting: {error}") from None
+
+
+def read_config_file(path: Path) -> dict[str, Any]:
+    try:
+        options = yaml.safe_load(path.read_bytes())
+    except (OSError, yaml.YAMLError) as error:
+        raise LaunchError(f"can't read {path}: {' '.join(str(error).split())}") from None
+    if not isinstance(options, dict | None):
+        raise LaunchError(f"{path} must hold `key: value` lines, not a {type(options).__name__}")
+    return options or {}

@@ -1,0 +1,97 @@
+"""Child processes that say when they are ready, or why not, and never outlive their parent."""
+
+import contextlib
+import logging
+import os
+import signal
+import socket
+import subprocess
+import sys
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import msgspec
+
+from omni.errors import LaunchError
+
+_STOP_SECONDS = 5
+
+
+class Child:
+    """Runs `python -m module`, whose main calls `run_child`."""
+
+    def __init__(self, module: str, settings: Any) -> None:
+        self._module = module
+        self._link, theirs = socket.socketpair()
+        with theirs:
+            self._process = subprocess.Popen(
+                [sys.executable, "-P", "-m", module, str(theirs.fileno())],
+                pass_fds=[theirs.fileno()],
+                stdin=subprocess.DEVNULL,
+                env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
+                start_new_session=True,  # Ctrl-C is the parent's to handle
+            )
+        # Not in the arguments, which every user of the machine can read.
+        self._link.sendall(msgspec.json.encode(settings, enc_hook=os.fspath) + b"\n")
+
+    @property
+    def pid(self) -> int:
+        return self._process.pid
+
+    def is_alive(self) -> bool:
+        return self._process.poll() is None
+
+    def wait_ready(self) -> Any:
+        """What the child passed to `ready`. If it can't start, stops it and raises its `LaunchError`."""
+        try:
+            with self._link.makefile("rb") as lines:
+                line = lines.readline()
+            if not line:
+                raise LaunchError(f"{self._module} exited with status {self._process.wait()} while starting")
+            report = msgspec.json.decode(line)
+            if "error" in report:
+                raise LaunchError(report["error"])
+        except BaseException:
+            self.stop()
+            raise
+        return report["ready"]
+
+    def stop(self) -> None:
+        self._link.close()
+        try:
+            self._process.wait(_STOP_SECONDS + 1)
+        except subprocess.TimeoutExpired:
+            self._process.kill()
+            self._process.wait()
+
+
+def run_child(main: Callable[[Any, Callable[[Any], None]], None]) -> None:
+    """Call `main(settings, ready)`. It gets a `KeyboardInterrupt` once the parent stops it or dies."""
+    link = socket.socket(fileno=int(sys.argv[1]))
+    link.set_inheritable(False)
+    lines = link.makefile("rb")
+    settings = msgspec.json.decode(lines.readline())
+
+    def report(**fields: Any) -> None:
+        with contextlib.suppress(OSError):  # the parent is gone, and `follow_parent` knows
+            link.sendall(msgspec.json.encode(fields) + b"\n")
+
+    def follow_parent() -> None:
+        with contextlib.suppress(OSError):
+            link.recv(1)
+        os.kill(os.getpid(), signal.SIGINT)
+        threading.Event().wait(_STOP_SECONDS)
+        os._exit(1)
+
+    logging.basicConfig(format="%(name)s: %(message)s")
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        threading.Thread(target=follow_parent, daemon=True).start()
+        main(settings, lambda value: report(ready=value))
+    except LaunchError as error:
+        report(error=str(error))
+    except KeyboardInterrupt:
+        pass
+    finally:
+        signal.signal(signal.SIGINT, signal.SIG_IGN)

@@ -1,0 +1,99 @@
+"""A message is a msgpack header, `[version, body]`, then one frame of raw bytes if the body holds arrays."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import ml_dtypes
+import msgspec
+import numpy as np
+
+from omni.transport.messages import Message
+
+VERSION = 1
+
+DTYPES = {
+    name: np.dtype(ml_dtypes.bfloat16 if name == "bfloat16" else name)
+    for name in ("float32", "float16", "bfloat16", "float64", "int64", "int32", "int16", "uint8", "bool")
+}
+_DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
+_ENVELOPE = msgspec.msgpack.Decoder(tuple[int, msgspec.Raw])
+
+
+class FrameError(ValueError):
+    """The frames are no message of this protocol."""
+
+    def __init__(self, message: str, request_id: str | None = None) -> None:
+        super().__init__(message)
+        self.request_id = request_id
+
+
+class VersionError(FrameError):
+    def __init__(self, version: int) -> None:
+        super().__init__(f"protocol version {version} is not spoken here: this end speaks version {VERSION}")
+        self.version = version
+
+
+class _Named(msgspec.Struct):
+    request_id: str
+
+
+def encode(message: Message | Mapping[str, Any]) -> list[bytes]:
+    """The frames share no memory with the message."""
+    arrays: list[np.ndarray] = []
+    size = 0
+
+    def plain(value: Any) -> Any:
+        nonlocal size
+        if isinstance(value, np.ndarray):
+            if value.dtype not in _DTYPE_NAMES:
+                raise TypeError(f"arrays of {value.dtype} can't be sent: use one of {list(DTYPES)}")
+            arrays.append(value.ravel().view(np.uint8))
+            size += value.nbytes
+            return _DTYPE_NAMES[value.dtype], value.shape, size - value.nbytes
+        if isinstance(value, np.generic):
+            return value.item()
+        if isinstance(value, range):
+            return list(value)
+        raise TypeError(f"a {type(value).__name__} can't be sent")
+
+    header = msgspec.msgpack.encode((VERSION, message), enc_hook=plain)
+    return [header, b"".join(arrays)] if size else [header]  # type: ignore[arg-type]
+
+
+def decode(frames: Sequence[bytes | memoryview], expected: Any) -> Any:
+    """Read a message of the type `expected`. Each of its arrays owns its bytes, and is writable."""
+    if not 1 <= len(frames) <= 2:
+        raise FrameError(f"a message has 1 or 2 frames, not {len(frames)}")
+    data = frames[1] if len(frames) == 2 else b""
+    unread = len(data)
+
+    def array(_: type, reference: Any) -> np.ndarray:
+        nonlocal unread
+        try:
+            name, shape, offset = reference
+            dtype, count = DTYPES[name], math.prod(map(int.__index__, shape))
+            unread -= count * dtype.itemsize  # or many references to the same bytes could multiply them
+            if count < 0 or unread < 0:
+                raise ValueError
+            return np.frombuffer(data, dtype, count, offset).reshape(shape).copy()
+        except (KeyError, TypeError, ValueError, OverflowError):
+            raise ValueError("Expected an array: [dtype, shape, offset] within the data frame") from None
+
+    try:
+        version, body = _ENVELOPE.decode(frames[0])
+    except (ValueError, RecursionError) as error:
+        raise FrameError(f"the header is not msgpack [version, body]: {error}") from None
+    if version != VERSION:
+        raise VersionError(version)
+    try:
+        return msgspec.msgpack.decode(body, type=expected, dec_hook=array)
+    except (ValueError, TypeError, OverflowError, RecursionError) as error:
+        raise FrameError(str(error), _request_id_in(body)) from None
+
+
+def _request_id_in(body: msgspec.Raw) -> str | None:
+    try:
+        return msgspec.msgpack.decode(body, type=_Named).request_id
+    except (ValueError, RecursionError):
+        return None

@@ -1,0 +1,189 @@
+"""Every message of the protocol."""
+
+from collections.abc import Sequence
+from typing import Annotated, Any, Literal
+
+import msgspec
+import numpy as np
+
+from omni.guide import Guide
+from omni.steer import Steer
+from scheduling.batch import Logprobs
+from scheduling.capture import Capture
+from scheduling.sampling import Sampling
+
+RequestId = Annotated[str, msgspec.Meta(min_length=1, max_length=256)]
+Prompt = str | list[int | dict[str, Any]]  # text, token ids or chat messages
+
+
+class Options(Sampling, kw_only=True):
+    fit_max_tokens: bool = False  # lower `max_tokens` to the room that the prompt leaves
+    add_special_tokens: bool | None = None  # by default true for text, and false for chats
+    add_generation_prompt: bool | None = None
+    chat_template_kwargs: dict[str, Any] = {}
+    truncate_prompt_tokens: int | None = None
+    cache_salt: str | None = None
+    topic: str | None = None
+    metadata: dict[str, str] = {}
+    skip_special_tokens: bool = True
+    capture: Capture | None = None
+    steer: list[Steer] | None = None
+    guide: Guide | None = None
+    prompt_embeds: np.ndarray | None = None
+    media_options: dict[str, Any] = {}
+    # For pipelines.
+    modalities: list[str] | None = None
+    speaker: str | None = None
+    stages: list[str] | None = None
+    stage_options: dict[str, dict[str, Any]] = {}
+
+
+PIPELINE_OPTIONS = ("speaker", "stages", "stage_options")
+
+
+class Info(msgspec.Struct, frozen=True, kw_only=True):
+    model: str
+    backend: str
+    num_layers: int
+    hidden_size: int
+    vocab_size: int
+    max_model_len: int
+    max_num_seqs: int
+    kv_cache_tokens: int
+    dtype: str
+    device: str
+    generates: bool = True  # false for an encoder, which only reads prompts
+    pooling: Literal["mean", "first", "last"] = "mean"  # which final states make an embedding
+    normalizes: bool = True
+    stages: dict[str, str] = {}  # of a pipeline: each stage's name, and its role
+
+
+class Stats(msgspec.Struct, frozen=True, kw_only=True):
+    running: int = 0
+    waiting: int = 0
+    parked: int = 0  # of those two, the ones whose reader is out of credit
+    kv_tokens_used: int = 0
+    state_cache_bytes: int = 0
+    buffered_bytes: int = 0
+    clients: int = 0
+    watchers: int = 0
+    # Totals since the start.
+    preemptions: int = 0
+    computed_tokens: int = 0
+    cached_tokens: int = 0
+    generated_tokens: int = 0
+    streamed_bytes: int = 0
+
+
+class WireChunk(msgspec.Struct, omit_defaults=True, gc=False):
+    request_id: str
+    seq: int
+    token_ids: Sequence[int] = ()
+    text: str = ""
+    positions: list[int] = []
+    hidden: np.ndarray | None = None  # [layers, positions, width]
+    logprobs: Sequence[Logprobs] = ()
+    prompt_logprobs: Sequence[Logprobs | None] = ()
+    finish_reason: str | None = None
+    prompt_token_ids: list[int] | None = None
+    metadata: dict[str, str] | None = None
+    watched_id: str | None = None  # on a watch, the request that this chunk is about
+    dropped: int = 0
+    reasoning: str = ""
+
+    @property
+    def ends_stream(self) -> bool:
+        return self.finish_reason is not None and self.watched_id is None
+
+
+class Message(msgspec.Struct, tag=str.lower, omit_defaults=True):
+    pass
+
+
+class Addressed(Message):
+    """About one stream or call, which the client names."""
+
+    request_id: RequestId
+
+
+class Hello(Message):
+    session: Annotated[bytes, msgspec.Meta(min_length=16, max_length=64)]  # a secret: whoever has it is this client
+    attempt: int = 0  # rises with each connection, so that a delayed hello can't take the session back
+    received: dict[str, int] = {}  # for each open stream, how many chunks have come
+
+
+class Submit(Addressed):
+    prompt: Prompt | None
+    options: Options = msgspec.field(default_factory=Options)
+
+
+class Watch(Addressed):
+    capture: Capture | None
+    lossless: bool
+    topic: str | None = None
+
+
+class Abort(Addressed):
+    pass
+
+
+class Ack(Message):
+    consumed: dict[str, int]  # for each stream, how many chunks the client is done with
+
+
+class Tokenize(Addressed):
+    prompt: Prompt
+    options: Options = msgspec.field(default_factory=Options)
+
+
+class Detokenize(Addressed):
+    token_ids: list[int]
+    skip_special_tokens: bool = False
+
+
+class TokenBytes(Addressed):
+    token_ids: list[int]
+
+
+class GetStats(Addressed):
+    pass
+
+
+class Goodbye(Message):
+    """From either end: the session is over."""
+
+    reason: str = ""
+
+
+class Welcome(Message):
+    info: Info
+    max_message_bytes: int
+    resumed: bool
+    streams: list[str]  # those of the hello's streams that go on
+
+
+class Chunks(Message):
+    chunks: list[WireChunk]
+
+
+class Reply(Addressed):
+    value: Any
+
+
+FailureKind = Literal["invalid", "too_long", "overloaded", "unavailable", "failed"]
+
+
+class Failure(Message):
+    """Ends a stream or a call. With no `request_id`, it answers a message that couldn't be read."""
+
+    kind: FailureKind
+    message: str
+    request_id: str | None = None
+
+
+class Heartbeat(Message):
+    load: int = 0  # open streams, of all clients
+
+
+ClientMessage = Hello | Submit | Watch | Abort | Ack | Tokenize | Detokenize | TokenBytes | GetStats | Goodbye
+ServerMessage = Welcome | Chunks | Reply | Failure | Heartbeat | Goodbye
