@@ -1,0 +1,61 @@
+"""The device and dtype that the settings mean, and how much of the device's memory the KV cache gets."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import psutil
+import torch
+
+from omni.config import MB, ServerConfig
+from omni.errors import LaunchError
+
+# More would only hold old prefixes: a CPU can't serve enough requests at once to need it.
+_CPU_KV_TOKENS = 32_768
+_CPU_KV_SHARE = 0.4
+_GRAPH_BYTES = 512 * MB
+
+
+def choose_device(name: str) -> torch.device:
+    if name == "auto":
+        name = "cuda" if torch.cuda.is_available() else "cpu"
+    kind, _, number = name.partition(":")
+    if name == "cpu":
+        return torch.device("cpu")
+    if kind != "cuda" or not (number or "0").isdecimal():
+        raise LaunchError(f"--device {name} is unknown: use auto, cpu, cuda or cuda:N")
+    if int(number or 0) >= torch.cuda.device_count():
+        raise LaunchError(f"--device {name}: torch finds {torch.cuda.device_count()} CUDA devices here")
+    device = torch.device("cuda", int(number or 0))
+    torch.cuda.set_device(device)
+    return device
+
+
+def choose_dtype(name: str, device: torch.device, stored: torch.dtype) -> torch.dtype:
+    if name != "auto":
+        dtype: torch.dtype = getattr(torch, name)
+        return dtype
+    return torch.float32 if device.type == "cpu" else stored
+
+
+def kv_cache_tokens(config: ServerConfig, device: torch.device, bytes_per_token: int, max_model_len: int) -> int:
+    """Call after the warm-up, while torch still holds the memory that it took."""
+    if device.type == "cpu":
+        available = psutil.virtual_memory().available
+        wanted = min(int(available * _CPU_KV_SHARE) // bytes_per_token, max(_CPU_KV_TOKENS, max_model_len))
+    else:
+        available, total = torch.cuda.mem_get_info(device)
+        wanted = int(available - (1 - config.gpu_memory_utilization) * total - _GRAPH_BYTES) // bytes_per_token
+    if config.kv_cache_tokens is None:
+        return wanted
+    if config.kv_cache_tokens * bytes_per_token > available:
+        needed = config.kv_cache_tokens * bytes_per_token // MB
+        raise LaunchError(f"the KV cache needs {needed} MB, and {available // MB} MB are free: lower --kv-cache-tokens")
+    return config.kv_cache_tokens
+
+
+@contextmanager
+def out_of_memory(doing: str, remedy: str) -> Iterator[None]:
+    try:
+        yield
+    except torch.OutOfMemoryError:
+        raise LaunchError(f"out of GPU memory while {doing}: {remedy}") from None

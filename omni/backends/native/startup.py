@@ -1,0 +1,95 @@
+"""Loads a model, and sizes everything around it."""
+
+import psutil
+import torch
+
+from omni.backends.interface import Host
+from omni.backends.native import devices
+from omni.backends.native.devices import out_of_memory
+from omni.backends.native.runner import ModelRunner
+from omni.backends.native.warm_up import warm_up
+from omni.backends.step_loop import StepLoop
+from omni.checkpoint import Checkpoint
+from omni.config import MB, ServerConfig
+from omni.errors import LaunchError
+from omni.kernels import kernels_for
+from omni.kernels.interface import BLOCK_SIZE
+from omni.models import checkpoint_dtype, load_decoder
+from omni.models.interface import Decoder
+from omni.tokenizer.pretrained import PretrainedTokenizer
+from omni.transport.messages import Info
+from scheduling.scheduler import Budgets, Scheduler
+
+# Enough rows to run the weight products at full rate. More would only lengthen the gaps between others' tokens.
+_STEP_ROWS = {"cpu": 256, "cuda": 4096}
+_STATE_CACHE_MB = {"cpu": 256, "cuda": 4096}
+_CPU_WARM_UP_ROWS = 4
+_SMALLER_STEPS = "lower --max-num-batched-tokens or --max-num-seqs"
+
+
+def load(host: Host) -> StepLoop:
+    config = host.config
+    checkpoint = Checkpoint.open(config.model)
+    device = devices.choose_device(config.device)
+    dtype = devices.choose_dtype(config.dtype, device, checkpoint_dtype(checkpoint))
+    with out_of_memory("loading the weights", "use a 16-bit --dtype, or several GPUs with --backend sglang --tp N"):
+        model = load_decoder(
+            checkpoint,
+            kernels_for(device, dtype),
+            dummy=config.load_format == "dummy",
+            trust_remote_code=config.trust_remote_code,
+            max_model_len=config.max_model_len,
+        )
+    tokenizer = PretrainedTokenizer(checkpoint, trust_remote_code=config.trust_remote_code)
+    max_model_len = config.max_model_len or model.max_positions
+    runner, budgets = _prepare_runner(config, model, device, dtype, max_model_len)
+    info = Info(
+        model=config.served_model_name or config.model,
+        backend=config.backend,
+        num_layers=model.num_layers,
+        hidden_size=model.hidden_size,
+        vocab_size=model.vocab_size,
+        max_model_len=max_model_len,
+        max_num_seqs=budgets.max_num_seqs,
+        kv_cache_tokens=budgets.num_blocks * BLOCK_SIZE,
+        dtype=str(dtype).removeprefix("torch."),
+        device=str(device),
+    )
+    overlap = device.type == "cuda" if config.overlap is None else config.overlap
+    return StepLoop(host, info, tokenizer, Scheduler(budgets), runner, overlap=overlap)
+
+
+def _prepare_runner(
+    config: ServerConfig, model: Decoder, device: torch.device, dtype: torch.dtype, max_model_len: int
+) -> tuple[ModelRunner, Budgets]:
+    on_gpu = device.type == "cuda"
+    if config.static_decode and on_gpu and not model.graph_safe:
+        raise LaunchError(f"--static-decode: {config.model} runs through transformers, which can't be a CUDA graph")
+    max_rows = config.max_num_batched_tokens or _STEP_ROWS[device.type]
+    with out_of_memory("trying the largest step", _SMALLER_STEPS):
+        runner = ModelRunner(model, device, dtype, max_rows)
+        if on_gpu:
+            torch.cuda.empty_cache()  # what loading left over, so that only a step's own memory is set aside
+            warm_up(runner, model.num_layers, max_rows, config.max_num_seqs, max_model_len)
+        else:
+            warm_up(runner, model.num_layers, min(max_rows, _CPU_WARM_UP_ROWS), 2, max_model_len)
+
+    num_blocks = -(-devices.kv_cache_tokens(config, device, model.kv_bytes_per_token, max_model_len) // BLOCK_SIZE)
+    if num_blocks < 1:
+        raise LaunchError(f"no memory is left for the KV cache: raise --gpu-memory-utilization, or {_SMALLER_STEPS}")
+    with out_of_memory("allocating the KV cache", "lower --kv-cache-tokens or --gpu-memory-utilization"):
+        runner.allocate_cache(num_blocks)
+    if config.static_decode or (config.static_decode is None and on_gpu and model.graph_safe):
+        with out_of_memory("capturing CUDA graphs", "lower --gpu-memory-utilization or --max-num-seqs"):
+            runner.prepare_static_decode(min(config.max_num_seqs, max_rows), max_model_len)
+
+    state_cache_mb = config.state_cache_mb
+    if state_cache_mb is None:
+        state_cache_mb = min(_STATE_CACHE_MB[device.type], psutil.virtual_memory().available / MB / 10)
+    return runner, Budgets(
+        max_num_seqs=config.max_num_seqs,
+        max_num_batched_tokens=max_rows,
+        num_blocks=num_blocks,
+        block_size=BLOCK_SIZE,
+        state_cache_bytes=int(state_cache_mb * MB),
+    )

@@ -1,0 +1,37 @@
+"""A request's text, up to its first stop string."""
+
+from collections.abc import Sequence
+
+from omni.tokenizer import TextDecoder
+
+
+class Detokenizer:
+    """Ends at the first stop string, and never lets a part of one out."""
+
+    def __init__(self, decoder: TextDecoder, stop_strings: Sequence[str]) -> None:
+        self.stopped = False
+        self._decoder = decoder
+        self._stop_strings = stop_strings
+        self._held = ""
+
+    def push(self, token_id: int) -> str:
+        text = self._decoder.push(token_id)
+        return self._filter(text) if self._stop_strings else text
+
+    def finish(self, reason: str) -> str:
+        if self.stopped:
+            return ""
+        text = self._filter(self._decoder.flush())
+        return text + self._held
+
+    def _filter(self, new_text: str) -> str:
+        text, self._held = self._held + new_text, ""
+        if matches := [index for stop in self._stop_strings if (index := text.find(stop)) >= 0]:
+            self.stopped = True
+            return text[: min(matches)]
+        for start in range(len(text)):
+            tail = text[start:]
+            if any(stop.startswith(tail) for stop in self._stop_strings):
+                self._held = tail
+                return text[:start]
+        return text

@@ -1,0 +1,152 @@
+"""Checks and tokenizes requests on threads of its own, so that a bad or a long one never reaches the step loop."""
+
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from omni.backends.interface import Backend
+from omni.config import ServerConfig
+from omni.engine.detokenizer import Detokenizer
+from omni.engine.prompts import Encoded, PromptEncoder
+from omni.errors import PromptTooLongError, RequestError
+from omni.steer import ResolvedSteer
+from omni.transport.messages import PIPELINE_OPTIONS, Detokenize, Options, Submit, TokenBytes, Tokenize
+from scheduling.capture import Capture
+from scheduling.request import TextStream
+from scheduling.sampling import check_token_ids
+
+Value = TypeVar("Value")
+
+MAX_STOP_STRINGS = 256
+MAX_STOP_CHARS = 1024
+MAX_STEERS = 256
+
+
+@dataclass(frozen=True, slots=True)
+class Accepted:
+    prompt: Encoded
+    options: Options
+    steers: list[ResolvedSteer]
+    stop_token_ids: frozenset[int]
+    text: TextStream | None
+
+
+class Intake:
+    def __init__(self, config: ServerConfig, backend: Backend) -> None:
+        self._backend = backend
+        self._info = backend.info
+        self._tokenizer = backend.tokenizer
+        self._prompts = PromptEncoder(config, backend)
+        self._pool = ThreadPoolExecutor(2, "omni-intake")
+
+    def accept(self, submit: Submit) -> Future[Accepted]:
+        return self._run(self._accept, submit)
+
+    def answer(self, call: Tokenize | Detokenize | TokenBytes) -> Future[Any]:
+        return self._run(self._answer, call)
+
+    def check_watch(self, capture: Capture | None) -> None:
+        with _refusing():
+            if capture is not None and capture.include_last:
+                raise ValueError("include_last would make the watched request run a step more: watchers only observe")
+            self._backend.check(Options(max_tokens=1, capture=capture), self._checked_layers(capture), 1)
+
+    def close(self) -> None:
+        self._pool.shutdown(wait=False, cancel_futures=True)
+
+    def _run(self, work: Callable[[Any], Value], message: Any) -> Future[Value]:
+        return self._pool.submit(_refusing()(work), message)
+
+    def _accept(self, submit: Submit) -> Accepted:
+        options = submit.options
+        self._check_options(options)
+        layers = self._checked_layers(options.capture)
+        prompt = self._encode(submit)
+        if not prompt.token_ids or not (submit.prompt or prompt.inserts):
+            raise ValueError("the prompt is empty: it needs at least one token")
+        length, info = len(prompt.token_ids), self._info
+        self._fit(length, options)
+        self._backend.check(options, layers, length)
+        steers = [
+            steer.resolve(info.num_layers, info.hidden_size, length, prompt.media_positions)
+            for steer in options.steer or ()
+        ]
+        eos_token_ids = frozenset() if options.ignore_eos else self._tokenizer.eos_token_ids
+        return Accepted(
+            prompt, options, steers, eos_token_ids.union(options.stop_token_ids), self._text_stream(options)
+        )
+
+    def _check_options(self, options: Options) -> None:
+        options.check(self._info.vocab_size)
+        for name in PIPELINE_OPTIONS:
+            if getattr(options, name):
+                raise ValueError(f"{name} applies to pipelines, and this server runs one model")
+        if options.modalities not in (None, ["text"]):
+            raise ValueError(f"modalities {options.modalities} needs a pipeline: this server gives only text")
+        if not self._info.generates and (options.max_tokens or options.prompt_logprobs is not None):
+            raise ValueError(f"{self._info.model} is an encoder, and predicts no tokens: embed, or set max_tokens=0")
+        if len(options.steer or ()) > MAX_STEERS:
+            raise ValueError(f"steer has {len(options.steer or ())} entries: the limit is {MAX_STEERS}")
+
+    def _answer(self, call: Tokenize | Detokenize | TokenBytes) -> Any:
+        if isinstance(call, Tokenize):
+            return self._encode(call).token_ids
+        check_token_ids("ids", call.token_ids, self._info.vocab_size)
+        if isinstance(call, TokenBytes):
+            return [self._tokenizer.token_bytes(token_id) for token_id in call.token_ids]
+        return self._tokenizer.decode(call.token_ids, call.skip_special_tokens)
+
+    def _encode(self, message: Submit | Tokenize) -> Encoded:
+        options = message.options
+        keep = options.truncate_prompt_tokens
+        if keep is not None and keep < 1 and keep != -1:
+            raise ValueError(f"truncate_prompt_tokens is {keep}: it must be at least 1, or -1 for as many as fit")
+        if keep == -1:
+            keep = max(1, self._longest - (1 if options.fit_max_tokens else options.max_tokens))
+        return self._prompts.encode(message.prompt, options, keep)
+
+    @property
+    def _longest(self) -> int:
+        return min(self._info.max_model_len, self._info.kv_cache_tokens)
+
+    def _fit(self, num_prompt_tokens: int, options: Options) -> None:
+        if options.fit_max_tokens:
+            options.max_tokens = min(options.max_tokens, max(1, self._longest - num_prompt_tokens))
+        total = num_prompt_tokens + options.max_tokens
+        limits = (
+            (self._info.max_model_len, "this model's maximum context length is {} tokens (--max-model-len)"),
+            (self._info.kv_cache_tokens, "the KV cache allows a maximum context length of {} (--kv-cache-tokens)"),
+        )
+        for limit, words in limits:
+            if total > limit:
+                raise PromptTooLongError(
+                    f"{num_prompt_tokens} prompt tokens and max_tokens {options.max_tokens} make {total}, but "
+                    f"{words.format(limit)}: shorten the prompt or lower max_tokens"
+                )
+
+    def _checked_layers(self, capture: Capture | None) -> tuple[int, ...]:
+        if capture is None:
+            return ()
+        capture.check(self._info.hidden_size)
+        layers = capture.layer_indices(self._info.num_layers)
+        if len(layers) > 2 * (self._info.num_layers + 2):
+            raise ValueError(f"capture lists {len(layers)} layers, but the model has {self._info.num_layers + 2}")
+        return layers
+
+    def _text_stream(self, options: Options) -> TextStream | None:
+        stops = options.stop_strings
+        if not self._tokenizer.has_text and not stops:
+            return None
+        if len(stops) > MAX_STOP_STRINGS or any(len(stop) > MAX_STOP_CHARS for stop in stops):
+            raise ValueError(f"stop may hold {MAX_STOP_STRINGS} strings of {MAX_STOP_CHARS} characters each")
+        return Detokenizer(self._tokenizer.decoder(options.skip_special_tokens), stops)
+
+
+@contextmanager
+def _refusing() -> Iterator[None]:
+    try:
+        yield
+    except ValueError as error:
+        raise RequestError(str(error)) from None

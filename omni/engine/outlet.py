@@ -1,0 +1,78 @@
+"""Where one reader's outputs go, and in what form."""
+
+import numpy as np
+
+from omni.engine.intake import Accepted
+from omni.errors import ServerError
+from omni.transport.framing import DTYPES
+from omni.transport.messages import Info, WireChunk
+from omni.transport.streams import POSITION_BYTES, ServerStream
+from scheduling.capture import Capture
+from scheduling.output import Output
+from scheduling.reader import Reader
+
+
+class Outlet:
+    def __init__(
+        self,
+        stream: ServerStream,
+        capture: Capture | None,
+        info: Info,
+        accepted: Accepted,
+        *,
+        lossless: bool = True,
+        watched_id: str | None = None,
+    ) -> None:
+        self.stream = stream
+        self.watched_id = watched_id
+        prompt = accepted.prompt
+        self._opening: tuple[list[int], dict[str, str]] | None = prompt.token_ids, accepted.options.metadata
+        self._no_rows = None
+        if capture is None:
+            self.reader = Reader(channel=stream.channel, lossless=lossless)
+            return
+        layers = capture.layer_indices(info.num_layers)
+        width = info.hidden_size if capture.project is None else capture.project.shape[1]
+        computed_as = "float32" if capture.pool or capture.project is not None else info.dtype
+        # Widening is left to the client, so that a 16-bit model's rows cross the wire in 16 bits.
+        dtype = DTYPES[capture.dtype if capture.dtype in ("float16", "bfloat16") else computed_as]
+        self._no_rows = np.empty((len(layers), 0, width), dtype)
+        self.reader = Reader(
+            capture,
+            layers,
+            capture.select(len(prompt.token_ids), prompt.media_positions),
+            channel=stream.channel,
+            row_bytes=len(layers) * width * dtype.itemsize + POSITION_BYTES,
+            lossless=lossless,
+        )
+
+    def chunk_for(self, output: Output) -> WireChunk:
+        rows = self._no_rows
+        if rows is not None and output.rows is not None:
+            rows = output.rows if output.rows.dtype == rows.dtype else _narrow(output.rows, rows.dtype)
+        chunk = WireChunk(
+            "",
+            0,
+            output.token_ids,
+            output.text,
+            list(output.positions),
+            rows,
+            output.logprobs,
+            output.prompt_logprobs,
+            output.finish_reason,
+            watched_id=self.watched_id,
+            dropped=output.dropped,
+        )
+        if self._opening is not None:
+            (chunk.prompt_token_ids, chunk.metadata), self._opening = self._opening, None
+        return chunk
+
+
+def _narrow(rows: np.ndarray, dtype: np.dtype) -> np.ndarray:
+    rows = rows.astype(np.float32, copy=False)
+    with np.errstate(over="ignore"):
+        narrowed = rows.astype(dtype)
+    if np.isinf(narrowed).any():
+        largest = float(np.abs(rows).max())
+        raise ServerError(f'a state of size {largest:.3g} overflows {dtype.name}: ask for "bfloat16" or "float32"')
+    return narrowed

@@ -1,0 +1,121 @@
+"""Text, token ids or chat messages, to the token ids that the model reads."""
+
+from collections.abc import Sequence
+from hashlib import blake2b
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from omni.backends.interface import Backend
+from omni.config import ServerConfig
+from omni.errors import PromptTooLongError
+from omni.transport.messages import Options, Prompt
+from scheduling.request import NO_TOKEN, Insert
+from scheduling.sampling import check_token_ids
+
+_CHARS_PER_TOKEN = 16  # several times what real text reaches
+_ROWS_PER_INSERT = 16
+_CHAT_OPTIONS = ("add_generation_prompt", "chat_template_kwargs", "media_options")
+# Arguments of transformers' own, which a template never sees. One of them would run a request's text as a template.
+_RESERVED_TEMPLATE_KEYS = frozenset(
+    ("chat_template", "tokenize", "add_generation_prompt", "conversation", "return_assistant_tokens_mask")
+)
+
+
+class Encoded(NamedTuple):
+    token_ids: list[int]
+    inserts: Sequence[Insert] = ()
+
+    @property
+    def media_positions(self) -> list[int]:
+        return sorted(position for insert in self.inserts for position in insert.positions)
+
+
+class PromptEncoder:
+    def __init__(self, config: ServerConfig, backend: Backend) -> None:
+        self._tokenizer = backend.tokenizer
+        self._info = backend.info
+        self._max_chars = config.max_prompt_chars or max(1_000_000, _CHARS_PER_TOKEN * self._info.max_model_len)
+
+    def encode(self, prompt: Prompt | None, options: Options, keep: int | None) -> Encoded:
+        """At most `keep` tokens: the last ones, or for an encoder the first ones and its end marker."""
+        kinds = set() if isinstance(prompt, str | None) else set(map(type, prompt))
+        if len(kinds) > 1:
+            raise ValueError("the prompt mixes token ids and chat messages")
+        if kinds != {dict}:
+            for name in _CHAT_OPTIONS:
+                if getattr(options, name) not in (None, {}):
+                    raise ValueError(f"{name} applies to chat messages, and this prompt is not a chat")
+        if options.prompt_embeds is not None:
+            if prompt:
+                raise ValueError("prompt_embeds stands in place of a prompt: give only one of the two")
+            return self._encode_rows(options.prompt_embeds, options, keep)
+        items: Any = prompt or []
+        if kinds == {dict}:
+            token_ids = self._encode_text(self._render(items, options), bool(options.add_special_tokens))
+        elif isinstance(prompt, str):
+            token_ids = self._encode_text(prompt, options.add_special_tokens is not False)
+        elif options.add_special_tokens:
+            raise ValueError("add_special_tokens applies to text: token ids are used as given")
+        else:
+            token_ids = items
+        check_token_ids("the prompt", token_ids, self._info.vocab_size)
+        if keep is not None and len(token_ids) > keep:
+            token_ids = token_ids[-keep:] if self._info.generates else token_ids[: keep - 1] + token_ids[-1:]
+        return Encoded(token_ids)
+
+    def _encode_rows(self, rows: np.ndarray, options: Options, keep: int | None) -> Encoded:
+        if rows.ndim != 2 or rows.shape[1] != self._info.hidden_size:
+            raise ValueError(f"prompt_embeds has shape {list(rows.shape)}: it must be [n, {self._info.hidden_size}]")
+        if options.prompt_logprobs is not None:
+            raise ValueError("prompt_logprobs needs tokens, and prompt_embeds has none")
+        rows = rows[-(keep or len(rows)) :].astype(np.float32)
+        if not np.isfinite(rows).all():
+            raise ValueError("prompt_embeds holds NaN or infinity")
+        # In pieces, so that prompts which begin alike share cached blocks.
+        pieces = {start: rows[start : start + _ROWS_PER_INSERT] for start in range(0, len(rows), _ROWS_PER_INSERT)}
+        inserts = [
+            Insert(range(at, at + len(each)), blake2b(each.tobytes()).digest(), each) for at, each in pieces.items()
+        ]
+        return Encoded([NO_TOKEN] * len(rows), inserts)
+
+    def _encode_text(self, text: str, add_special_tokens: bool) -> list[int]:
+        if len(text) > self._max_chars:
+            raise PromptTooLongError(
+                f"the prompt has {len(text)} characters, far past the maximum context length: "
+                f"at most {self._max_chars} are tokenized (--max-prompt-chars)"
+            )
+        return self._tokenizer.encode(text, add_special_tokens)
+
+    def _render(self, messages: list[dict[str, Any]], options: Options) -> str:
+        if reserved := _RESERVED_TEMPLATE_KEYS & options.chat_template_kwargs.keys():
+            raise ValueError(f"chat_template_kwargs can't set {min(reserved)!r}")
+        messages = [_flatten(index, message) for index, message in enumerate(messages)]
+        add_generation_prompt = options.add_generation_prompt
+        if add_generation_prompt is None:
+            add_generation_prompt = messages[-1]["role"] != "assistant"
+        return self._tokenizer.render_chat(
+            messages, add_generation_prompt=add_generation_prompt, **options.chat_template_kwargs
+        )
+
+
+def _flatten(index: int, message: dict[str, Any]) -> dict[str, Any]:
+    """Most templates take only a string as content."""
+    if not isinstance(message.get("role"), str):
+        raise ValueError(f'message {index} needs a "role", such as "user"')
+    content = message.get("content")
+    if isinstance(content, list):
+        content = "\n".join(_text_of(index, part) for part in content)
+    elif content is None and message["role"] == "assistant":
+        content = ""
+    elif not isinstance(content, str):
+        raise ValueError(f'message {index} needs a "content": a string or a list of parts')
+    return message | {"content": content}
+
+
+def _text_of(index: int, part: Any) -> str:
+    kind = part.get("type") if isinstance(part, dict) else type(part).__name__
+    if kind != "text" or not isinstance(part.get("text"), str):
+        raise ValueError(f'message {index} has a part of type {kind!r}: only {{"type": "text", "text": ...}} is read')
+    text: str = part["text"]
+    return text
