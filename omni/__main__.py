@@ -1,0 +1,5 @@
+"""`python -m omni` is the `omni` command."""
+
+from omni.cli import main
+
+main()

@@ -1,0 +1,47 @@
+"""Options that several commands share."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from omni.client.client import Client
+from omni.client.engine import Engine
+from omni.config import DEFAULT_MODEL, HTTP_SETTINGS, PRIVATE, read_config_file
+from scheduling.capture import Capture, Layer
+
+Layers = Annotated[str | None, typer.Option(help='Layers to capture, such as "0,15,final", or "all".')]
+Positions = Annotated[str, typer.Option(help='all, prompt, generated, last_prompt, media, or a list such as "0,-1".')]
+Connect = Annotated[list[str] | None, typer.Option(help="A running server's address. Repeat it for replicas.")]
+Keys = Annotated[Path | None, typer.Option(help="Folder of CURVE keys for that server.")]
+Model = Annotated[str | None, typer.Option(help=f"Hub name or folder. Default: {DEFAULT_MODEL}.")]
+ConfigFile = Annotated[Path | None, typer.Option(help="YAML file: a server or a pipeline.")]
+
+
+def parse_layers(text: str) -> list[Layer]:
+    words = [word.strip() for word in text.split(",")]
+    return [int(word) if word.removeprefix("-").isdecimal() else word for word in words if word]
+
+
+def parse_capture(layers: str | None, positions: str = "all", **options: Any) -> Capture | None:
+    if layers is None:
+        if positions != "all":
+            raise typer.BadParameter("--positions needs --layers")
+        return None
+    listed = [each for each in parse_layers(positions) if isinstance(each, int)]
+    chosen = listed if len(listed) == len(parse_layers(positions)) else positions
+    return Capture("all" if layers == "all" else parse_layers(layers), chosen, **options)
+
+
+def open_client(connect: list[str] | None, keys: Path | None, model: str | None, config: Path | None) -> Client:
+    """A client of the servers named, or else of a private one."""
+    if connect:
+        if model is not None or config is not None:
+            raise typer.BadParameter("--model and --config start a private server, so they don't go with --connect")
+        return Client(connect, keys=keys)
+    if keys is not None:
+        raise typer.BadParameter("--keys needs --connect")
+    settings = read_config_file(config) if config else {}
+    # A private server takes from the file what it serves, and not where.
+    settings = {key: value for key, value in settings.items() if key not in (*HTTP_SETTINGS, "zmq_keys")}
+    return Engine(**settings | {"zmq": PRIVATE} | ({"model": model} if model else {}))

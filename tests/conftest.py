@@ -1,0 +1,47 @@
+import pytest
+
+from omni import Engine
+
+SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu"):
+        import torch
+
+        if not torch.cuda.is_available():
+            pytest.skip("needs a CUDA GPU")
+
+
+@pytest.fixture(scope="session")
+def tiny_llama(tmp_path_factory):
+    from tests.tiny_models import save_tiny_model
+
+    return save_tiny_model("llama", tmp_path_factory.mktemp("llama"))
+
+
+@pytest.fixture(scope="session")
+def tiny_reference(tiny_llama):
+    from tests.tiny_models import Reference
+
+    return Reference(tiny_llama)
+
+
+@pytest.fixture(scope="session")
+def tiny(tiny_llama):
+    """A real server for the tiny Llama. Tests that share it must leave nothing running."""
+    with Engine(tiny_llama, device="cpu", max_num_batched_tokens=32, allow_watch=True) as engine:
+        yield engine
+
+
+@pytest.fixture(scope="session")
+def smollm():
+    with Engine(SMOLLM, device="cpu", allow_watch=True) as engine:
+        yield engine
+
+
+@pytest.fixture(scope="session")
+def smollm_reference():
+    from tests.tiny_models import Reference
+
+    return Reference(SMOLLM)
