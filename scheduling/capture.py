@@ -9,6 +9,7 @@ import numpy as np
 Layer = int | str
 
 FINAL = "final"
+MAX_LENS = 64
 _POSITION_NAMES = ("all", "prompt", "generated", "last_prompt", "media")
 _DTYPES = ("float32", "float16", "bfloat16")
 
@@ -25,6 +26,7 @@ class Capture(msgspec.Struct, forbid_unknown_fields=True, omit_defaults=True):
     pool: str | None = None
     project: np.ndarray | None = None
     dtype: str | None = None
+    lens: int | None = None  # in place of each row: its top k token ids, their probabilities, and its norm
 
     def __post_init__(self) -> None:
         if isinstance(self.layers, range | np.ndarray | np.integer):
@@ -53,12 +55,26 @@ class Capture(msgspec.Struct, forbid_unknown_fields=True, omit_defaults=True):
             raise ValueError(f'pool {self.pool!r} is unknown: the only pooling is "mean"')
         if self.dtype not in (None, *_DTYPES):
             raise ValueError(f"dtype {self.dtype!r} is unknown: use one of {_DTYPES}")
+        if self.lens is not None and not 1 <= self.lens <= MAX_LENS:
+            raise ValueError(f"lens is {self.lens}: it must be from 1 to {MAX_LENS}")
+        if self.lens is not None and (self.pool or self.project is not None or self.dtype not in (None, "float32")):
+            raise ValueError("lens gives token ids in float32, so it doesn't go with pool, project or dtype")
         if self.project is not None:
             shape = self.project.shape
             if len(shape) != 2 or 0 in shape or hidden_size not in (None, shape[0]):
                 raise ValueError(f"project has shape {list(shape)}: it must be [{hidden_size or 'hidden_size'}, k]")
             if not np.isfinite(self.project).all():
                 raise ValueError("project holds NaN or infinity")
+
+    @property
+    def is_raw(self) -> bool:
+        """Whether rows come as the model has them. If not, they are computed in float32."""
+        return self.pool is None and self.project is None and self.lens is None
+
+    def width(self, hidden_size: int) -> int:
+        if self.lens is not None:
+            return 2 * self.lens + 1
+        return hidden_size if self.project is None else self.project.shape[1]
 
     def select(self, prompt_length: int, media_positions: Sequence[int] = ()) -> Sequence[int]:
         return select_positions(self.positions, prompt_length, media_positions)

@@ -34,8 +34,8 @@ class OutputProcessor:
         reader = Reader()
         if capture is not None:
             capture.check()
-            if capture.dtype is not None:
-                raise ValueError("dtype applies to rows sent by a server: cast these arrays yourself")
+            if capture.dtype is not None or capture.lens is not None:
+                raise ValueError("dtype and lens are a server's work: here, rows come as the result holds them")
             reader = Reader(capture, tuple(capture.layer_names()), capture.select(len(prompt_token_ids)))
         sampling = Sampling(max_tokens=max_tokens)
         self.track(Request(request_id, prompt_token_ids, sampling, [reader], stop_token_ids=stop_token_ids))

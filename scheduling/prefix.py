@@ -46,11 +46,14 @@ class Prefix:
 
     @property
     def num_skippable_blocks(self) -> int:
-        """The last position is always computed, as is each one that predicts a prompt token not yet scored."""
+        """The last position is always computed, as is each one that still has to go through the LM head."""
         request = self._request
         limit = min(len(request.token_ids), request.end_position) - 1
         if request.num_scored_tokens < request.num_prompt_tokens:
             limit = request.num_scored_tokens - 1
+        for reader in request.readers:
+            if reader.lens and (owed := reader.owed(0, limit)):
+                limit = owed[0]
         return limit // self._block_size
 
     def owed_layers(self, index: int) -> set[Layer]:
@@ -128,7 +131,8 @@ class Prefix:
         """Keep the prompt rows that the same request, sent again, would be owed for the blocks that it skips."""
         size, length = self._block_size, self._request.num_prompt_tokens
         stop = min(length // size * size, length - 1)
-        owed = [(reader, positions) for reader in self._request.readers if (positions := reader.owed(0, stop))]
+        readers = [reader for reader in self._request.readers if not reader.lens]
+        owed = [(reader, positions) for reader in readers if (positions := reader.owed(0, stop))]
         if owed:
             self._kept_layers = tuple(dict.fromkeys(layer for reader, _ in owed for layer in reader.layers))
             first, last = min(positions[0] for _, positions in owed), max(positions[-1] for _, positions in owed)

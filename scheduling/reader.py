@@ -31,6 +31,7 @@ class Reader:
         self.layers = layers
         self.channel = channel
         self.include_last = capture is not None and capture.include_last
+        self.lens = capture.lens if capture else None
         self.closed = False
         self._positions = positions
         self._project = capture.project if capture else None
@@ -82,7 +83,7 @@ class Reader:
             if not self._lossless:
                 dropped = max(0, end - first - self.channel.credit(self._row_bytes))
             self._reserve((end - first - dropped) * self._row_bytes)
-        return Tap(self._positions[first + dropped : end], self.layers, self._project, self._pools, dropped)
+        return Tap(self._positions[first + dropped : end], self.layers, self._project, self._pools, self.lens, dropped)
 
     def receive(self, tap: Tap, rows: np.ndarray | None, output: Output) -> None:
         """Put a claim's rows in `output`."""

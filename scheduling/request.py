@@ -1,6 +1,7 @@
 """A request's progress, from its prompt to its last token."""
 
 import secrets
+import sys
 from array import array
 from collections.abc import Collection, Sequence
 from typing import Any, Protocol
@@ -48,6 +49,7 @@ class Request:
         constraint: Any = None,
         depth: int | None = None,
         marks: Sequence[tuple[int, bytes]] = (),
+        open_ended: bool = False,
     ) -> None:
         self.request_id = request_id
         self.token_ids = list(prompt_token_ids)  # the prompt, then each token as its step is collected
@@ -66,9 +68,12 @@ class Request:
         if depth is not None:
             self.marks.append((0, b"depth %d" % depth))
 
-        self.max_length = self.num_prompt_tokens + sampling.max_tokens
+        self.open_ended = open_ended  # it samples nothing, and its input grows through `Scheduler.extend`
+        self.max_length = self.num_prompt_tokens + (0 if open_ended else sampling.max_tokens)
         self.end_position = self.num_prompt_tokens  # the number of positions to compute in all
-        if sampling.max_tokens:
+        if open_ended:
+            self.end_position = sys.maxsize
+        elif sampling.max_tokens:
             self.end_position = self._end_for(self.max_length)
         self.stop_reason: str | None = None  # set by the last token, whose own row may still be owed
         self.finished = False
@@ -100,6 +105,10 @@ class Request:
             self.max_length = len(self.token_ids)
             self.end_position = self._end_for(self.max_length)
         return text
+
+    @property
+    def is_starved(self) -> bool:
+        return self.open_ended and self.num_computed_tokens == self.num_known_tokens
 
     def blocker(self) -> Channel | None:
         """A channel whose lack of credit keeps this request from running."""

@@ -1,6 +1,7 @@
 """Continuous batching. There is no prefill or decode phase: a request has computed n of its m positions, and each
 step hands out a token budget, running requests first."""
 
+from collections.abc import Sequence
 from itertools import count
 
 import msgspec
@@ -38,7 +39,7 @@ class Scheduler:
         self._steps = count()
         self._completed_step = -1
         self._prefixes: dict[Request, Prefix] = {}
-        self._parked: dict[Request, None] = {}  # running, but out of credit
+        self._parked: dict[Request, None] = {}  # running, but out of credit or of input
         self._retired: list[tuple[int, list[int]]] = []  # blocks given up, and the step that still uses them
         self._leaders: dict[bytes, Request] = {}  # who is computing each prompt block
         self._led_hashes: dict[Request, list[bytes]] = {}
@@ -53,6 +54,13 @@ class Scheduler:
             request.marks.append((0, b"request " + request.request_id.encode()))
         self._prefixes[request] = Prefix(request, self.budgets.block_size, self.blocks, self.states)
         self.waiting.add(request)
+
+    def extend(self, request: Request, token_ids: Sequence[int]) -> None:
+        """Give an open-ended request more input."""
+        request.token_ids += token_ids
+        request.num_known_tokens += len(token_ids)
+        self._parked.pop(request, None)
+        self.waiting.resume(request)
 
     def remove(self, request: Request) -> None:
         """Forget a finished request, wherever it is."""
@@ -97,7 +105,7 @@ class Scheduler:
         first = request.num_computed_tokens
         budget = self.budgets.max_num_batched_tokens - plan.num_rows
         stop = min(request.num_known_tokens, request.end_position, first + budget)
-        if stop <= first:
+        if stop <= first and not request.is_starved:
             return True  # its last step is in flight
         for reader in request.readers:
             stop = reader.affordable(stop)
@@ -191,8 +199,8 @@ class Scheduler:
         return next((request for request in self._parked if request.last_step <= self._completed_step), None)
 
     def _preempt(self, request: Request) -> None:
+        (self.waiting.hold if request.is_starved else self.waiting.put_back)(request)
         self._vacate(request)
-        self.waiting.put_back(request)
         self.num_preemptions += 1
 
     def _vacate(self, request: Request) -> None:

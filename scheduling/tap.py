@@ -15,6 +15,7 @@ class Tap(msgspec.Struct):
     layers: tuple[Layer, ...]
     project: np.ndarray | None = None
     pool: bool = False
+    lens: int | None = None  # needs the model, so only a runner can read it
     dropped: int = 0  # rows before these that a lossy reader had no credit for
     shift: int = 0  # a position plus this is its row in the packed batch
     index: int | None = None  # where a step's result holds the rows

@@ -16,6 +16,7 @@ class WaitingQueue:
         # These hold arrival numbers, so removing a request frees it at once and needs no search.
         self._ready: list[int] = []
         self._parked: dict[Channel, list[int]] = {}
+        self._held: set[int] = set()
         self._followers: dict[Request, list[int]] = {}
 
     def __len__(self) -> int:
@@ -23,7 +24,8 @@ class WaitingQueue:
 
     @property
     def num_parked(self) -> int:
-        return sum(arrival in self._members for arrivals in self._parked.values() for arrival in arrivals)
+        parked = sum(arrival in self._members for arrivals in self._parked.values() for arrival in arrivals)
+        return parked + len(self._held)
 
     def add(self, request: Request) -> None:
         request.arrival = next(self._arrivals)
@@ -35,6 +37,7 @@ class WaitingQueue:
 
     def remove(self, request: Request) -> None:
         self._members.pop(request.arrival, None)
+        self._held.discard(request.arrival)
 
     def pop(self) -> Request | None:
         while self._ready:
@@ -50,6 +53,16 @@ class WaitingQueue:
             channel.when_credited(lambda: self._wake(self._parked.pop(channel)))
         self._members[request.arrival] = request
         self._parked[channel].append(request.arrival)
+
+    def hold(self, request: Request) -> None:
+        """Set a request aside until `resume`."""
+        self._members[request.arrival] = request
+        self._held.add(request.arrival)
+
+    def resume(self, request: Request) -> None:
+        if request.arrival in self._held:
+            self._held.remove(request.arrival)
+            self.put_back(request)
 
     def follow(self, request: Request, leader: Request) -> None:
         """Set a popped request aside while `leader` computes its prefix."""

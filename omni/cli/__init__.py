@@ -12,6 +12,7 @@ app = typer.Typer(
     help="Serve a model and stream its hidden states.",
     no_args_is_help=True,
     add_completion=False,
+    rich_markup_mode=None,  # its tables cut long flags short
     pretty_exceptions_enable=False,
 )
 for command in (serve.serve, run.run, watch.watch, bench.bench, keygen.keygen):

@@ -44,4 +44,7 @@ def open_client(connect: list[str] | None, keys: Path | None, model: str | None,
     settings = read_config_file(config) if config else {}
     # A private server takes from the file what it serves, and not where.
     settings = {key: value for key, value in settings.items() if key not in (*HTTP_SETTINGS, "zmq_keys")}
-    return Engine(**settings | {"zmq": PRIVATE} | ({"model": model} if model else {}))
+    settings["zmq"] = PRIVATE
+    if model is not None:
+        settings["model"] = model
+    return Engine(**settings)

@@ -44,7 +44,7 @@ def _flag(field: msgspec.structs.FieldInfo, hint: Any) -> inspect.Parameter:
     metavar = "|".join(get_args(kind)) if get_origin(kind) is Literal else {int: "N", float: "X"}.get(kind, "TEXT")
     option = typer.Option(help=description, metavar=None if kind is bool else metavar, show_default=False)
     accepted: Any = bool if kind is bool else list[str] if get_origin(kind) is list else str
-    annotation = Annotated[accepted | None, option]  # type: ignore[valid-type]
+    annotation = Annotated[accepted | None, option]
     return inspect.Parameter(field.name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
 
 

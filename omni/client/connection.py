@@ -129,7 +129,7 @@ class Connection:
             poller.register(source, zmq.POLLIN)
         next_tick = 0.0
         while not self._closing and self._secret == secret:
-            ready = dict(poller.poll(_TICK_SECONDS * 1000))
+            ready = dict(poller.poll(int(_TICK_SECONDS * 1000)))
             now = time.monotonic()  # before reading, so that a pause in this process isn't taken for silence
             if self._mailbox.fileno() in ready:
                 for action in self._mailbox.drain():

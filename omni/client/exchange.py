@@ -82,4 +82,8 @@ class Queued(Exchange):
         if wake := self.wake:
             wake()
 
-    on_chunk = on_error = put
+    def on_chunk(self, chunk: WireChunk) -> None:
+        self.put(chunk)
+
+    def on_error(self, error: OmniError) -> None:
+        self.put(error)

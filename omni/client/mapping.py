@@ -46,7 +46,7 @@ class MapWindow:
         options = {**self._options, **item} if isinstance(item, Mapping) else {**self._options, "prompt": item}
         try:
             if "prompt" not in options and "prompt_embeds" not in options:
-                raise RequestError(f'an item that is a dict needs a "prompt": this one has {list(item)}')
+                raise RequestError(f'an item that is a dict needs a "prompt": this one has only {list(options)}')
             prompt = options.pop("prompt", None)
             size = self._estimate_bytes(options.get("prompt_embeds", prompt), options)
             pending = self._submit(prompt, options, retries=True)
@@ -76,7 +76,7 @@ class MapWindow:
             is_text = isinstance(prompt, str) or isinstance(prompt[0], Mapping)
             num_rows = len(str(prompt)) // _CHARS_PER_TOKEN if is_text else len(prompt)
             num_rows += options.get("max_tokens", Options().max_tokens)
-            width = self._info.hidden_size if capture.project is None else capture.project.shape[1]
+            width = capture.width(self._info.hidden_size)
             return min(num_rows, self._info.max_model_len) * len(capture.layer_names(self._info.num_layers)) * width * 4
         except (TypeError, LookupError):
             return 0  # the server will refuse it, and say why

@@ -93,8 +93,8 @@ class Dispatch:
             if output.finish_reason is not None:
                 del self._outlets[output.reader]
                 self.requests.pop(outlet.stream, None)
-        for stream, error in failed.items():
-            self._streams.fail(stream, error)
+        for stream, cause in failed.items():
+            self._streams.fail(stream, cause)
         self._streams.flush()
 
     def fail_stalled_watches(self, stall_s: float) -> None:

@@ -32,8 +32,8 @@ class Outlet:
             self.reader = Reader(channel=stream.channel, lossless=lossless)
             return
         layers = capture.layer_indices(info.num_layers)
-        width = info.hidden_size if capture.project is None else capture.project.shape[1]
-        computed_as = "float32" if capture.pool or capture.project is not None else info.dtype
+        width = capture.width(info.hidden_size)
+        computed_as = info.dtype if capture.is_raw else "float32"
         # Widening is left to the client, so that a 16-bit model's rows cross the wire in 16 bits.
         dtype = DTYPES[capture.dtype if capture.dtype in ("float16", "bfloat16") else computed_as]
         self._no_rows = np.empty((len(layers), 0, width), dtype)

@@ -73,10 +73,10 @@ class PromptEncoder:
         if not np.isfinite(rows).all():
             raise ValueError("prompt_embeds holds NaN or infinity")
         # In pieces, so that prompts which begin alike share cached blocks.
-        pieces = {start: rows[start : start + _ROWS_PER_INSERT] for start in range(0, len(rows), _ROWS_PER_INSERT)}
-        inserts = [
-            Insert(range(at, at + len(each)), blake2b(each.tobytes()).digest(), each) for at, each in pieces.items()
-        ]
+        inserts = []
+        for start in range(0, len(rows), _ROWS_PER_INSERT):
+            piece = rows[start : start + _ROWS_PER_INSERT]
+            inserts.append(Insert(range(start, start + len(piece)), blake2b(piece.tobytes()).digest(), piece))
         return Encoded([NO_TOKEN] * len(rows), inserts)
 
     def _encode_text(self, text: str, add_special_tokens: bool) -> list[int]:

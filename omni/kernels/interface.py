@@ -59,8 +59,11 @@ class Rotary:
 class Kernels(Protocol):
     """Results have `dtype` and are newly allocated. No call makes the host wait for an accelerator."""
 
-    device: torch.device
-    dtype: torch.dtype
+    @property
+    def device(self) -> torch.device: ...
+
+    @property
+    def dtype(self) -> torch.dtype: ...
 
     def linear(self, weight: Tensor, bias: Tensor | None = None) -> Linear:
         """Prepare `rows @ weight.T + bias`. The weight may have any float dtype and sit on any device."""

@@ -41,5 +41,8 @@ class Decoder(Protocol):
     def forward(self, inputs: Tensor, batch: PagedBatch, visit: Visitor) -> Tensor:
         """Visit layers 0 to L + 1 in order, and return the last. May overwrite `inputs`."""
 
+    def final_norm(self, rows: Tensor) -> Tensor:
+        """What turns layer L into layer L + 1, applied to any rows, which it leaves as they are."""
+
     def logits(self, final: Tensor) -> Tensor:
         """Float32 `[rows, vocab_size]` for some of the rows that `forward` returned."""

@@ -56,7 +56,7 @@ class PretrainedTokenizer:
     def token_bytes(self, token_id: int) -> bytes:
         decoder = self.decoder(skip_special_tokens=False)
         text = decoder.push(token_id) + decoder.flush()
-        name = self._codec.id_to_token(token_id)
+        name = self._codec.id_to_token(token_id) or ""
         if "\ufffd" not in text or "\ufffd" in name:
             return text.encode()
         if re.fullmatch("<0x[0-9A-F]{2}>", name):

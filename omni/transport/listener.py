@@ -106,7 +106,7 @@ class Listener:
         poller.register(self._outgoing.fileno(), zmq.POLLIN)
         next_beat = 0.0
         while not self._closing:
-            ready = dict(poller.poll(max(0.0, next_beat - time.monotonic()) * 1000 + 1))
+            ready = dict(poller.poll(max(0, int((next_beat - time.monotonic()) * 1000)) + 1))
             try:
                 if self._outgoing.fileno() in ready:
                     for action in self._outgoing.drain():

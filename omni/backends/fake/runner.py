@@ -33,6 +33,8 @@ class FakeRunner:
         for name in ("steer", "guide", "prompt_embeds"):
             if getattr(options, name) is not None:
                 raise ValueError(f"{name} needs a real model, and this server runs the fake backend")
+        if options.capture is not None and options.capture.lens is not None:
+            raise ValueError("lens needs a real model, and this server runs the fake backend")
 
     def launch(self, plan: Plan) -> tuple[Plan, list[list[int]]]:
         # A request that ends before `sample` gives up its block table.

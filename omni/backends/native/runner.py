@@ -51,7 +51,7 @@ class ModelRunner:
         self._transfers = Transfers(device)
         self._embedder = Embedder(model, self._transfers)
         self._sampler = Sampler(self._transfers)
-        self._slab = Slab(model.num_layers, max_rows, model.hidden_size, dtype, self._transfers)
+        self._slab = Slab(model, max_rows, dtype, self._transfers)
         self._static: StaticDecode | None = None
         self._padding_block = 0
         self._last_token_ids = self._like

@@ -7,8 +7,11 @@ import torch
 from torch import Tensor
 
 from omni.backends.native.transfers import Transfers
+from omni.models.interface import Decoder
 from scheduling.capture import Layer
 from scheduling.tap import Tap
+
+_LENS_ROWS = 256  # that go through the LM head at once
 
 Unpack = Callable[[Sequence[np.ndarray]], list[np.ndarray]]
 
@@ -16,9 +19,10 @@ Unpack = Callable[[Sequence[np.ndarray]], list[np.ndarray]]
 class Slab:
     """Its memory never moves, so one captured graph serves every choice of layers."""
 
-    def __init__(self, num_layers: int, max_rows: int, width: int, dtype: torch.dtype, transfers: Transfers) -> None:
-        self.layers = range(num_layers + 2)
-        self._rows = torch.empty(len(self.layers), max_rows, width, dtype=dtype, device=transfers.device)
+    def __init__(self, model: Decoder, max_rows: int, dtype: torch.dtype, transfers: Transfers) -> None:
+        self.layers = range(model.num_layers + 2)
+        self._model = model
+        self._rows = torch.empty(len(self.layers), max_rows, model.hidden_size, dtype=dtype, device=transfers.device)
         self._transfers = transfers
         self._projections: dict[int, tuple[np.ndarray, Tensor]] = {}
 
@@ -34,7 +38,7 @@ class Slab:
         groups: dict[tuple[object, ...], tuple[Tap, list[int]]] = {}
         places = []
         for tap in taps:
-            key = tap.layers, id(tap.project), id(tap) if tap.pool else 0
+            key = tap.layers, tap.lens, id(tap.project), id(tap) if tap.pool else 0
             rows = groups.setdefault(key, (tap, []))[1]
             start, shift = len(rows), tap.shift
             rows += [position + shift for position in tap.positions]
@@ -55,6 +59,10 @@ class Slab:
         return self._rows.view(-1, width).index_select(0, self._transfers.upload(index)).view(len(layers), -1, width)
 
     def _reduce(self, rows: Tensor, tap: Tap) -> Tensor:
+        if tap.lens is not None:
+            return torch.stack(
+                [self._lens(each, layer, tap.lens) for each, layer in zip(rows, tap.layers, strict=True)]
+            )
         if tap.pool:
             rows = rows.sum(dim=1, keepdim=True, dtype=torch.float32)
         if tap.project is not None:
@@ -62,3 +70,10 @@ class Slab:
                 self._projections[id(tap.project)] = tap.project, self._transfers.upload(tap.project)
             rows = rows.float() @ self._projections[id(tap.project)][1]
         return rows
+
+    def _lens(self, rows: Tensor, layer: Layer, count: int) -> Tensor:
+        """The logit lens: what the model would predict if this layer were its last."""
+        final = rows if layer == self.layers[-1] else self._model.final_norm(rows)
+        tops = [self._model.logits(piece).softmax(dim=1).topk(count, dim=1) for piece in final.split(_LENS_ROWS)]
+        columns = torch.cat([torch.cat([top.indices.float(), top.values], dim=1) for top in tops])
+        return torch.cat([columns, rows.float().norm(dim=1, keepdim=True)], dim=1)
