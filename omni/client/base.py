@@ -12,6 +12,7 @@ import numpy as np
 
 from omni.client.chunks import Result, result_from
 from omni.client.exchange import Awaited, Queued
+from omni.client.media import with_media_bytes
 from omni.client.replicas import Replicas
 from omni.config import DEFAULT_ADDRESS
 from omni.errors import RequestError
@@ -43,6 +44,9 @@ class Pending:
 
 
 class BaseClient:
+    # Whether a media part may name a local file. Whoever passes on other people's prompts must turn it off.
+    reads_files = True
+
     def __init__(
         self,
         address: str | Sequence[str] = DEFAULT_ADDRESS,
@@ -59,12 +63,14 @@ class BaseClient:
         self._close_connections = weakref.finalize(self, self._replicas.close)
 
     def _open_stream(self, prompt: Prompt, options: Mapping[str, Any]) -> tuple[Queued, Capture | None]:
+        prompt = with_media_bytes(prompt, self.reads_files)
         request_id, frames, capture = _submission(prompt, options)
         exchange = Queued(request_id, frames)
         self._start(exchange, prompt)
         return exchange, capture
 
     def _submit(self, prompt: Prompt, options: Mapping[str, Any], *, retries: bool = False) -> Pending:
+        prompt = with_media_bytes(prompt, self.reads_files)
         request_id, frames, capture = _submission(prompt, options)
         exchange = Awaited(request_id, frames)
         exchange.retries = retries
@@ -84,7 +90,7 @@ class BaseClient:
         return exchange.future
 
     def _tokenize(self, prompt: Prompt, options: Mapping[str, Any]) -> Future[list[int]]:
-        return self._call("tokenize", prompt=_plain(prompt), options=options)
+        return self._call("tokenize", prompt=_plain(with_media_bytes(prompt, self.reads_files)), options=options)
 
     def _detokenize(self, token_ids: Sequence[int] | np.ndarray, skip_special_tokens: bool) -> Future[str]:
         return self._call("detokenize", token_ids=_plain(token_ids), skip_special_tokens=skip_special_tokens)
