@@ -1,14 +1,18 @@
 """What a client hands to its caller."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Self, TypeVar
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from omni.transport.framing import DTYPES
-from omni.transport.messages import WireChunk
+from omni.transport.messages import Prompt, WireChunk
 from scheduling.batch import Logprobs
 from scheduling.capture import Capture, Layer
+
+Name = TypeVar("Name")
 
 
 @dataclass(kw_only=True, slots=True, eq=False)
@@ -27,6 +31,15 @@ class Chunk:
     prompt_token_ids: list[int] | None = None
     metadata: dict[str, str] | None = None
     dropped: int = 0
+    # From pipelines.
+    data: dict[str, np.ndarray] = field(default_factory=dict)
+    stage: str | None = None
+    sample_rate: int | None = None  # of `data["audio"]`
+    prompt: Prompt | None = None  # for a later `Generate` to run
+
+    def with_data(self, **arrays: ArrayLike) -> Self:
+        """A copy that carries these arrays too."""
+        return replace(self, data=self.data | {name: np.asarray(array) for name, array in arrays.items()})
 
 
 class Result(Chunk):
@@ -42,19 +55,45 @@ def chunk_from(wire: WireChunk, capture: Capture | None) -> Chunk:
         text=wire.text,
         reasoning=wire.reasoning,
         positions=np.array(wire.positions, np.int64),
-        hidden=_by_layer(wire.hidden, capture),
+        hidden=wire.named_hidden or _by_layer(wire.hidden, capture),
         logprobs=list(wire.logprobs),
         prompt_logprobs=list(wire.prompt_logprobs),
         finish_reason=wire.finish_reason,
         prompt_token_ids=wire.prompt_token_ids,
         metadata=wire.metadata,
         dropped=wire.dropped,
+        data=wire.data or {},
+        stage=wire.stage,
+        sample_rate=wire.sample_rate,
+        prompt=wire.prompt,
+    )
+
+
+def wire_from(chunk: Chunk) -> WireChunk:
+    """A stage's chunk, for its stream to name and number."""
+    return WireChunk(
+        "",
+        0,
+        chunk.token_ids,
+        chunk.text,
+        np.asarray(chunk.positions).tolist(),
+        logprobs=chunk.logprobs,
+        prompt_logprobs=chunk.prompt_logprobs,
+        finish_reason=chunk.finish_reason,
+        prompt_token_ids=chunk.prompt_token_ids,
+        metadata=chunk.metadata,
+        reasoning=chunk.reasoning,
+        named_hidden={layer: np.asarray(rows) for layer, rows in chunk.hidden.items()} or None,
+        data={name: np.atleast_1d(array) for name, array in chunk.data.items()} or None,
+        stage=chunk.stage,
+        sample_rate=chunk.sample_rate,
+        prompt=chunk.prompt,
     )
 
 
 def result_from(wires: Sequence[WireChunk], capture: Capture | None) -> Result:
     rows = [wire.hidden for wire in wires if wire.hidden is not None]
-    return Result(
+    result = Result(
         request_id=wires[0].request_id,
         token_ids=[token_id for wire in wires for token_id in wire.token_ids],
         text="".join(wire.text for wire in wires),
@@ -67,6 +106,27 @@ def result_from(wires: Sequence[WireChunk], capture: Capture | None) -> Result:
         prompt_token_ids=wires[0].prompt_token_ids or [],
         metadata=wires[0].metadata or {},
     )
+    for wire in (staged := [wire for wire in wires if wire.stage is not None]):
+        result.stage = wire.stage
+        result.sample_rate = result.sample_rate or wire.sample_rate
+        result.prompt = result.prompt or wire.prompt
+        result.prompt_token_ids = result.prompt_token_ids or wire.prompt_token_ids or []
+    if staged:
+        result.hidden = join_arrays(wire.named_hidden or {} for wire in staged)
+        result.data = join_arrays(wire.data or {} for wire in staged)
+    return result
+
+
+def join_arrays(parts: Iterable[Mapping[Name, np.ndarray]]) -> dict[Name, np.ndarray]:
+    """Each name's arrays, joined on axis 0."""
+    pieces: dict[Name, list[np.ndarray]] = {}
+    for part in parts:
+        for name, array in part.items():
+            pieces.setdefault(name, []).append(array)
+    # An empty piece may have any width and dtype.
+    return {
+        name: np.concatenate([each for each in listed if len(each)] or listed[:1]) for name, listed in pieces.items()
+    }
 
 
 def _by_layer(rows: np.ndarray | None, capture: Capture | None) -> dict[Layer, np.ndarray]:

@@ -9,7 +9,7 @@ import numpy as np
 from omni.guide import Guide
 from omni.steer import Steer
 from scheduling.batch import Logprobs
-from scheduling.capture import Capture
+from scheduling.capture import Capture, Layer
 from scheduling.sampling import Sampling
 
 RequestId = Annotated[str, msgspec.Meta(min_length=1, max_length=256)]
@@ -90,6 +90,12 @@ class WireChunk(msgspec.Struct, omit_defaults=True, gc=False):
     watched_id: str | None = None  # on a watch, the request that this chunk is about
     dropped: int = 0
     reasoning: str = ""
+    # From pipelines. A stage chooses its own layers, so its rows come named, in place of `hidden`.
+    named_hidden: dict[Layer, np.ndarray] | None = None
+    data: dict[str, np.ndarray] | None = None
+    stage: str | None = None
+    sample_rate: int | None = None
+    prompt: Prompt | None = None
 
     @property
     def ends_stream(self) -> bool:
@@ -112,9 +118,20 @@ class Hello(Message):
     received: dict[str, int] = {}  # for each open stream, how many chunks have come
 
 
+class Route(msgspec.Struct, frozen=True):
+    """A stage's place in one request."""
+
+    request_id: str  # the client's name for the request
+    sources: dict[str, str]  # the stages to read from, and their addresses
+    readers: list[str]  # the stages that read this one; if none do, the client does
+    skipped: list[str]  # the stages after this one that sit the request out
+
+
 class Submit(Addressed):
     prompt: Prompt | None
     options: Options = msgspec.field(default_factory=Options)
+    given: list[str] = []  # the options that the caller set: even at its default, one overrides a stage's own
+    route: Route | None = None  # from a pipeline to its stages
 
 
 class Watch(Addressed):

@@ -1,0 +1,9 @@
+"""Stages that stream into each other, each in its own process. Importing this module doesn't import torch."""
+
+from omni.client.chunks import Chunk
+from omni.pipeline.batcher import Batcher
+from omni.pipeline.client import Pipeline
+from omni.pipeline.generate import Generate
+from omni.pipeline.stage import Request, Stage
+
+__all__ = ["Batcher", "Chunk", "Generate", "Pipeline", "Request", "Stage"]

@@ -1,0 +1,37 @@
+"""A client with a pipeline of its own."""
+
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, Self
+
+from omni.client.engine import OwningClient
+from omni.config import HTTP_SETTINGS, PRIVATE, read_config_file
+from omni.errors import LaunchError
+
+
+class Pipeline(OwningClient):
+    """`stages` are a config file's entries. It opens no port unless `zmq` names one."""
+
+    def __init__(
+        self,
+        stages: Sequence[Mapping[str, Any]] | None,
+        *,
+        timeout: float = 30.0,
+        config_file: str | os.PathLike[str] | None = None,
+        **server_options: Any,
+    ) -> None:
+        if names := [name for name in HTTP_SETTINGS if server_options.get(name) not in (None, False)]:
+            raise LaunchError(f"{names[0]} is a setting of HTTP, which a Pipeline doesn't serve: use `omni serve`")
+        settings = {"zmq": PRIVATE, **server_options, "stages": stages}
+        super().__init__(
+            "omni.pipeline", {"settings": settings, "file": config_file}, timeout, settings.get("zmq_keys")
+        )
+
+    @classmethod
+    def from_config(cls, path: str | os.PathLike[str], **options: Any) -> Self:
+        """Takes from the file what it serves, and not where. `options` win over the file."""
+        settings = read_config_file(Path(path))
+        stages = settings.pop("stages", None)
+        kept = {str(key): value for key, value in settings.items() if key not in (*HTTP_SETTINGS, "zmq", "zmq_keys")}
+        return cls(stages, config_file=path, **kept | options)

@@ -1,0 +1,104 @@
+"""A pipeline's YAML, checked before any stage is built."""
+
+import difflib
+import graphlib
+import importlib
+import inspect
+import sys
+from collections.abc import Collection, Mapping
+from pathlib import Path
+from typing import Annotated, Any
+
+import msgspec
+
+from omni.config import HTTP_SETTINGS, ServerConfig
+from omni.errors import LaunchError
+from omni.pipeline.stage import Stage
+
+# Every other setting is about one model, and belongs to that model's stage.
+_PIPELINE_SETTINGS = (
+    *HTTP_SETTINGS,
+    *("served_model_name", "zmq", "zmq_keys", "insecure", "lease_s", "drain_s"),
+    *("stream_window_mb", "max_buffered_mb", "max_message_mb", "max_waiting_requests"),
+)
+
+
+class StageConfig(msgspec.Struct, kw_only=True):
+    name: Annotated[str, msgspec.Meta(min_length=1)]
+    type: str
+    after: list[str] = []
+    options: dict[str, Any] = {}
+    env: dict[str, str | int] = {}
+
+
+def check_pipeline(settings: Mapping[str, Any]) -> None:
+    """`settings` holds a config file's keys, `stages` among them."""
+    top_level = {key: value for key, value in settings.items() if key != "stages"}
+    ServerConfig.from_options(dict.fromkeys(top_level.keys() - set(ServerConfig.__struct_fields__)))
+    if ignored := [key for key in top_level if key not in _PIPELINE_SETTINGS]:
+        raise LaunchError(f"{ignored[0]} is a setting of one model: in a pipeline, put it in that stage's `options`")
+    read_stages(settings.get("stages"))
+
+
+def read_stages(entries: Any) -> list[StageConfig]:
+    """Each stage comes after those that it reads."""
+    if not isinstance(entries, list) or not entries:
+        raise LaunchError("a pipeline needs `stages`: a list of one or more entries, each with a `name` and a `type`")
+    stages: dict[str, StageConfig] = {}
+    for number, entry in enumerate(entries, 1):
+        stage = _read_stage(number, entry, above=list(stages)[-1:])
+        if stages.setdefault(stage.name, stage) is not stage:
+            raise LaunchError(f"two stages are named {stage.name!r}: give each its own name")
+    for stage in stages.values():
+        for name in stage.after:
+            if name not in stages:
+                raise LaunchError(f"stage {stage.name!r} comes after {name!r}, which is no stage: {hint(name, stages)}")
+    try:
+        order = list(graphlib.TopologicalSorter({name: each.after for name, each in stages.items()}).static_order())
+    except graphlib.CycleError as error:
+        raise LaunchError(f"the stages form a cycle, {' -> '.join(error.args[1])}: change one's `after`") from None
+    for stage in stages.values():
+        try:
+            import_stage(stage.type).check(stage.options)
+        except (TypeError, ValueError, LaunchError) as error:
+            raise LaunchError(f"stage {stage.name!r}: {error}") from None
+    return [stages[name] for name in order]
+
+
+def import_stage(path: str) -> type[Stage]:
+    module_name, _, class_name = path.rpartition(".")
+    if module_name in ("", "__main__"):
+        raise LaunchError(f"type {path!r} must name a module and a class in it, such as omni.pipeline.Generate")
+    try:
+        found = getattr(importlib.import_module(module_name), class_name)
+    except Exception as error:
+        raise LaunchError(f"type {path!r} can't be imported: {type(error).__name__}: {error}") from None
+    if not (isinstance(found, type) and issubclass(found, Stage)):
+        raise LaunchError(f"type {path!r} is not a subclass of omni.pipeline.Stage")
+    if not inspect.isasyncgenfunction(inspect.unwrap(found.process)):
+        raise LaunchError(f"type {path!r} needs an `async def process(self, request, chunks)` that yields chunks")
+    return found
+
+
+def allow_imports_beside(config_file: Path | None) -> None:
+    """Let `type` name a module next to the config file, or in the working directory."""
+    folders = [Path.cwd()] if config_file is None else [config_file.absolute().parent, Path.cwd()]
+    sys.path.extend(str(folder) for folder in folders if str(folder) not in sys.path)
+
+
+def hint(name: str, known: Collection[str]) -> str:
+    close = difflib.get_close_matches(name, known, n=1)
+    return f"did you mean {close[0]!r}?" if close else f"choose from {', '.join(known)}"
+
+
+def _read_stage(number: int, entry: Any, above: list[str]) -> StageConfig:
+    if not isinstance(entry, dict):
+        raise LaunchError(f"stage {number} is {entry!r}: it must have a `name` and a `type`")
+    label, keys = f"stage {entry.get('name', number)!r}", StageConfig.__struct_fields__
+    for key in entry:
+        if key not in keys:
+            raise LaunchError(f"{label} has the unknown key {key!r}: {hint(str(key), keys)}")
+    try:
+        return msgspec.convert({"after": above} | entry, StageConfig)
+    except msgspec.ValidationError as error:
+        raise LaunchError(f"{label}: {error}") from None

@@ -1,0 +1,101 @@
+"""What a pipeline's clients talk to. It hands each request to the stages that want it."""
+
+import asyncio
+import logging
+from collections.abc import Mapping
+from itertools import count
+from typing import Any
+
+import msgspec
+
+from omni.client.base import total_stats
+from omni.config import ServerConfig
+from omni.errors import OmniError, RequestError, ServerError
+from omni.pipeline.errors import blamed_on
+from omni.pipeline.flight import Flight
+from omni.pipeline.graph import Graph
+from omni.pipeline.link import Link
+from omni.pipeline.service import Call, Outlet, Service
+from omni.pipeline.stage import RequestOptions
+from omni.transport.messages import GetStats, Route, Stats, Submit, Watch
+
+logger = logging.getLogger(__name__)
+
+
+class Front(Service):
+    def __init__(self, config: ServerConfig, loop: asyncio.AbstractEventLoop, graph: Graph) -> None:
+        super().__init__(config, loop)
+        self._config = config
+        self._graph = graph
+        self._addresses: Mapping[str, str] = {}
+        self._links: dict[str, Link] = {}
+        self._model_stage = ""
+        self._flights: set[Flight] = set()
+        self._dead: dict[str, ServerError] = {}
+        self._keys = map(str, count())  # clients choose their own ids, which may clash
+
+    async def connect(self, addresses: Mapping[str, str]) -> None:
+        self._addresses = addresses
+        self._links = {stage: Link(address) for stage, address in addresses.items()}
+        infos = {stage: await link.info() for stage, link in self._links.items()}
+        self._model_stage = max(infos, key=lambda stage: bool(infos[stage].model))  # the first that has one
+        info = infos[self._model_stage]
+        name = self._config.served_model_name or info.model or "pipeline"
+        self.info = msgspec.structs.replace(info, model=name, stages=self._graph.roles)
+
+    async def disconnect(self) -> None:
+        await asyncio.gather(*(link.close() for link in self._links.values()))
+
+    def stage_died(self, stage: str) -> None:
+        """Requests that don't need the stage are still served."""
+        if stage not in self._dead:
+            self._dead[stage] = error = ServerError(f"stage {stage!r}: its process died; restart the pipeline")
+            logger.error("%s", error)
+            for flight in [flight for flight in self._flights if stage in flight.streams]:
+                flight.outlet.fail(error)
+
+    def open(self, message: Submit | Watch, outlet: Outlet) -> None:
+        if isinstance(message, Watch):
+            raise RequestError("a pipeline can't be watched: set `zmq` and `allow_watch` on a Generate, and watch that")
+        if len(self._flights) >= (limit := self._config.max_waiting_requests):
+            raise RequestError(f"{limit} requests are under way (--max-waiting-requests): try again", retryable=True)
+        plan = self._graph.plan(message.request_id, message.prompt, RequestOptions.of(message.options, message.given))
+        for stage in plan.keys() & self._dead.keys():
+            raise ServerError(str(self._dead[stage]))
+        key, streams = next(self._keys), {}
+        for stage, place in plan.items():
+            sources = {source: self._addresses[source] for source in place.sources}
+            route = Route(message.request_id, sources, place.readers, place.skipped)
+            streams[stage] = self._links[stage].open(msgspec.structs.replace(message, request_id=key, route=route))
+        last = [stage for stage, place in plan.items() if not place.readers]
+        flight = Flight(outlet, streams, last, self._graph.below, message.options.metadata)
+        self._flights.add(flight)
+        task = self.spawn(flight.run())
+        task.add_done_callback(lambda _: self._land(flight))
+        outlet.on_left = task.cancel
+
+    async def answer(self, call: Call) -> Any:
+        if not isinstance(call, GetStats):
+            return await self._ask(self._model_stage, call)
+        parts = await asyncio.gather(*(self._ask(stage, call) for stage in self._links))
+        total: Stats = total_stats(parts)
+        return msgspec.structs.replace(
+            total,
+            running=max(part["running"] for part in parts),  # one request runs in several stages
+            buffered_bytes=total.buffered_bytes + self.streams.outbox.buffered_bytes,
+            clients=self.streams.num_clients,
+            streamed_bytes=self.streams.streamed_bytes,
+        )
+
+    async def _ask(self, stage: str, call: Call) -> Any:
+        if stage in self._dead:
+            raise ServerError(str(self._dead[stage]))
+        try:
+            return await self._links[stage].ask(msgspec.structs.replace(call, request_id=next(self._keys)))
+        except OmniError as error:
+            raise blamed_on(stage, error) from None
+
+    def _land(self, flight: Flight) -> None:
+        self._flights.remove(flight)
+        flight.close()
+        flight.outlet.fail(ServerError("the pipeline dropped this request"))  # unless it has ended

@@ -1,0 +1,120 @@
+"""The stage that runs a language model."""
+
+import asyncio
+from collections.abc import AsyncIterator, Mapping
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from omni.client.async_client import AsyncClient
+from omni.client.base import as_capture
+from omni.client.chunks import Chunk
+from omni.config import HTTP_SETTINGS, PRIVATE, ServerConfig
+from omni.errors import RequestError
+from omni.pipeline.config import hint
+from omni.pipeline.stage import ORDINARY_ENDS, Request, Stage
+from omni.process import Child
+from omni.transport import framing
+from omni.transport.messages import PIPELINE_OPTIONS, Options, Prompt, Submit
+from scheduling.capture import Capture
+
+_NOT_FOR_A_MODEL = (*PIPELINE_OPTIONS, "modalities")
+_DEFAULTS = [name for name in Options.__struct_fields__ if name not in _NOT_FOR_A_MODEL]
+_SETTINGS = [name for name in ServerConfig.__struct_fields__ if name not in HTTP_SETTINGS]
+
+
+class Generate(Stage):
+    """Takes a server's settings, or the `address` of a running one, and defaults for any of a request's options."""
+
+    role = "generate"
+    model: AsyncClient
+
+    def __init__(
+        self, address: str | list[str] | None = None, keys: str | None = None, system: str | None = None, **options: Any
+    ) -> None:
+        """`system` opens each chat that has no system message."""
+        for name in options:
+            if name not in (*_SETTINGS, *_DEFAULTS):
+                known = ["address", "keys", "system", *_SETTINGS, *_DEFAULTS]
+                raise ValueError(f"unknown option {name!r}: {hint(name, known)}")
+        settings = {name: value for name, value in options.items() if name in _SETTINGS}
+        if address is not None and settings:
+            raise ValueError(f"{min(settings)} sets up a new server, so it doesn't go with `address`")
+        if address is None and keys is not None:
+            raise ValueError("keys needs `address`")
+        self._address, self._keys, self._system = address, keys, system
+        self._config = ServerConfig.from_options({"zmq": PRIVATE, **settings})
+        self._defaults = {name: value for name, value in options.items() if name in _DEFAULTS}
+        self._capture = _checked_capture(self._defaults.pop("capture", None))
+        framing.decode(
+            framing.encode({"type": "submit", "request_id": "-", "prompt": "", "options": self._defaults}), Submit
+        )
+        self._server: Child | None = None
+
+    @classmethod
+    def check(cls, options: Mapping[str, Any]) -> None:
+        cls(**options)  # nothing loads before `start`
+
+    async def start(self) -> None:
+        if self._address is None:
+            window_mb = self._config.stream_window_mb or self.stream_window_mb
+            self._server = Child("omni.engine", msgspec.structs.replace(self._config, stream_window_mb=window_mb))
+            address = await asyncio.to_thread(self._server.wait_ready)
+            self.model = AsyncClient(address, keys=self._config.zmq_keys, reconnect_s=2)
+        else:
+            self.model = AsyncClient(self._address, keys=self._keys)
+        self.model.reads_files = False  # the prompts are other people's
+        info = await self.model.info()
+        if self._capture is not None:
+            self._capture.check(info.hidden_size)
+            self._capture.layer_indices(info.num_layers)
+
+    async def stop(self) -> None:
+        await self.model.close()
+        if self._server is not None:
+            self._server.stop()
+
+    async def process(self, request: Request, chunks: AsyncIterator[Chunk]) -> AsyncIterator[Chunk]:
+        prompt = request.prompt
+        async for chunk in chunks:
+            if chunk.finish_reason not in (None, *ORDINARY_ENDS):  # a stage above has ended the request
+                yield chunk
+                return
+            if chunk.prompt is not None:
+                prompt = chunk.prompt
+                break
+        asked = {name: value for name, value in request.options.items() if name not in _NOT_FOR_A_MODEL}
+        options = self._defaults | asked | request.stage_options
+        options["capture"] = await self._capture_for(request, as_capture(options.get("capture")))
+        async with self.model.stream(self._with_system(prompt), **options) as stream:
+            async for chunk in stream:
+                yield chunk
+
+    def _with_system(self, prompt: Prompt | None) -> Any:
+        first = prompt[0] if prompt else None
+        if self._system is None or not isinstance(first, dict) or first.get("role") in ("system", "developer"):
+            return prompt
+        return [{"role": "system", "content": self._system}, *(prompt or ())]
+
+    async def _capture_for(self, request: Request, asked: Capture | None) -> Capture | None:
+        """A request may add layers to the stage's capture, which is dropped if all its readers are skipped."""
+        own = self._capture
+        if own is None or (request.skipped and not request.readers):
+            return asked
+        if asked is None:
+            return own
+        for name in Capture.__struct_fields__:
+            if name != "layers" and not np.array_equal(getattr(own, name), getattr(asked, name)):
+                raise RequestError(f"capture has another `{name}` than this stage's own: a request may only add layers")
+        num_layers = (await self.model.info()).num_layers
+        layers = dict.fromkeys(own.layer_names(num_layers) + asked.layer_names(num_layers))
+        return msgspec.structs.replace(own, layers=list(layers))
+
+
+def _checked_capture(settings: Mapping[str, Any] | None) -> Capture | None:
+    if settings is None:
+        return None
+    capture = Capture(**settings)
+    capture.check()
+    return capture

@@ -1,0 +1,66 @@
+"""Which stages a request passes through, and who reads whom once the rest are skipped."""
+
+from collections.abc import Collection, Sequence
+from typing import NamedTuple
+
+from omni.errors import RequestError
+from omni.pipeline.config import StageConfig, hint, import_stage
+from omni.pipeline.stage import Request, RequestOptions
+from omni.transport.messages import Prompt
+
+
+class Place(NamedTuple):
+    sources: list[str]
+    readers: list[str]
+    skipped: list[str]
+
+
+class Graph:
+    def __init__(self, stages: Sequence[StageConfig]) -> None:
+        """Each stage comes after those that it reads."""
+        self._parents = {stage.name: stage.after for stage in stages}
+        self._types = {stage.name: import_stage(stage.type) for stage in stages}
+        self.roles = {name: kind.role for name, kind in self._types.items()}
+        self.below: dict[str, set[str]] = {stage.name: set() for stage in stages}
+        for stage in reversed(stages):
+            for parent in stage.after:
+                self.below[parent] |= {stage.name, *self.below[stage.name]}
+
+    def plan(self, request_id: str, prompt: Prompt | None, options: RequestOptions) -> dict[str, Place]:
+        self._check_names(options)
+        chosen = self._types if options.stages is None else options.stages
+        active = [
+            name
+            for name, kind in self._types.items()
+            if name in chosen or (kind.required and any(name in self.below[each] for each in chosen))
+            if kind.wants(Request(request_id, prompt, options, name))
+        ]
+        self._check_choice(active, options)
+        sources: dict[str, list[str]] = {}
+        for name, parents in self._parents.items():
+            nearest = (each for parent in parents for each in ([parent] if parent in active else sources[parent]))
+            sources[name] = list(dict.fromkeys(nearest))
+        return {
+            name: Place(
+                sources[name],
+                [each for each in active if name in sources[each]],
+                sorted(self.below[name].difference(active)),
+            )
+            for name in active
+        }
+
+    def _check_names(self, options: RequestOptions) -> None:
+        for option, known in (("stages", self.roles), ("stage_options", self.roles), ("modalities", ("text", "audio"))):
+            for name in options.get(option, ()):
+                if name not in known:
+                    raise RequestError(f"{option} has the unknown name {name!r}: {hint(name, known)}")
+
+    def _check_choice(self, active: Collection[str], options: RequestOptions) -> None:
+        if not active:
+            names = ", ".join(options.stages or self.roles)
+            raise RequestError(f"none of the stages takes this request ({names}): check its prompt and `stages`")
+        if not any(self.roles[name] == "speak" for name in active):
+            if "audio" in options.get("modalities", ()):
+                raise RequestError('modalities has "audio", and no stage speaks: add one, such as omni.pipeline.Speak')
+            if options.speaker is not None:
+                raise RequestError(f"speaker is {options.speaker!r}, and no stage speaks for this request")

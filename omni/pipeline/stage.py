@@ -1,0 +1,94 @@
+"""What a stage's author writes, and what a stage is given."""
+
+import inspect
+from collections.abc import AsyncIterator, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import msgspec
+
+from omni.client.async_client import AsyncClient
+from omni.client.chunks import Chunk
+from omni.transport.messages import Options, Prompt, Stats
+
+# These end one stage's output. A reason of a stage's own ends the whole request.
+ORDINARY_ENDS = ("length", "stop", "abort")
+
+_DEFAULTS = Options()
+
+
+class RequestOptions(dict[str, Any]):
+    """The options that the caller set. As attributes it has every option, with the defaults."""
+
+    @classmethod
+    def of(cls, options: Options, given: Iterable[str] = ()) -> "RequestOptions":
+        values = ((name, value) for name, value in msgspec.structs.asdict(options).items() if value is not None)
+        given = set(given)
+        return cls(
+            (name, value)
+            for name, value in values
+            if name in given or (default := getattr(_DEFAULTS, name)) is None or value != default
+        )
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in Options.__struct_fields__:
+            raise AttributeError(f"a request has no option {name!r}")
+        return self[name] if name in self else getattr(Options(), name)
+
+
+@dataclass(frozen=True, slots=True)
+class Request:
+    request_id: str  # the client's name for it, which another client may use too
+    prompt: Prompt | None
+    options: RequestOptions
+    stage: str = ""  # the stage that it is given to
+    readers: Sequence[str] = ()  # the stages that read this one; if none do, the client does
+    skipped: Sequence[str] = ()  # the stages after this one that sit the request out
+
+    @property
+    def stage_options(self) -> dict[str, Any]:
+        """What the request's `stage_options` holds for this stage."""
+        return self.options.stage_options.get(self.stage, {})
+
+    @property
+    def wants_audio(self) -> bool:
+        return "audio" in (self.options.modalities or ["audio"])
+
+
+class Stage:
+    """One step of a pipeline. It is built in its own process, with the `options` of its entry in the config."""
+
+    role: ClassVar[str] = "custom"  # HTTP looks for "generate", "transcribe" and "speak"
+    required: ClassVar[bool] = False  # if so, a request's `stages` can't leave it out and run a stage above it
+
+    # Set before `start`.
+    name: str
+    stream_window_mb: float | None
+
+    model: AsyncClient | None = None  # a stage that sets this answers the pipeline's `info` and `tokenize`
+
+    @classmethod
+    def check(cls, options: Mapping[str, Any]) -> None:
+        """Refuse bad `options` with a `ValueError` or `TypeError`, before any stage is built."""
+        signature = inspect.signature(cls)
+        signature.bind_partial(**options)  # first, so that a misspelt option is named, and not the missing one
+        signature.bind(**options)
+
+    @classmethod
+    def wants(cls, request: Request) -> bool:
+        """False skips the stage: its readers read its sources instead. Runs outside the stage's process."""
+        return True
+
+    async def start(self) -> None:
+        """Called once, before the first request."""
+
+    async def stop(self) -> None:
+        """Called once, at shutdown."""
+
+    async def stats(self) -> Stats:
+        """This stage's part of the pipeline's `stats`."""
+        return Stats() if self.model is None else await self.model.stats()
+
+    def process(self, request: Request, chunks: AsyncIterator[Chunk]) -> AsyncIterator[Chunk]:
+        """An async generator, called once a request. Many run at once, so slow work belongs on a thread."""
+        raise NotImplementedError
