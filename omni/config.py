@@ -27,7 +27,10 @@ _BACKENDS_OF = {
     **dict.fromkeys(("state_cache_mb",), ("native", "fake")),
     **dict.fromkeys(("device", "dtype", "load_format", "gpu_memory_utilization"), ("native", "sglang")),
 }
-HTTP_SETTINGS = ("http", "host", "port", "api_key", "max_body_mb", "log_interval_s", "states_dir", "tool_call_parser")
+HTTP_SETTINGS = (
+    *("http", "host", "port", "api_key", "max_body_mb", "log_interval_s"),
+    *("states_dir", "states_layers", "tool_call_parser"),
+)
 
 
 class ServerConfig(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
@@ -71,6 +74,7 @@ class ServerConfig(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fie
     max_body_mb: Annotated[Positive, "Largest HTTP body."] = 128.0
     log_interval_s: Annotated[NonNegative, "Time between lines of throughput; 0 for none."] = 10.0
     states_dir: Annotated[str | None, "Folder for the state files of online draft-model training."] = None
+    states_layers: Annotated[list[int | str], "Layers in those files. Default: 2, L//2, L-3 and L."] = []
 
     reasoning_parser: Annotated[str | None, "How the model marks its thoughts."] = None
     tool_call_parser: Annotated[str | None, "How the model writes tool calls."] = None

@@ -22,6 +22,10 @@ class Child:
     """Runs `python -m module`, whose main calls `run_child`."""
 
     def __init__(self, module: str, settings: Any) -> None:
+        try:
+            line = msgspec.json.encode(settings, enc_hook=os.fspath) + b"\n"
+        except TypeError as error:
+            raise LaunchError(f"a setting is not plain data: {error}") from None
         self._module = module
         self._link, theirs = socket.socketpair()
         with theirs:
@@ -33,7 +37,7 @@ class Child:
                 start_new_session=True,  # Ctrl-C is the parent's to handle
             )
         # Not in the arguments, which every user of the machine can read.
-        self._link.sendall(msgspec.json.encode(settings, enc_hook=os.fspath) + b"\n")
+        self._link.sendall(line)
 
     @property
     def pid(self) -> int:

@@ -15,6 +15,7 @@ class Budget:
     def __init__(self, limit: int) -> None:
         self.limit = limit
         self.used = 0
+        self.wanted = 0  # by a request that can start only once its whole output fits
 
 
 class Channel:
@@ -26,23 +27,23 @@ class Channel:
         self.idle_since = clock()  # when it was last acknowledged, or last had nothing to acknowledge
         self.blocked_since: float | None = None  # when it began to hold a request back
         self._window_bytes = window_bytes
-        self._share = share
-        self._total = total
+        self.share = share
+        self.total = total
         self._clock = clock
         self._unacknowledged: deque[tuple[Any, int]] = deque()
         self._waiters: list[Callable[[], None]] = []
 
     def credit(self, row_bytes: int) -> int:
         """How many more rows fit. An empty window admits one, so no reader depends on another to make progress."""
-        share, total = self._share, self._total
+        share, total = self.share, self.total
         free = min(self._window_bytes - self.used, share.limit - share.used, total.limit - total.used)
         num_rows = free // (row_bytes or 1)
         return num_rows if num_rows > 0 else int(not self.used)
 
     def charge(self, num_bytes: int) -> None:
         self.used += num_bytes
-        self._share.used += num_bytes
-        self._total.used += num_bytes
+        self.share.used += num_bytes
+        self.total.used += num_bytes
 
     def note_blocked(self) -> None:
         if self.blocked_since is None:
@@ -125,9 +126,12 @@ class Outbox:
 
     def evictions(self) -> Iterator[Channel]:
         """While the total is full, the channel stalled longest. The caller fails and closes each."""
-        if self.is_full:
+        if self._needs_room():
             cutoff = self._clock() - STALL_SECONDS
             stalled = [each for each in self._channels if each.num_unacknowledged and each.idle_since <= cutoff]
             for channel in sorted(stalled, key=lambda each: each.idle_since):
-                if self.is_full and channel in self._channels:
+                if self._needs_room() and channel in self._channels:
                     yield channel
+
+    def _needs_room(self) -> bool:
+        return self.is_full or self._total.used + self._total.wanted > self._total.limit

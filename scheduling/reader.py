@@ -36,8 +36,8 @@ class Reader:
         self._positions = positions
         self._project = capture.project if capture else None
         self._pools = capture is not None and capture.pool is not None
-        self._row_bytes = 0 if self._pools else row_bytes
-        self._lossless = lossless
+        self.row_bytes = 0 if self._pools else row_bytes
+        self.lossless = lossless
         self._num_claimed = 0
         self._num_received = 0
         self._reserved_bytes = 0
@@ -58,14 +58,14 @@ class Reader:
 
     def affordable(self, stop: int) -> int:
         """How far toward position `stop` this reader's credit lets the request run; 0 if it has none."""
-        if self.channel is None or not self._lossless:
+        if self.channel is None or not self.lossless:
             return stop
-        num_rows = self.channel.credit(self._row_bytes)
+        num_rows = self.channel.credit(self.row_bytes)
         if not num_rows:
             self.channel.note_blocked()
             return 0
         first_unpaid = self._num_claimed + num_rows
-        if self._row_bytes and first_unpaid < len(self._positions):
+        if self.row_bytes and first_unpaid < len(self._positions):
             return min(stop, self._positions[first_unpaid])
         return stop
 
@@ -79,10 +79,10 @@ class Reader:
         if end == first:
             return None
         dropped = 0
-        if self.channel is not None and self._row_bytes:
-            if not self._lossless:
-                dropped = max(0, end - first - self.channel.credit(self._row_bytes))
-            self._reserve((end - first - dropped) * self._row_bytes)
+        if self.channel is not None and self.row_bytes:
+            if not self.lossless:
+                dropped = max(0, end - first - self.channel.credit(self.row_bytes))
+            self.reserve((end - first - dropped) * self.row_bytes)
         return Tap(self._positions[first + dropped : end], self.layers, self._project, self._pools, self.lens, dropped)
 
     def receive(self, tap: Tap, rows: np.ndarray | None, output: Output) -> None:
@@ -96,7 +96,7 @@ class Reader:
             if self._num_received == len(self._positions):
                 self.receive_pooled(output)
         else:
-            self._reserve(-len(tap.positions) * self._row_bytes)
+            self.reserve(-len(tap.positions) * self.row_bytes)
             output.positions, output.rows = tap.positions, rows.copy()
 
     def receive_pooled(self, output: Output) -> None:
@@ -112,16 +112,16 @@ class Reader:
             self._held = None
         if output.finish_reason or output.rows is not None:
             return output
-        if not self._lossless and self.channel is not None and not self.channel.credit(self._row_bytes):
+        if not self.lossless and self.channel is not None and not self.channel.credit(self.row_bytes):
             self._held = output
             return None
         return output if output.token_ids or output.prompt_logprobs or output.dropped else None
 
     def close(self) -> None:
-        self._reserve(-self._reserved_bytes)
+        self.reserve(-self._reserved_bytes)
         self.closed, self.channel, self._positions = True, None, ()
 
-    def _reserve(self, num_bytes: int) -> None:
+    def reserve(self, num_bytes: int) -> None:
         if self.channel is not None:
             self._reserved_bytes += num_bytes
             self.channel.charge(num_bytes)

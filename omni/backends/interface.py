@@ -18,6 +18,7 @@ class Host:
     config: ServerConfig
     publish: Callable[[Sequence[Output]], None]  # for the engine's thread
     wake: Callable[[], None]  # from any thread: have `step` called soon
+    share_bytes: int  # the most that one client may have buffered
 
 
 class Backend(Protocol):

@@ -39,7 +39,7 @@ class Engine(OwningClient):
         self, model: str | os.PathLike[str] = DEFAULT_MODEL, *, timeout: float = 30.0, **server_options: Any
     ) -> None:
         options = {"model": model, "zmq": PRIVATE, **server_options}
-        if names := [name for name in HTTP_SETTINGS if options.get(name) not in (None, False)]:
+        if names := [name for name in HTTP_SETTINGS if options.get(name)]:
             raise LaunchError(f"{names[0]} is a setting of HTTP, which an Engine doesn't serve: use `omni serve`")
         config = ServerConfig.from_options(
             {name: os.fspath(value) if isinstance(value, os.PathLike) else value for name, value in options.items()}

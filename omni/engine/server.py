@@ -4,7 +4,7 @@ import contextlib
 import gc
 import signal
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from functools import partial
 from queue import Empty, SimpleQueue
@@ -23,6 +23,7 @@ from omni.transport.failures import failure_from
 from omni.transport.listener import Listener, Session
 from omni.transport.messages import Abort, Ack, Failure, GetStats, Goodbye, Hello, Reply, Stats, Submit, Watch
 from omni.transport.streams import ServerStream, Streams
+from scheduling.output import Output
 
 _TICK_SECONDS = 0.1
 
@@ -41,9 +42,11 @@ class Server:
         try:
             self._listener = Listener(config, self._receive)
             self._resources.callback(lambda: self._listener.close(self._goodbye))
-            self._backend = load_backend(Host(config, lambda outputs: self._dispatch.publish(outputs), self._wake))
-            self._resources.callback(self._backend.close)
             self._streams = Streams(config, self._listener, self._drop)
+            self._backend = load_backend(
+                Host(config, self._publish, self._wake, self._streams.outbox.new_share().limit)
+            )
+            self._resources.callback(self._backend.close)
             self._dispatch = Dispatch(self._backend, self._streams)
             self._intake = Intake(config, self._backend)
             self._resources.callback(self._intake.close)
@@ -98,6 +101,9 @@ class Server:
         if self._drain_deadline is None:
             return False
         return len(self._streams) == len(self._dispatch.watches) or time.monotonic() >= self._drain_deadline
+
+    def _publish(self, outputs: Sequence[Output]) -> None:
+        self._dispatch.publish(outputs)
 
     def _wake(self) -> None:
         self._inbox.put(lambda: None)

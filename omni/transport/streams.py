@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 
+import msgspec
 import psutil
 
 from omni.config import MB, ServerConfig
@@ -23,6 +24,7 @@ class ServerStream:
         self.request_id = request_id
         self.channel = channel
         self.ended = False  # nothing more will be sent, though some of it may be unacknowledged
+        self.failed = False
 
 
 class _Client:
@@ -84,6 +86,7 @@ class Streams:
                 self._listener.send(session, Chunks(chunks))
 
     def fail(self, stream: ServerStream, error: BaseException) -> None:
+        stream.failed = True
         self.flush()
         self._listener.send(stream.session, failure_from(error, stream.request_id))
         self._close(stream)
@@ -144,4 +147,8 @@ def _size_of(chunk: WireChunk) -> int:
         size += _LOGPROB_BYTES * sum(len(entry) for entry in (*chunk.logprobs, *chunk.prompt_logprobs) if entry)
     if chunk.prompt_token_ids is not None:
         size += POSITION_BYTES * len(chunk.prompt_token_ids) + sum(map(len, (chunk.metadata or {}).values()))
+    if chunk.stage is not None:
+        arrays = (*(chunk.named_hidden or {}).values(), *(chunk.data or {}).values())
+        size += sum(array.nbytes for array in arrays) + POSITION_BYTES * len(chunk.positions) + len(chunk.text)
+        size += len(msgspec.msgpack.encode(chunk.prompt)) if chunk.prompt else 0
     return size
