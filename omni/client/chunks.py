@@ -72,7 +72,7 @@ def chunk_from(wire: WireChunk, capture: Capture | None) -> Chunk:
 def wire_from(chunk: Chunk) -> WireChunk:
     """A stage's chunk, for its stream to name and number."""
     return WireChunk(
-        "",
+        chunk.request_id,
         0,
         chunk.token_ids,
         chunk.text,
@@ -106,18 +106,23 @@ def result_from(wires: Sequence[WireChunk], capture: Capture | None) -> Result:
         prompt_token_ids=wires[0].prompt_token_ids or [],
         metadata=wires[0].metadata or {},
     )
-    for wire in (staged := [wire for wire in wires if wire.stage is not None]):
+    for wire in (staged := [wire for wire in wires if wire.stage is not None or wire.named_hidden]):
         result.stage = wire.stage
         result.sample_rate = result.sample_rate or wire.sample_rate
         result.prompt = result.prompt or wire.prompt
         result.prompt_token_ids = result.prompt_token_ids or wire.prompt_token_ids or []
     if staged:
-        result.hidden = join_arrays(wire.named_hidden or {} for wire in staged)
-        result.data = join_arrays(wire.data or {} for wire in staged)
+        result.hidden = _join_arrays(wire.named_hidden or {} for wire in staged)
+        result.data = _join_arrays(wire.data or {} for wire in staged)
     return result
 
 
-def join_arrays(parts: Iterable[Mapping[Name, np.ndarray]]) -> dict[Name, np.ndarray]:
+def join_chunks(chunks: Iterable[Chunk]) -> Result:
+    """One or more chunks of a request, as `generate` would have joined them."""
+    return result_from([wire_from(chunk) for chunk in chunks], None)
+
+
+def _join_arrays(parts: Iterable[Mapping[Name, np.ndarray]]) -> dict[Name, np.ndarray]:
     """Each name's arrays, joined on axis 0."""
     pieces: dict[Name, list[np.ndarray]] = {}
     for part in parts:

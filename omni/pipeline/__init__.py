@@ -4,6 +4,8 @@ from omni.client.chunks import Chunk
 from omni.pipeline.batcher import Batcher
 from omni.pipeline.client import Pipeline
 from omni.pipeline.generate import Generate
+from omni.pipeline.speak import Speak
 from omni.pipeline.stage import Request, Stage
+from omni.pipeline.transcribe import Transcribe
 
-__all__ = ["Batcher", "Chunk", "Generate", "Pipeline", "Request", "Stage"]
+__all__ = ["Batcher", "Chunk", "Generate", "Pipeline", "Request", "Speak", "Stage", "Transcribe"]

@@ -40,6 +40,8 @@ class Graph:
         for name, parents in self._parents.items():
             nearest = (each for parent in parents for each in ([parent] if parent in active else sources[parent]))
             sources[name] = list(dict.fromkeys(nearest))
+            if name in active and not (sources[name] or self._types[name].reads_text):
+                raise RequestError(f"stage {name!r} can't run alone: it reads {' and '.join(parents)}, not a prompt")
         return {
             name: Place(
                 sources[name],

@@ -92,7 +92,15 @@ class StageService(Service):
         watch = Watch(key, None, lossless=True)
         inputs = Inputs({name: self._link(at).open(watch) for name, at in route.sources.items()}, run.cancel)
         options = RequestOptions.of(submit.options, submit.given)
-        request = Request(route.request_id, submit.prompt, options, self._stage.name, route.readers, route.skipped)
+        request = Request(
+            route.request_id,
+            submit.prompt,
+            options,
+            self._stage.name,
+            list(route.sources),
+            route.readers,
+            route.skipped,
+        )
 
         def finish(_: object) -> None:
             inputs.close()

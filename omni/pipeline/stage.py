@@ -3,13 +3,16 @@
 import inspect
 from collections.abc import AsyncIterator, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any, ClassVar, TypeVar
 
 import msgspec
 
 from omni.client.async_client import AsyncClient
 from omni.client.chunks import Chunk
+from omni.errors import RequestError
 from omni.transport.messages import Options, Prompt, Stats
+
+Fields = TypeVar("Fields", bound=msgspec.Struct)
 
 # These end one stage's output. A reason of a stage's own ends the whole request.
 ORDINARY_ENDS = ("length", "stop", "abort")
@@ -42,6 +45,7 @@ class Request:
     prompt: Prompt | None
     options: RequestOptions
     stage: str = ""  # the stage that it is given to
+    sources: Sequence[str] = ()  # the stages whose chunks it gets
     readers: Sequence[str] = ()  # the stages that read this one; if none do, the client does
     skipped: Sequence[str] = ()  # the stages after this one that sit the request out
 
@@ -49,6 +53,13 @@ class Request:
     def stage_options(self) -> dict[str, Any]:
         """What the request's `stage_options` holds for this stage."""
         return self.options.stage_options.get(self.stage, {})
+
+    def read_stage_options(self, kind: type[Fields]) -> Fields:
+        """`stage_options` as a struct. What doesn't fit it refuses the request."""
+        try:
+            return msgspec.convert(self.stage_options, kind)
+        except msgspec.ValidationError as error:
+            raise RequestError(f"bad stage_options ({', '.join(kind.__struct_fields__)}): {error}") from None
 
     @property
     def wants_audio(self) -> bool:
@@ -60,6 +71,7 @@ class Stage:
 
     role: ClassVar[str] = "custom"  # HTTP looks for "generate", "transcribe" and "speak"
     required: ClassVar[bool] = False  # if so, a request's `stages` can't leave it out and run a stage above it
+    reads_text: ClassVar[bool] = True  # if not, a request's `stages` can't run it with no stage above it
 
     # Set before `start`.
     name: str

@@ -1,0 +1,164 @@
+"""`/v1/audio/transcriptions`, `/v1/audio/speech`, and the spoken replies of chats."""
+
+import asyncio
+import base64
+import time
+from collections.abc import AsyncGenerator, AsyncIterator, Mapping, Sequence
+from typing import Any, Literal
+
+import msgspec
+from fastapi import APIRouter, Request, Response
+from fastapi.responses import PlainTextResponse
+from starlette.datastructures import UploadFile
+from starlette.types import Receive, Scope, Send
+
+from omni.client.chunks import Chunk
+from omni.client.stream import AsyncStream
+from omni.errors import RequestError
+from omni.http.fields import parse, read_fields
+from omni.http.replies import Events, Json
+from omni.http.service import service_of
+from omni.http.writer import new_id
+from omni.media.encoding import FORMATS, AudioEncoder
+from omni.transport.messages import Info
+
+router = APIRouter()
+
+MAX_SPEECH_CHARS = 4096
+# OpenAI's clients must name a voice, and know only these. Each means the stage's default.
+_OPENAI_VOICES = frozenset(
+    ("alloy", "ash", "ballad", "cedar", "coral", "echo", "fable", "marin", "nova", "onyx", "sage", "shimmer", "verse")
+)
+
+
+class TranscriptionRequest(msgspec.Struct):
+    language: str | None = None
+    response_format: Literal["json", "text"] = "json"
+    stream: Literal["true", "false"] = "false"
+    temperature: Literal["0", "0.0"] = "0"
+
+
+class SpeechRequest(msgspec.Struct):
+    input: str
+    voice: str | None = None
+    response_format: Literal["mp3", "opus", "aac", "flac", "wav", "pcm"] = "mp3"
+    speed: float = 1.0
+
+
+class ChatAudio(msgspec.Struct, forbid_unknown_fields=True):
+    """A chat's `audio` field."""
+
+    voice: str | None = None
+    format: Literal["mp3", "opus", "aac", "flac", "wav", "pcm16"] | None = None
+
+
+@router.post("/v1/audio/transcriptions")
+async def create_transcription(request: Request) -> Response:
+    service = service_of(request)
+    stage = _stage_for("transcribe", service.info)
+    async with request.form() as form:
+        if not isinstance(file := form.get("file"), UploadFile):
+            raise RequestError("the body must be multipart/form-data, with the recording in `file`")
+        body = parse({name: form[name] for name in form if name != "file"}, TranscriptionRequest, {"prompt": ""})
+        prompt = [{"role": "user", "content": [{"type": "audio", "audio": await file.read()}]}]
+    options = {"stages": [stage], "stage_options": {stage: {"language": body.language} if body.language else {}}}
+
+    async def events() -> AsyncGenerator[dict[str, str], None]:
+        text = ""
+        async with service.client.stream(prompt, **options) as chunks:
+            async for chunk in chunks:
+                if chunk.text:
+                    text += chunk.text
+                    yield {"type": "transcript.text.delta", "delta": chunk.text}
+        yield {"type": "transcript.text.done", "text": text}
+
+    if body.stream == "true":
+        return Events(events())
+    text = (await service.client.generate(prompt, **options)).text
+    return Json({"text": text}) if body.response_format == "json" else PlainTextResponse(text + "\n")
+
+
+@router.post("/v1/audio/speech")
+async def create_speech(request: Request) -> Response:
+    service = service_of(request)
+    stage = _stage_for("speak", service.info)
+    body = parse(await read_fields(request), SpeechRequest, {"stream_format": "audio", "instructions": ""})
+    if len(body.input) > MAX_SPEECH_CHARS:
+        raise RequestError(f"input has {len(body.input)} characters, and the limit is {MAX_SPEECH_CHARS}: split it")
+    stage_options = {} if body.speed == 1 else {stage: {"speed": body.speed}}
+    stream = service.client.stream(
+        body.input, stages=[stage], speaker=_speaker(body.voice), stage_options=stage_options
+    )
+    return _Sound(stream, body.response_format)
+
+
+def chat_options(
+    modalities: list[str] | None, audio: ChatAudio | None, messages: Sequence[Mapping[str, Any]], *, stream: bool
+) -> dict[str, Any]:
+    """The client options that a chat's `modalities` and `audio` mean."""
+    if any(message.get("audio") and not message.get("content") for message in messages):
+        raise RequestError("spoken replies are not stored, so `audio.id` recalls none: send its transcript as content")
+    if "audio" not in (modalities or ()):
+        if audio is not None:
+            raise RequestError('audio needs modalities ["text", "audio"]')
+        return {"modalities": modalities or ["text"]}
+    audio = audio or ChatAudio()
+    if stream and audio.format not in (None, "pcm16"):
+        raise RequestError(f'audio.format is {audio.format!r}, and a streamed reply can only be "pcm16"')
+    return {"modalities": modalities, "speaker": _speaker(audio.voice)}
+
+
+class SpokenReply:
+    """Writes the `audio` of one choice's message, or of each of its deltas."""
+
+    def __init__(self, audio: ChatAudio | None, *, stream: bool) -> None:
+        name = (audio and audio.format) or ("pcm16" if stream else "wav")
+        self._encoder = AudioEncoder(name.removesuffix("16"))
+        self._id = new_id("audio")
+
+    async def write(self, chunk: Chunk) -> dict[str, Any]:
+        data = base64.b64encode(await _encode(self._encoder, chunk)).decode()
+        expiry = {} if chunk.finish_reason is None else {"expires_at": int(time.time())}  # nothing is stored
+        return {"id": self._id, "data": data, "transcript": chunk.text, **expiry}
+
+
+class _Sound(Response):
+    """The status waits for the first bytes. A later error breaks the connection, so a part can't pass for all."""
+
+    def __init__(self, stream: AsyncStream, format_name: str) -> None:
+        super().__init__()
+        self._stream = stream
+        self._format_name = format_name
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        headers = [(b"content-type", FORMATS[self._format_name].media_type.encode())]
+        async with self._stream:
+            pieces = self._pieces()
+            first = await anext(pieces, b"")
+            await send({"type": "http.response.start", "status": 200, "headers": headers})
+            await send({"type": "http.response.body", "body": first, "more_body": True})
+            async for piece in pieces:
+                await send({"type": "http.response.body", "body": piece, "more_body": True})
+        await send({"type": "http.response.body"})
+
+    async def _pieces(self) -> AsyncIterator[bytes]:
+        encoder = AudioEncoder(self._format_name)
+        async for chunk in self._stream:
+            if piece := await _encode(encoder, chunk):
+                yield piece
+
+
+async def _encode(encoder: AudioEncoder, chunk: Chunk) -> bytes:
+    last = chunk.finish_reason is not None
+    return await asyncio.to_thread(encoder.push, chunk.data.get("audio"), chunk.sample_rate, last=last)
+
+
+def _speaker(voice: str | None) -> str | None:
+    return None if voice in _OPENAI_VOICES else voice
+
+
+def _stage_for(role: str, info: Info) -> str:
+    for name, its_role in info.stages.items():
+        if its_role == role:
+            return name
+    raise RequestError(f"this route needs a pipeline with a {role.title()} stage, such as configs/voice.yaml")

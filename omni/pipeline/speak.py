@@ -1,0 +1,81 @@
+"""The stage that reads text aloud."""
+
+import importlib.util
+from collections.abc import AsyncIterator, Mapping
+from dataclasses import replace
+from functools import partial
+from typing import Annotated, Any
+
+import msgspec
+import numpy as np
+
+from omni.client.chunks import Chunk, join_chunks
+from omni.errors import RequestError
+from omni.pipeline.batcher import Batcher
+from omni.pipeline.clauses import Clauses
+from omni.pipeline.config import hint
+from omni.pipeline.stage import Request, Stage
+
+
+class _Asked(msgspec.Struct, forbid_unknown_fields=True):
+    speed: Annotated[float, msgspec.Meta(ge=0.25, le=4)] = 1.0
+
+
+class Speak(Stage):
+    """Speaks its sources' text clause by clause, as it comes. With no source, it speaks the prompt."""
+
+    role = "speak"
+
+    def __init__(self, voice: str | list[str] = "en_US-ljspeech-medium", device: str = "cpu", threads: int = 0) -> None:
+        """A request's `speaker` chooses among several voices, or among one voice's speakers."""
+        from omni.pipeline.voice import Voice
+
+        voices = [Voice(name, device, threads) for name in ([voice] if isinstance(voice, str) else voice)]
+        for each in voices:
+            each.say("Ready.")  # the first call is slow
+        self._default = voices[0].name
+        self._speakers: dict[str, tuple[Voice, int | None]] = {each.name: (each, None) for each in voices}
+        self._speakers |= {name: (each, number) for each in voices for name, number in each.speaker_ids.items()}
+        # Piper's graph doesn't say where a padded clause ends, so requests take turns, a clause each.
+        self._turns: Batcher[partial[np.ndarray], np.ndarray] = Batcher(lambda jobs: [jobs[0]()], max_size=1)
+
+    @classmethod
+    def check(cls, options: Mapping[str, Any]) -> None:
+        super().check(options)
+        if importlib.util.find_spec("piper") is None:
+            raise ValueError(
+                "Speak needs piper-tts, which is under the GPL: install omni-serve with the extra `speech`"
+            )
+
+    @classmethod
+    def wants(cls, request: Request) -> bool:
+        return request.wants_audio
+
+    async def process(self, request: Request, chunks: AsyncIterator[Chunk]) -> AsyncIterator[Chunk]:
+        speed, speaker = request.read_stage_options(_Asked).speed, request.options.speaker or self._default
+        if speaker not in self._speakers:
+            raise RequestError(f"speaker {speaker!r} is unknown: {hint(speaker, self._speakers)}")
+        voice, speaker_id = self._speakers[speaker]
+        clauses = Clauses()
+        carried: list[Chunk] = []  # tokens and states go on with the next audio
+
+        async def say(text: str) -> Chunk:
+            audio = await self._turns.submit(partial(voice.say, text, speaker_id, speed))
+            chunk = join_chunks(carried or [Chunk()]).with_data(audio=audio)
+            carried.clear()
+            opening = {"prompt_token_ids": chunk.prompt_token_ids or None, "metadata": chunk.metadata or None}
+            return replace(chunk, text=text, sample_rate=voice.sample_rate, finish_reason=None, **opening)  # type: ignore[arg-type]
+
+        finish_reason = None
+        async for chunk in chunks if request.sources else _prompt_of(request):
+            carried.append(chunk)
+            finish_reason = chunk.finish_reason
+            for clause in clauses.push(chunk.text):
+                yield await say(clause)
+        yield replace(await say(clauses.rest), finish_reason=finish_reason)
+
+
+async def _prompt_of(request: Request) -> AsyncIterator[Chunk]:
+    if not isinstance(request.prompt, str) or not request.prompt.strip():
+        raise RequestError("with no stage above it, this stage speaks the prompt, which must be text and not empty")
+    yield Chunk(text=request.prompt, finish_reason="stop")
