@@ -1,0 +1,66 @@
+"""`omni harvest`."""
+
+from contextlib import closing
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from omni.cli import options
+from omni.config import MB
+from omni.errors import ServerError
+from omni.harvest import run
+from omni.harvest.corpus import Corpus
+from omni.harvest.formats import FORMATS
+from omni.harvest.manifest import FAILURES, Settings
+from omni.harvest.progress import Display
+
+SOME_ROWS_FAILED = 3  # as an exit status; 1 is a harvest that stopped, and 2 a wrong command line
+
+
+def harvest(
+    source: Annotated[Path, typer.Argument(metavar="INPUT", help="Text, JSON Lines, CSV, Parquet or a data set.")],
+    out: Annotated[Path, typer.Option(help="The folder to write, or to resume.")],
+    layers: options.Layers = None,
+    column: Annotated[str | None, typer.Option(help="Where the text, token ids or chats are. Default: text.")] = None,
+    format_name: Annotated[str, typer.Option("--format", metavar="|".join(FORMATS), help="Who will read it.")] = "omni",
+    positions: options.Positions = "all",
+    pool: Annotated[str | None, typer.Option(help="mean: one state for each row.")] = None,
+    dtype: Annotated[str | None, typer.Option(help="float32, float16 or bfloat16. Default: the model's.")] = None,
+    max_length: Annotated[int | None, typer.Option(min=1, help="Keep only a prompt's first tokens.")] = None,
+    max_tokens: Annotated[int, typer.Option(min=0, help="Generate a reply, and harvest it too.")] = 0,
+    temperature: Annotated[float, typer.Option(min=0, help="For the replies.")] = 0.0,
+    seed: Annotated[int, typer.Option(min=0, help="Row i is sampled with this seed plus i.")] = 0,
+    context_size: Annotated[int | None, typer.Option(min=1, help="Tokens in a row of saelens. Default: 128.")] = None,
+    shard_mb: Annotated[float, typer.Option(min=0, help="Commit after this much.")] = run.DEFAULT_SHARD_BYTES / MB,
+    model: options.Model = None,
+    config: options.ConfigFile = None,
+    connect: options.Connect = None,
+    keys: options.Keys = None,
+) -> None:
+    """Write the hidden states of every row of a corpus. Run it again to resume."""
+    chosen = options.parse_capture("0", positions)
+    assert chosen is not None
+    settings = Settings(
+        format=format_name,
+        layers=options.parse_layers(layers or "") or None,
+        positions=chosen.positions if isinstance(chosen.positions, str) else list(chosen.positions),
+        pool=pool,
+        dtype=dtype,
+        max_length=max_length,
+        max_tokens=max_tokens,
+        temperature=temperature,
+        seed=seed,
+        context_size=context_size,
+    )
+    run.check_settings(settings)
+    corpus = Corpus(source, column)
+    with options.open_client(connect, keys, model, config) as client, closing(Display(out)) as display:
+        try:
+            manifest = run.harvest(client, corpus, out, settings, shard_bytes=int(shard_mb * MB), observer=display)
+        except ServerError as error:
+            raise ServerError(f"{error}. Run the same command again to resume") from None
+    typer.echo(f"{manifest.num_rows - manifest.num_failed} of {manifest.num_rows} rows are in {out}.")
+    if manifest.num_failed:
+        typer.echo(f"{manifest.num_failed} failed: {out / FAILURES} has their numbers and reasons.", err=True)
+        raise typer.Exit(SOME_ROWS_FAILED)

@@ -1,0 +1,120 @@
+"""Rows to their hidden states, in order, each either whole or a failure with its reason."""
+
+from collections import deque
+from collections.abc import Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
+
+import numpy as np
+
+from omni.client.chunks import Result
+from omni.client.client import Client
+from omni.errors import OmniError, PromptTooLongError, RequestError, ServerError
+from omni.harvest.corpus import Chat, Row
+from omni.harvest.formats.interface import Sample
+from omni.harvest.loss_mask import LossMasks
+from omni.harvest.manifest import Recipe, RowFailure
+from scheduling.capture import Capture
+
+_TOKENIZING_THREADS = 32  # each only waits for the server
+
+
+class Collector:
+    def __init__(self, client: Client, recipe: Recipe, capture: Capture) -> None:
+        self._client = client
+        self._recipe = recipe
+        self._capture = capture
+        self._masks = LossMasks(client)
+
+    def samples(self, rows: Iterable[Row | RowFailure]) -> Iterator[Sample | RowFailure]:
+        """Raises if the server goes away: that is no fault of a row, and the next run tries it again."""
+        waiting: deque[Row | RowFailure] = deque()
+
+        def requests() -> Iterator[dict[str, Any]]:
+            for row in self._prepared(rows):
+                waiting.append(row)
+                # `map` refuses an empty item in its place, so a row that has already failed keeps its turn.
+                yield self._request(row) if isinstance(row, Row) else {}
+
+        for outcome in self._client.map(requests(), return_exceptions=True):
+            row = waiting.popleft()
+            yield self._settle(row, outcome) if isinstance(row, Row) else row
+
+    def mean_num_states(self, rows: list[Row | RowFailure]) -> float:
+        """Positions captured for a row, if every reply runs to `max_tokens`."""
+        with ThreadPoolExecutor(_TOKENIZING_THREADS) as pool:
+            return sum(pool.map(self._num_states, rows)) / len(rows)
+
+    def _num_states(self, row: Row | RowFailure) -> int:
+        if isinstance(row, RowFailure):
+            return 0
+        try:
+            is_tokenized = isinstance(row.prompt[0], int)
+            length = len((row.prompt if is_tokenized else self._client.tokenize(row.prompt))[: self._recipe.max_length])
+        except RequestError:
+            return 0
+        if length + self._recipe.max_tokens > self._client.info().max_model_len:
+            return 0
+        end = length + max(self._recipe.max_tokens - (not self._capture.include_last), 0)
+        count = sum(position < end for position in self._capture.select(length)[:end])
+        return min(count, 1) if self._capture.pool else count
+
+    def _prepared(self, rows: Iterable[Row | RowFailure]) -> Iterator[Row | RowFailure]:
+        with ThreadPoolExecutor(_TOKENIZING_THREADS) as pool:
+            ahead: deque[Future[Row | RowFailure]] = deque()
+            for row in rows:
+                ahead.append(pool.submit(self._prepare, row))
+                while ahead and (ahead[0].done() or len(ahead) > 2 * _TOKENIZING_THREADS):
+                    yield ahead.popleft().result()
+            yield from (each.result() for each in ahead)
+
+    def _prepare(self, row: Row | RowFailure) -> Row | RowFailure:
+        """Give a chat its loss mask, and cut a long prompt."""
+        limit = self._recipe.max_length
+        if isinstance(row, RowFailure) or not (row.is_chat or limit):
+            return row
+        try:
+            token_ids = row.prompt if isinstance(row.prompt[0], int) else self._client.tokenize(row.prompt)
+            mask = self._masks.of(row.prompt, token_ids) if row.is_chat else row.loss_mask
+        except RequestError as error:
+            return RowFailure(row.number, str(error))
+        if not (row.is_chat and _has_media(row.prompt)):
+            return Row(row.number, token_ids[:limit], mask and mask[:limit])
+        if limit and len(token_ids) > limit:
+            return RowFailure(row.number, f"a chat with media can't be cut from {len(token_ids)} tokens to {limit}")
+        return Row(row.number, row.prompt, mask)
+
+    def _request(self, row: Row) -> dict[str, Any]:
+        recipe = self._recipe
+        request = {"prompt": row.prompt, "capture": self._capture, "max_tokens": recipe.max_tokens}
+        if recipe.temperature:  # a seed for each row, so that a resumed run draws the same replies
+            request |= {"temperature": recipe.temperature, "seed": recipe.seed + row.number}
+        return request
+
+    def _settle(self, row: Row, outcome: Result | OmniError) -> Sample | RowFailure:
+        if isinstance(outcome, ServerError):
+            # A failed step fails all its requests, and perhaps only one was to blame.
+            self._client.stats()
+            (outcome,) = self._client.map([self._request(row)], return_exceptions=True)
+        if isinstance(outcome, ServerError):
+            self._client.stats()  # raises unless the server is still there
+        if isinstance(outcome, OmniError):
+            hint = " (--max-length keeps a row's first tokens)" if isinstance(outcome, PromptTooLongError) else ""
+            return RowFailure(row.number, f"{outcome}{hint}")
+        if outcome.finish_reason == "abort":
+            raise ServerError(f"the server aborted row {row.number}")
+        for layer, states in outcome.hidden.items():
+            if not np.isfinite(states).all():
+                return RowFailure(row.number, f"layer {layer} holds NaN or infinity in {states.dtype}")
+        return Sample(row.number, outcome, _whole_mask(row, outcome))
+
+
+def _whole_mask(row: Row, result: Result) -> np.ndarray:
+    """A reply always counts. A prompt with no mask of its own counts unless it only led to a reply."""
+    prompt_mask = row.loss_mask or [not result.token_ids] * len(result.prompt_token_ids or ())
+    return np.array(prompt_mask + [True] * len(result.token_ids), bool)
+
+
+def _has_media(chat: Chat) -> bool:
+    contents = (message.get("content") for message in chat)
+    return any(part.get("type") != "text" for content in contents if isinstance(content, list) for part in content)

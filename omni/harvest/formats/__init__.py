@@ -1,0 +1,21 @@
+"""The layouts that a harvest can be written in."""
+
+from omni.harvest.errors import HarvestError
+from omni.harvest.formats.interface import Format
+from omni.harvest.formats.saelens import SaeLens
+from omni.harvest.formats.shards import Shards
+from omni.harvest.formats.specforge import SpecForge
+from omni.harvest.formats.speculators import Speculators
+
+FORMATS: dict[str, type[Format]] = {
+    "omni": Shards,
+    "speculators": Speculators,
+    "specforge": SpecForge,
+    "saelens": SaeLens,
+}
+
+
+def format_named(name: str) -> type[Format]:
+    if name not in FORMATS:
+        raise HarvestError(f"format {name!r} is unknown: use one of {', '.join(FORMATS)}")
+    return FORMATS[name]

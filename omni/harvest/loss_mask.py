@@ -1,0 +1,44 @@
+"""Which of a chat's tokens the assistant wrote."""
+
+from collections.abc import Iterable
+from functools import cached_property
+from itertools import takewhile
+
+from omni.client.client import Client
+from omni.harvest.corpus import Chat
+
+_STAND_IN = {"role": "assistant", "content": "\x01"}  # shares no token with real text
+
+
+class LossMasks:
+    """A turn's tokens are those that change when it is swapped for another, and the marks that close it.
+
+    That needs no knowledge of the template, and holds for those that render the last turn unlike the earlier ones,
+    where comparing a chat with its own beginnings goes wrong.
+    """
+
+    def __init__(self, client: Client) -> None:
+        self._client = client
+
+    def of(self, chat: Chat, token_ids: list[int]) -> list[bool]:
+        mask = [False] * len(token_ids)
+        for index, message in enumerate(chat):
+            if message.get("role") == "assistant":
+                swapped = self._client.tokenize([*chat[:index], _STAND_IN, *chat[index + 1 :]])
+                start = _num_shared(token_ids, swapped)
+                end = len(token_ids) - _num_shared(reversed(token_ids[start:]), reversed(swapped[start:]))
+                end += _num_shared(token_ids[end:], self._closing_ids)
+                mask[start:end] = [True] * (end - start)
+        return mask
+
+    @cached_property
+    def _closing_ids(self) -> list[int]:
+        one, other = (
+            self._client.tokenize([{"role": "user", "content": "?"}, {"role": "assistant", "content": reply}])
+            for reply in "ab"
+        )
+        return one[len(one) - _num_shared(reversed(one), reversed(other)) :]
+
+
+def _num_shared(one: Iterable[int], other: Iterable[int]) -> int:
+    return sum(takewhile(bool, map(int.__eq__, one, other)))

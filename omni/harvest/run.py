@@ -1,0 +1,114 @@
+"""A harvest from start to end."""
+
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+import numpy as np
+from msgspec.structs import asdict
+
+from omni.client.client import Client
+from omni.harvest.collector import Collector
+from omni.harvest.corpus import Corpus
+from omni.harvest.errors import HarvestError
+from omni.harvest.folder import open_folder
+from omni.harvest.formats import format_named
+from omni.harvest.formats.interface import Sample
+from omni.harvest.manifest import Manifest, Recipe, RowFailure, Settings
+from omni.transport.framing import DTYPES
+from omni.transport.messages import Info
+from scheduling.capture import Capture
+
+DEFAULT_SHARD_BYTES = 64 << 20
+_MAX_SHARD_ROWS = 512  # so that small rows are committed often too
+
+
+class Observer:
+    """Hears how a harvest goes. This one keeps it to itself."""
+
+    def on_start(self, manifest: Manifest, remaining_bytes: int) -> None:
+        pass
+
+    def on_row(self, outcome: Sample | RowFailure) -> None:
+        pass
+
+
+def harvest(
+    client: Client,
+    corpus: Corpus,
+    out: Path,
+    settings: Settings,
+    *,
+    shard_bytes: int = DEFAULT_SHARD_BYTES,
+    observer: Observer | None = None,
+) -> Manifest:
+    """Write whatever `out` still lacks."""
+    observer = observer or Observer()
+    recipe = _recipe(settings, client.info(), corpus)
+    writer = format_named(recipe.format)(out, recipe)
+    capture = writer.capture()
+    _check_servable(client, capture, recipe)
+    collector = Collector(client, recipe, capture)
+    state_bytes = len(writer.stored_layers) * recipe.hidden_size * np.dtype(DTYPES[recipe.dtype]).itemsize
+    with open_folder(out, recipe) as folder:
+        start = folder.manifest.num_done
+        num_states = (corpus.num_rows - start) * collector.mean_num_states(corpus.sample)
+        observer.on_start(folder.manifest, round(num_states * state_bytes))
+        for shard in _shards(collector.samples(corpus.rows(start)), shard_bytes, observer):
+            writer.write(len(folder.manifest.shard_ends), shard)
+            folder.commit(len(shard), [each for each in shard if isinstance(each, RowFailure)])
+        if folder.manifest.num_done < corpus.num_rows:
+            raise HarvestError(f"the input had {corpus.num_rows} rows, and was cut short during the harvest")
+        if not folder.manifest.complete:
+            writer.finish(len(folder.manifest.shard_ends))
+            folder.mark_complete()
+        return folder.manifest
+
+
+def check_settings(settings: Settings) -> None:
+    """What can be refused without a model."""
+    format_named(settings.format).check(settings)
+    if settings.temperature and not settings.max_tokens:
+        raise HarvestError("--temperature applies to replies: give --max-tokens too")
+    if settings.seed and not settings.temperature:
+        raise HarvestError("--seed applies to sampling: give --temperature too")
+    try:
+        Capture(0, settings.positions, pool=settings.pool, dtype=settings.dtype).check()
+    except ValueError as error:
+        raise HarvestError(str(error)) from None
+
+
+def _recipe(settings: Settings, info: Info, corpus: Corpus) -> Recipe:
+    check_settings(settings)
+    return Recipe(
+        **asdict(settings) | format_named(settings.format).defaults(settings, info),
+        model=info.model,
+        revision=info.revision,
+        model_dtype=info.dtype,
+        num_layers=info.num_layers,
+        hidden_size=info.hidden_size,
+        num_rows=corpus.num_rows,
+        input_digest=corpus.digest,
+    )
+
+
+def _check_servable(client: Client, capture: Capture, recipe: Recipe) -> None:
+    """Settings that the server refuses would fail every row, and leave a folder that refuses the right ones."""
+    with client.stream([0], capture=capture, max_tokens=recipe.max_tokens, temperature=recipe.temperature) as chunks:
+        next(chunks)
+
+
+def _shards(
+    outcomes: Iterable[Sample | RowFailure], shard_bytes: int, observer: Observer
+) -> Iterator[list[Sample | RowFailure]]:
+    """The cuts depend on the rows alone, so a resumed harvest has the same files as an undisturbed one."""
+    shard: list[Sample | RowFailure] = []
+    size = 0
+    for outcome in outcomes:
+        observer.on_row(outcome)
+        shard.append(outcome)
+        size += outcome.num_bytes if isinstance(outcome, Sample) else 0
+        if size >= shard_bytes or len(shard) == _MAX_SHARD_ROWS:
+            yield shard
+            shard, size = [], 0
+    if shard:
+        yield shard

@@ -1,0 +1,81 @@
+"""`/lens`: a page that shows what each layer would predict, and the stream that feeds it."""
+
+from collections.abc import AsyncGenerator
+from importlib import resources
+from typing import Annotated, Any
+
+import msgspec
+import numpy as np
+from fastapi import APIRouter, Request, Response
+from fastapi.responses import HTMLResponse
+
+from omni.client.chunks import Chunk
+from omni.errors import RequestError
+from omni.http.fields import parse, read_fields
+from omni.http.replies import Events
+from omni.http.service import Service, service_of
+from scheduling.capture import Capture
+
+router = APIRouter()
+
+_TOP_TOKENS = 5
+_MAX_TOKENS = 256  # of a prompt, and of a reply: each is a column, and goes through the LM head once a layer
+_PAGE = resources.files("omni.http").joinpath("lens.html").read_bytes()
+_POLICY = "default-src 'none'; script-src 'unsafe-inline'; style-src 'unsafe-inline'; connect-src 'self'; img-src data:"
+
+
+class LensBody(msgspec.Struct):
+    prompt: str
+    chat: bool = False
+    max_tokens: Annotated[int, msgspec.Meta(ge=0, le=_MAX_TOKENS)] = 8
+
+
+@router.get("/lens")
+async def page() -> Response:
+    return HTMLResponse(_PAGE, headers={"content-security-policy": _POLICY})
+
+
+@router.post("/lens/stream")
+async def stream(request: Request) -> Response:
+    return Events(_events(service_of(request), parse(await read_fields(request), LensBody)), done=False)
+
+
+async def _events(service: Service, body: LensBody) -> AsyncGenerator[dict[str, Any], None]:
+    """First what the map will hold, then a column for each token, then why it ended."""
+    info = service.info
+    if info.stages:
+        raise RequestError("the lens looks into one model, and this server runs a pipeline")
+    token_ids = await service.client.tokenize([{"role": "user", "content": body.prompt}] if body.chat else body.prompt)
+    prompt_length = len(token_ids)
+    if prompt_length > _MAX_TOKENS:
+        raise RequestError(f"the prompt has {prompt_length} tokens, and the lens shows {_MAX_TOKENS}: shorten it")
+    top = _TOP_TOKENS if info.backend == "native" and info.generates else None
+    capture = Capture(service.config.capture_layers or "all", include_last=body.max_tokens > 0, lens=top)
+    heading = {"model": info.model, "layers": capture.layer_names(info.num_layers), "has_tokens": top is not None}
+    async with service.client.stream(token_ids, max_tokens=body.max_tokens, capture=capture) as chunks:
+        async for chunk in chunks:
+            if chunk.prompt_token_ids is not None:  # only now is it sure that the request isn't refused
+                yield heading
+            token_ids += chunk.token_ids
+            cells, names = await _cells(service, chunk, top or 0), await _spell(service, token_ids)
+            for position, column in zip(chunk.positions.tolist(), cells, strict=True):
+                yield {"token": names[token_ids[position]], "generated": position >= prompt_length, "cells": column}
+            if chunk.finish_reason:
+                yield {"finish_reason": chunk.finish_reason}
+
+
+async def _cells(service: Service, chunk: Chunk, top: int) -> list[list[dict[str, Any]]]:
+    """For each position, for each layer: the norm, and the top tokens with their probabilities."""
+    rows = np.stack(list(chunk.hidden.values()), axis=1)
+    if not top:
+        rows = np.linalg.norm(rows, axis=-1, keepdims=True)
+    names = await _spell(service, rows[..., :top].astype(int).ravel().tolist())
+    return [
+        [{"norm": row[-1], "top": [(names[int(row[k])], row[top + k]) for k in range(top)]} for row in column]
+        for column in rows.tolist()
+    ]
+
+
+async def _spell(service: Service, token_ids: list[int]) -> dict[int, str]:
+    table = await service.vocabulary.spell(token_ids)
+    return {token_id: table[token_id].decode(errors="backslashreplace") for token_id in token_ids}
