@@ -4,11 +4,48 @@ from typing import Any
 
 import msgspec
 
+_KINDS = ("json", "regex", "choice", "grammar", "structural_tag")
+
 
 class Guide(msgspec.Struct, kw_only=True, forbid_unknown_fields=True, omit_defaults=True):
-    json: Any = None
+    """Exactly one of the first five fields."""
+
+    json: Any = None  # a JSON Schema: a dict, JSON text, or a pydantic or msgspec class
     regex: str | None = None
     choice: list[str] | None = None
-    grammar: str | None = None
-    structural_tag: Any = None
-    whitespace_pattern: str | None = None
+    grammar: str | None = None  # EBNF as llama.cpp writes it, or Lark
+    structural_tag: Any = None  # xgrammar's, as a dict or JSON text
+    whitespace_pattern: str | None = None  # what may stand between the parts of `json`
+
+    def __post_init__(self) -> None:
+        if isinstance(self.json, type):
+            is_pydantic = hasattr(self.json, "model_json_schema")
+            self.json = self.json.model_json_schema() if is_pydantic else msgspec.json.schema(self.json)
+
+    def checked(self) -> "Guide":
+        """A copy that holds plain JSON values only, with JSON text parsed. Raises `ValueError`."""
+        given = [kind for kind in _KINDS if getattr(self, kind) is not None]
+        if len(given) != 1:
+            found = " and ".join(given) or "none"
+            raise ValueError(f"a guide takes exactly one of {', '.join(_KINDS)}: this one has {found}")
+        kind = given[0]
+        value = getattr(self, kind)
+        if value in ("", []):
+            raise ValueError(f"the guide's {kind} is empty: give one, or leave the guide out")
+        if self.whitespace_pattern is not None and kind != "json":
+            raise ValueError(f"whitespace_pattern applies to a JSON Schema, not to {kind}")
+        if kind in ("json", "structural_tag"):
+            value = _document(kind, value)
+        return msgspec.structs.replace(self, **{kind: value})
+
+
+def _document(kind: str, value: Any) -> dict[str, Any]:
+    try:
+        document = msgspec.json.decode(value if isinstance(value, str) else msgspec.json.encode(value))
+    except (ValueError, TypeError, RecursionError) as error:
+        raise ValueError(f"the guide's {kind} is not valid JSON: {error}") from None
+    if document is True and kind == "json":
+        return {}
+    if not isinstance(document, dict):
+        raise ValueError(f"the guide's {kind} must be a JSON object, not {document!r:.40}")
+    return document

@@ -47,6 +47,7 @@ class Dispatch:
             text=accepted.text,
             inserts=accepted.prompt.inserts,
             steers=accepted.steers,
+            constraint=accepted.constraint,
             depth=_depth(options, readers, info.num_layers),
             marks=marks,
         )
@@ -68,7 +69,7 @@ class Dispatch:
         if request := self.requests.pop(stream, None):
             self._detach(request.readers[0])
             if not request.finished:
-                self._backend.finish(request, "abort")
+                self._backend.finish(request, "error" if stream.failed else "abort")
         elif self.watches.pop(stream, None):
             for reader in [reader for reader, outlet in self._outlets.items() if outlet.stream is stream]:
                 self._detach(reader)

@@ -3,19 +3,26 @@
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
-from dataclasses import dataclass
-from typing import Any, TypeVar
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from omni.backends.interface import Backend
 from omni.config import ServerConfig
 from omni.engine.detokenizer import Detokenizer
 from omni.engine.prompts import Encoded, PromptEncoder
 from omni.errors import PromptTooLongError, RequestError
+from omni.guided.pool import GrammarPool
+from omni.guided.thoughts import ReasoningParser, Thought
+from omni.media.parts import media_parts
 from omni.steer import ResolvedSteer
 from omni.transport.messages import PIPELINE_OPTIONS, Detokenize, Options, Submit, TokenBytes, Tokenize
 from scheduling.capture import Capture
 from scheduling.request import TextStream
 from scheduling.sampling import check_token_ids
+
+if TYPE_CHECKING:
+    from omni.guided.constraint import Compiled, Constraint
 
 Value = TypeVar("Value")
 
@@ -31,6 +38,8 @@ class Accepted:
     steers: list[ResolvedSteer]
     stop_token_ids: frozenset[int]
     text: TextStream | None
+    thought: Thought | None = None
+    constraint: "Constraint | None" = None
 
 
 class Intake:
@@ -40,9 +49,14 @@ class Intake:
         self._tokenizer = backend.tokenizer
         self._prompts = PromptEncoder(config, backend)
         self._pool = ThreadPoolExecutor(2, "omni-intake")
+        self._media_pool = ThreadPoolExecutor(4, "omni-media")  # a fetch can take seconds, which text must not wait for
+        self._grammars = GrammarPool(config, backend.tokenizer, backend.info.vocab_size)
+        parser = config.reasoning_parser
+        self._reasoning = None if parser is None else ReasoningParser(parser, backend.tokenizer)
 
     def accept(self, submit: Submit) -> Future[Accepted]:
-        return self._run(self._accept, submit)
+        accepted = self._run(self._accept, submit)
+        return accepted if submit.options.guide is None else self._guided(accepted)
 
     def answer(self, call: Tokenize | Detokenize | TokenBytes) -> Future[Any]:
         return self._run(self._answer, call)
@@ -54,10 +68,34 @@ class Intake:
             self._backend.check(Options(max_tokens=1, capture=capture), self._checked_layers(capture), 1)
 
     def close(self) -> None:
-        self._pool.shutdown(wait=False, cancel_futures=True)
+        for pool in (self._pool, self._media_pool):
+            pool.shutdown(wait=False, cancel_futures=True)
+        self._grammars.close()
 
     def _run(self, work: Callable[[Any], Value], message: Any) -> Future[Value]:
-        return self._pool.submit(_refusing()(work), message)
+        has_media = isinstance(message, Submit | Tokenize) and media_parts(message.prompt)
+        return (self._media_pool if has_media else self._pool).submit(_refusing()(work), message)
+
+    def _guided(self, checked: Future[Accepted]) -> Future[Accepted]:
+        """By callbacks, so that no intake thread waits for a compile."""
+        guided: Future[Accepted] = Future()
+        guided.set_running_or_notify_cancel()
+
+        def compile_guide(_: object) -> None:
+            with _failing(guided):
+                accepted = checked.result()
+                assert accepted.options.guide is not None
+                compiled = self._grammars.compile(accepted.options.guide, accepted.thought)
+                compiled.add_done_callback(partial(constrain, accepted))
+
+        def constrain(accepted: Accepted, compiled: "Future[Compiled]") -> None:
+            with _failing(guided):
+                constraint = compiled.result().start(accepted.options.stop_token_ids)
+                assert accepted.text is not None  # nothing compiles without a tokenizer
+                guided.set_result(replace(accepted, constraint=constraint, text=constraint.guard(accepted.text)))
+
+        checked.add_done_callback(compile_guide)
+        return guided
 
     def _accept(self, submit: Submit) -> Accepted:
         options = submit.options
@@ -74,12 +112,16 @@ class Intake:
             for steer in options.steer or ()
         ]
         eos_token_ids = frozenset() if options.ignore_eos else self._tokenizer.eos_token_ids
-        return Accepted(
-            prompt, options, steers, eos_token_ids.union(options.stop_token_ids), self._text_stream(options)
-        )
+        stop_token_ids = eos_token_ids.union(options.stop_token_ids)
+        thought = None
+        if self._reasoning is not None:
+            thought = self._reasoning.thought_after(prompt.token_ids, options.chat_template_kwargs)
+        return Accepted(prompt, options, steers, stop_token_ids, self._text_stream(options), thought)
 
     def _check_options(self, options: Options) -> None:
         options.check(self._info.vocab_size)
+        if options.guide is not None:
+            options.guide = options.guide.checked()
         for name in PIPELINE_OPTIONS:
             if getattr(options, name):
                 raise ValueError(f"{name} applies to pipelines, and this server runs one model")
@@ -141,7 +183,16 @@ class Intake:
             return None
         if len(stops) > MAX_STOP_STRINGS or any(len(stop) > MAX_STOP_CHARS for stop in stops):
             raise ValueError(f"stop may hold {MAX_STOP_STRINGS} strings of {MAX_STOP_CHARS} characters each")
-        return Detokenizer(self._tokenizer.decoder(options.skip_special_tokens), stops)
+        # A guide counts every token's text, so none may be left out.
+        return Detokenizer(self._tokenizer.decoder(options.skip_special_tokens and options.guide is None), stops)
+
+
+@contextmanager
+def _failing(future: Future[Any]) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        future.set_exception(error)
 
 
 @contextmanager

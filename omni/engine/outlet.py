@@ -4,6 +4,7 @@ import numpy as np
 
 from omni.engine.intake import Accepted
 from omni.errors import ServerError
+from omni.guided.thoughts import ThoughtSplitter
 from omni.transport.framing import DTYPES
 from omni.transport.messages import Info, WireChunk
 from omni.transport.streams import POSITION_BYTES, ServerStream
@@ -27,6 +28,7 @@ class Outlet:
         self.watched_id = watched_id
         prompt = accepted.prompt
         self._opening: tuple[list[int], dict[str, str]] | None = prompt.token_ids, accepted.options.metadata
+        self._splitter = ThoughtSplitter(accepted.thought)
         self._no_rows = None
         if capture is None:
             self.reader = Reader(channel=stream.channel, lossless=lossless)
@@ -50,11 +52,12 @@ class Outlet:
         rows = self._no_rows
         if rows is not None and output.rows is not None:
             rows = output.rows if output.rows.dtype == rows.dtype else _narrow(output.rows, rows.dtype)
+        reasoning, text = self._splitter.push(output.text, last=output.finish_reason is not None)
         chunk = WireChunk(
             "",
             0,
             output.token_ids,
-            output.text,
+            text,
             list(output.positions),
             rows,
             output.logprobs,
@@ -62,6 +65,7 @@ class Outlet:
             output.finish_reason,
             watched_id=self.watched_id,
             dropped=output.dropped,
+            reasoning=reasoning,
         )
         if self._opening is not None:
             (chunk.prompt_token_ids, chunk.metadata), self._opening = self._opening, None

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from omni.backends.native.transfers import Transfers
+from omni.guided.masks import apply_bitmask, full_bitmask
 from scheduling.request import NO_TOKEN, Request
 from scheduling.sampling import Sampling
 
@@ -22,6 +23,7 @@ class Sampler:
     def sample(self, logits: Tensor, requests: Sequence[Request], errors: dict[str, str]) -> Tensor:
         """Overwrites `logits`. A fault that concerns one request goes in `errors`, under its id."""
         self._adjust(logits, requests)
+        self._mask(logits, requests, errors)
         rows = [row for row, request in enumerate(requests) if request.sampling.temperature >= _GREEDY_BELOW]
         if len(rows) == len(requests):
             return self._draw(logits, requests)
@@ -54,6 +56,18 @@ class Sampler:
             values = flat[index]
             values = torch.where(values > 0, values / divisor, values * divisor) + self._transfers.floats(offsets)
             flat.index_copy_(0, index, values)
+
+    def _mask(self, logits: Tensor, requests: Sequence[Request], errors: dict[str, str]) -> None:
+        guided = [(row, request) for row, request in enumerate(requests) if request.constraint is not None]
+        if not guided:
+            return
+        bitmask = full_bitmask(*logits.shape)
+        for row, request in guided:
+            try:
+                request.constraint.fill(bitmask, row)
+            except RuntimeError as error:
+                errors[request.request_id] = f"the guide failed: {error}"
+        apply_bitmask(logits, self._transfers.upload(bitmask))
 
     def _draw(self, logits: Tensor, requests: Sequence[Request]) -> Tensor:
         """The Gumbel-max trick, in two rounds: a group of tokens, then a token in it.

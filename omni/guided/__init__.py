@@ -1,0 +1,1 @@
+"""Constrained output, on xgrammar, which a server imports only when its first guide comes."""

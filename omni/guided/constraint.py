@@ -1,0 +1,134 @@
+"""A compiled guide, and one request's way through it."""
+
+from collections.abc import Collection
+from typing import Any
+
+import numpy as np
+from xgrammar import CompiledGrammar, GrammarMatcher, TokenizerInfo
+
+from omni.guide import Guide
+from omni.guided.compiler import Built
+from omni.guided.masks import bitmask_of, warm_up
+from omni.guided.tags import format_of
+from omni.guided.thoughts import Thought, ThoughtSplitter
+from omni.guided.validation import check_json
+from scheduling.request import TextStream
+
+
+class Vocabulary:
+    def __init__(self, tokenizer: Any, size: int, eos_token_ids: Collection[int]) -> None:
+        """`tokenizer` is transformers'. `size` is the width of the logits, which may be padded."""
+        if not eos_token_ids:
+            raise ValueError("it has no end-of-sequence token to end a match with")
+        self.size = size
+        self.eos_token_ids = frozenset(eos_token_ids)
+        self.tokens = TokenizerInfo.from_huggingface(tokenizer, vocab_size=size, stop_token_ids=sorted(eos_token_ids))
+        self.eos_only = bitmask_of(eos_token_ids, size)
+        self.special = {
+            token_id: token.content
+            for token_id, token in tokenizer.added_tokens_decoder.items()
+            if token.special and token_id < size and token_id not in eos_token_ids
+        }
+        warm_up()
+
+
+class Compiled:
+    """Shared by every request with the same guide."""
+
+    def __init__(self, vocabulary: Vocabulary, guide: Guide, thought: Thought | None, built: Built) -> None:
+        self.vocabulary = vocabulary
+        self.thought = thought
+        self.ebnf = built.ebnf
+        self.grammar = CompiledGrammar.deserialize_json(built.serialized, vocabulary.tokens)
+        self.num_bytes = self.grammar.memory_size_bytes + len(built.ebnf)
+        self.layout = None  # where the output holds JSON, as a structural-tag format
+        if guide.json is not None:
+            self.layout = {"type": "json_schema", "json_schema": guide.json}
+        elif guide.structural_tag is not None:
+            self.layout = format_of(guide.structural_tag)
+        # xgrammar takes a control token for the text of its name, so any string could hold one. Only grammars and
+        # tags can mean to.
+        markers = (thought.start, thought.end) if thought else ()
+        is_plain = guide.grammar is None and guide.structural_tag is None
+        banned = [token_id for token_id, name in vocabulary.special.items() if is_plain and name not in markers]
+        self.unbanned = ~bitmask_of(banned, vocabulary.size)
+
+    def start(self, stop_token_ids: Collection[int] = ()) -> "Constraint":
+        return Constraint(self, stop_token_ids)
+
+
+class Constraint:
+    """It follows the tokens that a request keeps, so preemption and discarded samples don't touch it."""
+
+    def __init__(self, compiled: Compiled, stop_token_ids: Collection[int]) -> None:
+        self.compiled = compiled
+        self.ebnf = compiled.ebnf  # for a backend that makes its own masks
+        stops = sorted(compiled.vocabulary.eos_token_ids.union(stop_token_ids))
+        self._matcher = GrammarMatcher(compiled.grammar, override_stop_tokens=stops)
+        self._allowed = compiled.unbanned | bitmask_of(stops, compiled.vocabulary.size)
+        self.has_ended = False
+
+    def fill(self, bitmask: np.ndarray, row: int) -> None:
+        """Set the bits of the tokens that may come next, and clear the rest."""
+        if self.has_ended:  # only with `ignore_eos`
+            bitmask[row] = self.compiled.vocabulary.eos_only
+        else:
+            self._matcher.fill_next_token_bitmask(bitmask, row)
+            bitmask[row] &= self._allowed
+
+    def accept(self, token_id: int) -> bool:
+        is_eos = token_id in self.compiled.vocabulary.eos_token_ids
+        if self.has_ended:
+            return is_eos
+        accepted: bool = self._matcher.accept_token(token_id)
+        self.has_ended = is_eos and self._matcher.is_terminated()
+        return accepted
+
+    @property
+    def is_complete(self) -> bool:
+        return self.has_ended or self._matcher.is_completed()
+
+    def guard(self, text: TextStream) -> TextStream:
+        """`text`, made to advance this constraint, and to fail rather than stop on output that doesn't fit."""
+        return _GuidedText(self, text)
+
+
+class _GuidedText:
+    def __init__(self, constraint: Constraint, text: TextStream) -> None:
+        self.stopped = False
+        self._constraint = constraint
+        self._text = text
+        self._pieces: list[str] = []
+
+    def push(self, token_id: int) -> str:
+        if not self._constraint.accept(token_id):
+            raise ValueError(
+                f"token {token_id} breaks the guide: no token could go on with it, or logit_bias banned all"
+            )
+        piece = "" if self._constraint.has_ended else self._text.push(token_id)
+        self.stopped = self._text.stopped
+        self._pieces.append(piece)
+        return piece
+
+    def finish(self, reason: str) -> str:
+        rest = self._text.finish(reason)
+        if reason == "stop":
+            self._check("".join(self._pieces) + rest)
+        return rest
+
+    def _check(self, text: str) -> None:
+        compiled = self._constraint.compiled
+        if self.stopped:  # by a stop string, which the matcher has read but the text leaves out
+            matcher = GrammarMatcher(compiled.grammar)
+            is_complete = matcher.accept_string(text) and matcher.is_completed()
+        else:
+            is_complete = self._constraint.is_complete
+        if not is_complete:
+            cause = "a stop string" if self.stopped else "a stop token"
+            raise ValueError(f"{cause} cut the output short of its guide, after {text[-80:]!r}")
+        if compiled.layout is not None:
+            _, answer = ThoughtSplitter(compiled.thought).push(text, last=True)
+            try:
+                check_json(answer, compiled.layout)
+            except ValueError as error:
+                raise ValueError(f"the output doesn't fit its schema: {error}") from None

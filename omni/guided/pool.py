@@ -1,0 +1,117 @@
+"""Compiles guides away from the step loop: each once, a few at a time, and none past its deadline."""
+
+import socket
+import threading
+import time
+from collections import OrderedDict
+from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import msgspec
+
+from omni.config import MB, ServerConfig
+from omni.errors import RequestError, ServerError
+from omni.guide import Guide
+from omni.guided.thoughts import Thought
+from omni.process import Child
+
+if TYPE_CHECKING:
+    from omni.guided.constraint import Compiled, Vocabulary
+
+NUM_WORKERS = 4
+CACHE_BYTES = 256 * MB
+
+
+class GrammarPool:
+    """Safe in any thread. It starts nothing, and imports no xgrammar, until the first guide comes."""
+
+    def __init__(self, config: ServerConfig, tokenizer: Any, vocab_size: int, cache_bytes: int = CACHE_BYTES) -> None:
+        self._config = config
+        self._tokenizer = tokenizer
+        self._vocab_size = vocab_size
+        self._threads = ThreadPoolExecutor(NUM_WORKERS, "omni-guides")  # each waits on one worker process
+
+        self._cache_lock = threading.Lock()
+        self._cache_bytes = cache_bytes
+        self._futures: dict[bytes, Future[Compiled]] = {}
+        self._sizes: OrderedDict[bytes, int] = OrderedDict()  # of the finished ones, least recently used first
+
+        self._start_lock = threading.Lock()
+        self._vocabulary: Vocabulary | None = None
+        self._workers: Child | None = None
+        self._address = ""
+        self._closed = False
+
+    def compile(self, guide: Guide, thought: Thought | None = None) -> "Future[Compiled]":
+        """`guide` is checked. A guide that can't be enforced ends in a `RequestError`."""
+        size_kb, limit_kb = len(msgspec.json.encode(guide)) / 1024, self._config.max_guide_kb
+        if size_kb > limit_kb:
+            raise RequestError(f"the guide has {size_kb:.0f} KB: the limit is {limit_kb:g} KB (--max-guide-kb)")
+        job = msgspec.json.encode({"guide": guide, "thought": thought})
+        with self._cache_lock:
+            if job in self._sizes:
+                self._sizes.move_to_end(job)
+            if job in self._futures:
+                return self._futures[job]
+            self._futures[job] = future = self._threads.submit(self._compile, job, guide, thought)
+        future.add_done_callback(partial(self._account, job))
+        return future
+
+    def close(self) -> None:
+        self._closed = True
+        self._threads.shutdown(wait=False, cancel_futures=True)
+        if self._workers is not None:
+            self._workers.stop()
+
+    def _account(self, job: bytes, future: "Future[Compiled]") -> None:
+        with self._cache_lock:
+            if future.cancelled() or future.exception():
+                del self._futures[job]
+                return
+            self._sizes[job] = len(job) + future.result().num_bytes
+            excess = sum(self._sizes.values()) - self._cache_bytes
+            while excess > 0:
+                oldest, size = self._sizes.popitem(last=False)
+                del self._futures[oldest]
+                excess -= size
+
+    def _compile(self, job: bytes, guide: Guide, thought: Thought | None) -> "Compiled":
+        from omni.guided.compiler import Built
+        from omni.guided.constraint import Compiled
+
+        vocabulary, address = self._start()
+        started = time.monotonic()
+        with socket.socket(socket.AF_UNIX) as connection, connection.makefile("rb") as reader:
+            connection.connect(address)
+            connection.sendall(job)
+            connection.shutdown(socket.SHUT_WR)
+            reply = reader.read()
+        if not reply:
+            deadline = self._config.guide_compile_s
+            if time.monotonic() - started >= deadline:
+                raise RequestError(f"the guide took over {deadline:g} s to compile (--guide-compile-s): simplify it")
+            raise RequestError("compiling the guide crashed its worker: it may be too large, or nest too deeply")
+        built = msgspec.msgpack.decode(reply, type=Built | str)
+        if isinstance(built, str):
+            raise RequestError(built)
+        return Compiled(vocabulary, guide, thought, built)
+
+    def _start(self) -> "tuple[Vocabulary, str]":
+        from omni.guided.constraint import Vocabulary
+
+        with self._start_lock:
+            if self._closed:
+                raise ServerError("the server is shutting down")
+            if self._vocabulary is None:
+                try:
+                    self._vocabulary = Vocabulary(self._tokenizer.auto, self._vocab_size, self._tokenizer.eos_token_ids)
+                except ValueError as error:
+                    raise RequestError(f"this model can't be guided: {error}") from None
+            if self._workers is None or not self._workers.is_alive():
+                settings = {"num_workers": NUM_WORKERS, "deadline_s": self._config.guide_compile_s}
+                self._workers = Child(
+                    "omni.guided.worker", settings | {"tokens": self._vocabulary.tokens.serialize_json()}
+                )
+                self._address = self._workers.wait_ready()
+            return self._vocabulary, self._address
