@@ -1,0 +1,50 @@
+"""`omni replay`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import msgspec
+import typer
+
+from omni.errors import OmniError
+from omni.guided.recording import Recording
+
+
+def replay(files: Annotated[list[Path], typer.Argument(help="JSON files of recorded generations.")]) -> None:
+    """Check recorded generations against their grammars, with no weights."""
+    recordings = [(path, _read(path)) for path in files]
+    passed = [each for path, recording in recordings for each in _replay(path, recording)]
+    if not passed:
+        raise OmniError(f"no cases in {', '.join(map(str, files))}")
+    typer.echo(f"{sum(passed)} of {len(passed)} cases passed")
+    if not all(passed):
+        raise typer.Exit(1)
+
+
+def _read(path: Path) -> Recording:
+    try:
+        return msgspec.json.decode(path.read_bytes(), type=Recording)
+    except (OSError, ValueError) as error:
+        raise OmniError(f"can't read {path}: {error}") from None
+
+
+def _replay(path: Path, recording: Recording) -> list[bool]:
+    if not recording.cases:
+        return []
+    from omni.guided.replay import Replayer  # imports torch
+
+    try:
+        replayer = Replayer(recording)
+    except (ValueError, RuntimeError) as error:
+        raise OmniError(f"can't replay {path}: {error}") from None
+    passed = []
+    for name, case in recording.cases.items():
+        try:
+            replayer.check(case)
+        except ValueError as error:
+            typer.echo(f"FAIL {name} ({path}): {error}")
+            passed.append(False)
+        else:
+            typer.echo(f"PASS {name} ({path})")
+            passed.append(True)
+    return passed
