@@ -7,6 +7,7 @@ from omni.client.engine import Engine
 from omni.client.stream import AsyncStream, Stream
 from omni.errors import LaunchError, OmniError, PromptTooLongError, RequestError, ServerError
 from omni.guide import Guide
+from omni.harvest import load_states
 from omni.steer import Steer
 from scheduling.capture import Capture
 
@@ -26,4 +27,5 @@ __all__ = [
     "ServerError",
     "Steer",
     "Stream",
+    "load_states",
 ]

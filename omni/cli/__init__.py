@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import typer
 
-from omni.cli import bench, keygen, run, serve, watch
+from omni.cli import bench, harvest, keygen, replay, run, serve, watch
 from omni.errors import OmniError
 
 app = typer.Typer(
@@ -15,7 +15,7 @@ app = typer.Typer(
     rich_markup_mode=None,  # its tables cut long flags short
     pretty_exceptions_enable=False,
 )
-for command in (serve.serve, run.run, watch.watch, bench.bench, keygen.keygen):
+for command in (serve.serve, run.run, watch.watch, harvest.harvest, replay.replay, bench.bench, keygen.keygen):
     app.command()(command)
 
 

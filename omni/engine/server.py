@@ -18,6 +18,7 @@ from omni.config import ServerConfig
 from omni.engine.dispatch import Dispatch
 from omni.engine.intake import Accepted, Intake
 from omni.errors import RequestError
+from omni.guided.thoughts import markers_of
 from omni.transport import messages
 from omni.transport.failures import failure_from
 from omni.transport.listener import Listener, Session
@@ -32,6 +33,7 @@ class Server:
     """Create it on the main thread. It binds before it loads the model, so that a taken port fails at once."""
 
     def __init__(self, config: ServerConfig) -> None:
+        markers_of(config.reasoning_parser)  # an unknown one should fail before the model loads
         self._config = config
         self._inbox: SimpleQueue[Callable[[], None]] = SimpleQueue()
         self._intake: Intake | None = None
