@@ -8,6 +8,7 @@ import typer
 from omni.client.client import Client
 from omni.client.engine import Engine
 from omni.config import DEFAULT_MODEL, HTTP_SETTINGS, PRIVATE, read_config_file
+from omni.pipeline import Pipeline
 from scheduling.capture import Capture, Layer
 
 Layers = Annotated[str | None, typer.Option(help='Layers to capture, such as "0,15,final", or "all".')]
@@ -47,4 +48,4 @@ def open_client(connect: list[str] | None, keys: Path | None, model: str | None,
     settings["zmq"] = PRIVATE
     if model is not None:
         settings["model"] = model
-    return Engine(**settings)
+    return Pipeline(config_file=config, **settings) if "stages" in settings else Engine(**settings)

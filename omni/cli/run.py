@@ -1,56 +1,83 @@
 """`omni run`."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import numpy as np
 import safetensors.numpy
 import typer
 
 from omni.cli import options
-from omni.client.chunks import Chunk
+from omni.client.chunks import Chunk, Result, join_chunks
 from omni.errors import OmniError
 
 
 def run(
-    prompt: str,
+    prompt: Annotated[str, typer.Argument(help="May be left out with --image or --audio.")] = "",
     layers: options.Layers = None,
     positions: options.Positions = "all",
-    chat: Annotated[bool, typer.Option(help="Send the prompt as a user's turn.")] = False,
-    max_tokens: int = 32,
-    temperature: float = 0.0,
+    chat: Annotated[bool, typer.Option(help="Send the prompt as a user's turn. Media imply it.")] = False,
+    image: Annotated[list[str] | None, typer.Option(help="An image's path or URL. Repeatable.")] = None,
+    audio: Annotated[list[str] | None, typer.Option(help="A recording's path or URL. Repeatable.")] = None,
+    max_tokens: Annotated[int, typer.Option(help="Most tokens in the reply.")] = 32,
+    temperature: float | None = None,
     seed: int | None = None,
-    out: Annotated[Path | None, typer.Option(help="Write the tokens and states here, as safetensors.")] = None,
+    speaker: Annotated[str | None, typer.Option(help="The voice of a spoken reply.")] = None,
+    out: Annotated[Path | None, typer.Option(help="Write the arrays here as safetensors; or speech, to X.wav.")] = None,
     model: options.Model = None,
     config: options.ConfigFile = None,
     connect: options.Connect = None,
     keys: options.Keys = None,
 ) -> None:
-    """Run one request, and show its text and each layer's shape."""
+    """Run one request, and show its text and each array's shape."""
     capture = options.parse_capture(layers, positions)
     if out is not None and (out.is_dir() or not out.parent.is_dir()):
         raise typer.BadParameter(f"--out {out} must name a file in a folder that exists")
-    messages = [{"role": "user", "content": prompt}] if chat else prompt
+    media = [{"type": kind, kind: each} for kind, given in (("image", image), ("audio", audio)) for each in given or ()]
+    if not (prompt or media):
+        raise typer.BadParameter("the prompt is empty: give one, or --image or --audio")
+    content: Any = media + [{"type": "text", "text": prompt}] * bool(prompt) if media else prompt
+    messages = [{"role": "user", "content": content}] if chat or media else prompt
+    as_wav = out is not None and out.suffix.lower() == ".wav"
     chunks: list[Chunk] = []
     with options.open_client(connect, keys, model, config) as client:
         for chunk in client.stream(
-            messages, max_tokens=max_tokens, temperature=temperature, seed=seed, capture=capture
+            messages,
+            max_tokens=max_tokens,
+            temperature=temperature,
+            seed=seed,
+            capture=capture,
+            speaker=speaker,
+            modalities=["text", "audio"] if as_wav else None,
         ):
             typer.echo(chunk.text, nl=False)
             chunks.append(chunk)
         model_name = client.info().model
     typer.echo()
-    hidden = {layer: np.concatenate([chunk.hidden[layer] for chunk in chunks]) for layer in chunks[0].hidden}
-    for layer, rows in hidden.items():
+    result = join_chunks(chunks)
+    for layer, rows in result.hidden.items():
         typer.echo(f"layer {layer}: {rows.shape} {rows.dtype}")
+    for name, array in result.data.items():
+        typer.echo(f"{name}: {array.shape} {array.dtype}")
     if out is not None:
-        tensors = {f"hidden.{layer}": rows for layer, rows in hidden.items()} | {
-            "positions": np.concatenate([chunk.positions for chunk in chunks]),
-            "prompt_token_ids": np.array(chunks[0].prompt_token_ids, np.int64),
-            "token_ids": np.array([token_id for chunk in chunks for token_id in chunk.token_ids], np.int64),
-        }
-        metadata = {"format": "omni-run", "version": "1", "model": model_name}
         try:
-            out.write_bytes(safetensors.numpy.save(tensors, metadata))
+            out.write_bytes(_wav(result) if as_wav else _safetensors(result, model_name))
         except OSError as error:
             raise OmniError(f"can't write {out}: {error.strerror}") from None
+
+
+def _wav(result: Result) -> bytes:
+    from omni.media.encoding import AudioEncoder
+
+    return AudioEncoder("wav").push(result.data.get("audio"), result.sample_rate, last=True)
+
+
+def _safetensors(result: Result, model_name: str) -> bytes:
+    tensors = {
+        **{f"hidden.{layer}": rows for layer, rows in result.hidden.items()},
+        **{f"data.{name}": array for name, array in result.data.items()},
+        "positions": result.positions,
+        "prompt_token_ids": np.array(result.prompt_token_ids, np.int64),
+        "token_ids": np.array(result.token_ids, np.int64),
+    }
+    return safetensors.numpy.save(tensors, {"format": "omni-run", "version": "1", "model": model_name})

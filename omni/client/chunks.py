@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from omni.transport.framing import DTYPES
-from omni.transport.messages import Prompt, WireChunk
+from omni.transport.messages import MediaGrid, Prompt, WireChunk
 from scheduling.batch import Logprobs
 from scheduling.capture import Capture, Layer
 
@@ -30,6 +30,7 @@ class Chunk:
     finish_reason: str | None = None
     prompt_token_ids: list[int] | None = None
     metadata: dict[str, str] | None = None
+    media_grids: list[MediaGrid] = field(default_factory=list)  # with `prompt_token_ids`
     dropped: int = 0
     # From pipelines.
     data: dict[str, np.ndarray] = field(default_factory=dict)
@@ -61,6 +62,7 @@ def chunk_from(wire: WireChunk, capture: Capture | None) -> Chunk:
         finish_reason=wire.finish_reason,
         prompt_token_ids=wire.prompt_token_ids,
         metadata=wire.metadata,
+        media_grids=wire.media_grids or [],
         dropped=wire.dropped,
         data=wire.data or {},
         stage=wire.stage,
@@ -82,6 +84,7 @@ def wire_from(chunk: Chunk) -> WireChunk:
         finish_reason=chunk.finish_reason,
         prompt_token_ids=chunk.prompt_token_ids,
         metadata=chunk.metadata,
+        media_grids=chunk.media_grids or None,
         reasoning=chunk.reasoning,
         named_hidden={layer: np.asarray(rows) for layer, rows in chunk.hidden.items()} or None,
         data={name: np.atleast_1d(array) for name, array in chunk.data.items()} or None,
@@ -105,10 +108,12 @@ def result_from(wires: Sequence[WireChunk], capture: Capture | None) -> Result:
         finish_reason=wires[-1].finish_reason,
         prompt_token_ids=wires[0].prompt_token_ids or [],
         metadata=wires[0].metadata or {},
+        media_grids=wires[0].media_grids or [],
     )
     for wire in (staged := [wire for wire in wires if wire.stage is not None or wire.named_hidden]):
         result.stage = wire.stage
         result.sample_rate = result.sample_rate or wire.sample_rate
+        result.media_grids = result.media_grids or wire.media_grids or []
         result.prompt = result.prompt or wire.prompt
         result.prompt_token_ids = result.prompt_token_ids or wire.prompt_token_ids or []
     if staged:

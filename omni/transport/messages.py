@@ -14,6 +14,7 @@ from scheduling.sampling import Sampling
 
 RequestId = Annotated[str, msgspec.Meta(min_length=1, max_length=256)]
 Prompt = str | list[int | dict[str, Any]]  # text, token ids or chat messages
+MediaGrid = tuple[int, int, int]  # an image's first position, height and width
 
 
 class Options(Sampling, kw_only=True):
@@ -55,6 +56,7 @@ class Info(msgspec.Struct, frozen=True, kw_only=True):
     generates: bool = True  # false for an encoder, which only reads prompts
     pooling: Literal["mean", "first", "last"] = "mean"  # which final states make an embedding
     normalizes: bool = True
+    revision: str | None = None  # the hub commit of the model
     stages: dict[str, str] = {}  # of a pipeline: each stage's name, and its role
 
 
@@ -96,6 +98,7 @@ class WireChunk(msgspec.Struct, omit_defaults=True, gc=False):
     stage: str | None = None
     sample_rate: int | None = None
     prompt: Prompt | None = None
+    media_grids: list[MediaGrid] | None = None  # with `prompt_token_ids`
 
     @property
     def ends_stream(self) -> bool:
