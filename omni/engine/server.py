@@ -33,7 +33,8 @@ class Server:
     """Create it on the main thread. It binds before it loads the model, so that a taken port fails at once."""
 
     def __init__(self, config: ServerConfig) -> None:
-        markers_of(config.reasoning_parser)  # an unknown one should fail before the model loads
+        if config.reasoning_parser is not None:
+            markers_of(config.reasoning_parser)  # an unknown one should fail before the model loads
         self._config = config
         self._inbox: SimpleQueue[Callable[[], None]] = SimpleQueue()
         self._intake: Intake | None = None
