@@ -103,3 +103,11 @@ class OmniReference:
             thinker_max_new_tokens=max_tokens,
             talker_max_new_tokens=max_frames + 1,  # the last token starts no frame
         )
+
+
+def assert_same_sound(actual, expected):
+    """The lengths are equal, and no sample is off by 1e-3 of the RMS, which must be audible and unclipped."""
+    assert actual.shape == expected.shape
+    assert expected.std() > 0.01
+    assert np.abs(expected).max() < 1
+    assert np.abs(actual - expected).max() < 1e-3 * np.sqrt(np.mean(expected**2))

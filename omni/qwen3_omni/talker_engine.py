@@ -1,0 +1,188 @@
+"""The talker's continuous batching: one frame a step for every utterance whose next row has come."""
+
+import logging
+import secrets
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from omni.backends.native.inputs import pack_inputs
+from omni.backends.native.sampler import Sampler
+from omni.errors import PromptTooLongError
+from omni.kernels.interface import BLOCK_SIZE
+from omni.models.rotary import grid_coordinates
+from omni.qwen3_omni.speech_parts import SpeechParts
+from omni.qwen3_omni.talker_model import TalkerModel
+from omni.qwen3_omni.talker_script import Cue, Grid, Script
+from omni.qwen3_omni.voice import Voice
+from omni.transport.messages import Stats
+from scheduling.batch import StepResult
+from scheduling.plan import Plan
+from scheduling.request import NO_TOKEN, Request
+from scheduling.scheduler import Budgets, Scheduler
+
+logger = logging.getLogger(__name__)
+
+
+class Utterance:
+    """One reply on its way to frames."""
+
+    def __init__(self, script: Script, voice: Voice, max_frames: int, first_row: Tensor) -> None:
+        name = secrets.token_hex(16)
+        self.script = script
+        # Its token ids are the frames' first codes. They don't identify the rows, so the mark keeps its blocks its own.
+        self.request = Request(name, [], voice.first_code_sampling, [], marks=[(0, name.encode())], open_ended=True)
+        self.later_codes = Request(name, [], voice.later_code_sampling, [], open_ended=True)  # for the sampler only
+        self.rows: list[Tensor] = []  # all its input, to compute again after a preemption
+        self.unfed: tuple[int, Tensor] | None = (NO_TOKEN, first_row)  # a frame that awaits its text
+        self.frames_left = max_frames
+
+
+class Progress(NamedTuple):
+    utterance: Utterance
+    frame: np.ndarray | None = None  # [code groups]
+    finish_reason: str | None = None  # "stop", "length" or "error"
+    error: str = ""
+
+
+class TalkerEngine:
+    """Give an utterance's script the thinker's rows as they come, and call `step` until it returns None."""
+
+    def __init__(
+        self, parts: SpeechParts, max_num_seqs: int, max_num_batched_tokens: int, kv_cache_tokens: int
+    ) -> None:
+        num_blocks = -(-kv_cache_tokens // BLOCK_SIZE)
+        self.scheduler = Scheduler(
+            Budgets(
+                max_num_seqs=max_num_seqs,
+                max_num_batched_tokens=max_num_batched_tokens,
+                num_blocks=num_blocks,
+                block_size=BLOCK_SIZE,
+                state_cache_bytes=0,
+            )
+        )
+        self._max_rows = min(num_blocks * BLOCK_SIZE, parts.config.talker_config.text_config.max_position_embeddings)
+        self._model = TalkerModel(parts, num_blocks, self._max_rows)
+        self._sampler = Sampler(self._model.transfers)
+        self._utterances: dict[Request, Utterance] = {}
+
+    def prepare(self, token_ids: Sequence[int], grids: Sequence[Grid], voice: Voice) -> Utterance:
+        """Check a thinker's prompt. Safe to call from any thread."""
+        model = self._model
+        script = Script(model.config, model.markers, token_ids, grids, voice.speaker)
+        room = self._max_rows - script.prompt_length
+        if room < 1:
+            raise PromptTooLongError(
+                f"the user's turns take {script.prompt_length} of the talker's positions, and it has {self._max_rows}: "
+                "shorten them, ask for text only, or raise the talker's kv_cache_tokens"
+            )
+        return Utterance(script, voice, min(voice.max_frames, room), model.start_row)
+
+    def add(self, utterance: Utterance) -> None:
+        self._utterances[utterance.request] = utterance
+
+    def remove(self, utterance: Utterance) -> None:
+        """Harmless if it has finished."""
+        if self._utterances.pop(utterance.request, None) and utterance.request.token_ids:
+            self.scheduler.remove(utterance.request)
+
+    def stats(self) -> Stats:
+        """Safe to call from any thread. Frames are not counted as tokens."""
+        scheduler = self.scheduler
+        return Stats(
+            running=len(scheduler.running),
+            waiting=len(scheduler.waiting),
+            parked=scheduler.num_parked,
+            kv_tokens_used=(scheduler.blocks.num_blocks - scheduler.blocks.num_free) * BLOCK_SIZE,
+            preemptions=scheduler.num_preemptions,
+        )
+
+    @torch.inference_mode()
+    def step(self) -> list[Progress] | None:
+        """None if nothing can be done until more rows come."""
+        progress = [Progress(each, finish_reason="stop") for each in self._utterances.values() if each.script.is_blank]
+        self._retire(progress)
+        plan = None
+        try:
+            self._feed()
+            plan = self.scheduler.next_plan()
+            if not plan.computed:
+                return progress or None
+            progress += self._run(plan)
+            self.scheduler.complete(plan, StepResult())
+        except Exception as error:
+            logger.exception("a step of the talker failed")
+            victims = [work.request for work in plan.work] if plan else list(self._utterances)
+            if plan:
+                self.scheduler.complete(plan, None)
+            progress += [Progress(self._utterances[each], None, "error", repr(error)) for each in victims]
+        self._retire(progress)
+        return progress
+
+    def _retire(self, progress: Sequence[Progress]) -> None:
+        for each in progress:
+            if each.finish_reason:
+                self.remove(each.utterance)
+
+    def _feed(self) -> None:
+        """Turn the thinker's new rows into input: prompts at once, and replies a row for each frame."""
+        speaking, cues, frames = [], [], []
+        for utterance in self._utterances.values():
+            if prompt := utterance.script.take_prompt():
+                self._extend(utterance, [NO_TOKEN] * len(prompt), self._model.embed(prompt).unbind())
+            if utterance.unfed is not None and (text := utterance.script.take_text()) is not None:
+                (first_code, frame), utterance.unfed = utterance.unfed, None
+                speaking.append((utterance, first_code))
+                cues.append(Cue(text))
+                frames.append(frame)
+        if speaking:
+            rows = self._model.embed(cues) + torch.stack(frames)
+            for (utterance, first_code), row in zip(speaking, rows, strict=True):
+                self._extend(utterance, [first_code], [row])
+
+    def _extend(self, utterance: Utterance, token_ids: list[int], rows: Sequence[Tensor]) -> None:
+        if not utterance.rows:
+            self.scheduler.add(utterance.request)
+        utterance.rows += rows
+        self.scheduler.extend(utterance.request, token_ids)
+
+    def _run(self, plan: Plan) -> list[Progress]:
+        rows: list[Tensor] = []
+        ranges, speakers, last_rows = [], [], []
+        for span, work in plan.computed:
+            utterance, end = self._utterances[work.request], span.end_position
+            rows += utterance.rows[span.first_position : end]
+            ranges.append((utterance.script.grids, span.first_position, end))
+            if end == len(utterance.rows) > utterance.script.prompt_length:
+                speakers.append(utterance)
+                last_rows.append(len(rows) - 1)
+        transfers, inputs = self._model.transfers, pack_inputs(plan, {}, num_padding=0, padding_block=0)
+        _, batch = inputs.on_device(transfers.upload(inputs.buffer))
+        coordinates = None
+        if any(grids for grids, _, _ in ranges):
+            coordinates = np.concatenate([grid_coordinates(*each) for each in ranges], axis=1)
+        states = self._model.forward(torch.stack(rows), coordinates, batch)
+        return self._speak(speakers, states[transfers.indices(last_rows)]) if speakers else []
+
+    def _speak(self, utterances: Sequence[Utterance], states: Tensor) -> list[Progress]:
+        def pick_later_codes(logits: Tensor) -> Tensor:
+            for utterance in utterances:
+                utterance.later_codes.token_ids.append(NO_TOKEN)  # a request's length decides its noise
+            return self._sampler.sample(logits, [each.later_codes for each in utterances], {})
+
+        logits = self._model.first_code_logits(states)
+        first_codes = self._sampler.sample(logits, [each.request for each in utterances], {})
+        # Those that just ended go along, so that the host needn't wait for the first codes.
+        frames, embeddings = self._model.complete_frames(states, first_codes, pick_later_codes)
+        progress = []
+        for utterance, frame, embedding in zip(utterances, frames.cpu().numpy(), embeddings, strict=True):
+            if frame[0] == self._model.end_code:
+                progress.append(Progress(utterance, finish_reason="stop"))
+            else:
+                utterance.unfed = int(frame[0]), embedding
+                utterance.frames_left -= 1
+                progress.append(Progress(utterance, frame, None if utterance.frames_left else "length"))
+        return progress

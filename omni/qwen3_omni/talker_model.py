@@ -1,0 +1,118 @@
+"""The talker on the tuned decoder, and transformers' code predictor after it."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import fields
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from transformers import DynamicCache, PreTrainedConfig
+from transformers.models.qwen3_omni_moe.modeling_qwen3_omni_moe import (
+    Qwen3OmniMoeTalkerCodePredictorModelForConditionalGeneration as CodePredictor,
+)
+
+from omni.backends.native.transfers import Transfers
+from omni.kernels.interface import Kernels, Linear, PagedBatch
+from omni.models.experts import load_experts, load_gated_mlp
+from omni.models.interface import MediaBatch
+from omni.models.modules import load_module
+from omni.models.tuned import TunedDecoder
+from omni.models.weights import ScopedWeights, Weights
+from omni.qwen3_omni.speech_parts import SpeechParts, run_cached
+from omni.qwen3_omni.talker_script import Cue, Markers
+from omni.qwen3_omni.thinker import as_qwen3
+from scheduling.request import NO_TOKEN
+
+_STORED_NAMES = {"model.embed_tokens.": "model.codec_embedding.", "lm_head.": "codec_head."}
+
+
+class _NoVisitor:
+    edited_layers = ()
+
+    def __call__(self, layer: int, rows: Tensor) -> None:
+        pass
+
+
+class TalkerModel:
+    def __init__(self, parts: SpeechParts, num_blocks: int, max_positions: int) -> None:
+        self.config = config = parts.config
+        talker, thinker, kernels = config.talker_config, config.thinker_config.text_config, parts.kernels
+        self.transfers = Transfers(kernels.device)
+        self._dtype = kernels.dtype
+
+        table = parts.weights("thinker.model.embed_tokens").read("weight", thinker.vocab_size, thinker.hidden_size)
+        marker_ids = [config.tts_pad_token_id, config.tts_bos_token_id, config.tts_eos_token_id]
+        self.markers = Markers(*table[marker_ids].float().cpu().numpy())
+        del table
+
+        self._text_projection = _load_projection(talker, parts.weights("talker.text_projection"), kernels)
+        self._media_projection = _load_projection(talker, parts.weights("talker.hidden_projection"), kernels)
+        weights = ScopedWeights(parts.weights("talker"), _STORED_NAMES)
+        self._decoder = TunedDecoder(as_qwen3(talker.text_config), weights, kernels, max_positions, _load_mlp)
+        self._decoder.allocate_cache(num_blocks)
+        self._predictor: Any = load_module(
+            CodePredictor, talker.code_predictor_config, parts.weights("talker.code_predictor"), kernels
+        )
+
+        self.start_row = self._decoder.embed(self.transfers.indices([talker.codec_bos_id]))[0]
+        self.end_code: int = talker.codec_eos_token_id
+        # Past the codebook lie control tokens and speakers, of which only the end of speech may be picked.
+        codes = torch.arange(self._decoder.vocab_size, device=kernels.device)
+        self._is_barred = (codes >= config.code2wav_config.codebook_size) & (codes != self.end_code)
+
+    def embed(self, cues: Sequence[Cue]) -> Tensor:
+        indices = self.transfers.indices
+        sources = self.transfers.upload(np.stack([cue.row for cue in cues], dtype=np.float32)).to(self._dtype)
+        rows = self._text_projection(sources)
+        if media := [index for index, cue in enumerate(cues) if cue.is_media]:
+            rows[indices(media)] = self._media_projection(sources[indices(media)])
+        if coded := [index for index, cue in enumerate(cues) if cue.codec_id != NO_TOKEN]:
+            rows[indices(coded)] += self._decoder.embed(indices([cues[index].codec_id for index in coded]))
+        return rows
+
+    def forward(self, rows: Tensor, coordinates: np.ndarray | None, batch: PagedBatch) -> Tensor:
+        """The final normed states. `coordinates` are multimodal RoPE's, if they differ from the positions."""
+        if coordinates is not None:
+            paging = {field.name: getattr(batch, field.name) for field in fields(batch)}
+            batch = MediaBatch(**paging, coordinates=self.transfers.upload(coordinates), additions={})
+        return self._decoder.forward(rows, batch, _NoVisitor())
+
+    def first_code_logits(self, states: Tensor) -> Tensor:
+        return self._decoder.logits(states).masked_fill_(self._is_barred, -torch.inf)
+
+    def complete_frames(
+        self, states: Tensor, first_codes: Tensor, pick: Callable[[Tensor], Tensor]
+    ) -> tuple[Tensor, Tensor]:
+        """The frames `[rows, code groups]`, and the sum of each one's embeddings. `pick` turns logits into codes."""
+        predictor = self._predictor
+        codes, embeddings = [first_codes], [self._decoder.embed(first_codes)]
+        inputs = torch.stack([states, embeddings[0]], dim=1)
+        cache = DynamicCache(config=predictor.config)
+        for head, table in zip(predictor.lm_head, predictor.model.codec_embedding, strict=True):
+            codes.append(pick(head(run_cached(predictor.model, cache, inputs)[:, -1]).float()))
+            embeddings.append(table(codes[-1]))
+            inputs = embeddings[-1][:, None]
+        return torch.stack(codes, dim=1), torch.stack(embeddings, dim=1).sum(dim=1)
+
+
+def _load_projection(talker: PreTrainedConfig, weights: Weights, kernels: Kernels) -> Linear:
+    """From the thinker's width to the talker's."""
+
+    def linear(name: str, outputs: int, inputs: int) -> Linear:
+        return kernels.linear(weights.read(f"{name}.weight", outputs, inputs), weights.read(f"{name}.bias", outputs))
+
+    inner = talker.text_config.intermediate_size
+    first = linear("linear_fc1", inner, talker.thinker_hidden_size)
+    second = linear("linear_fc2", talker.text_config.hidden_size, inner)
+    return lambda rows: second(F.silu(first(rows)))
+
+
+def _load_mlp(config: PreTrainedConfig, weights: Weights, kernels: Kernels) -> Linear:
+    """Routed experts, and a gated one that every row goes through."""
+    hidden, inner = config.hidden_size, config.shared_expert_intermediate_size
+    routed = load_experts(config, weights, kernels)
+    shared = load_gated_mlp(ScopedWeights(weights, {"": "shared_expert."}), kernels, hidden, inner)
+    gate = kernels.linear(weights.read("shared_expert_gate.weight", 1, hidden))
+    return lambda rows: routed(rows).addcmul_(gate(rows).sigmoid_(), shared(rows))
