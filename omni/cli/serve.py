@@ -4,6 +4,8 @@ import contextlib
 import inspect
 import logging
 import signal
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any, Literal, Union, get_args, get_origin, get_type_hints
 
@@ -13,6 +15,8 @@ import typer
 from omni.cli.options import ConfigFile, parse_layers
 from omni.config import ServerConfig, read_config_file
 from omni.engine.server import Server
+from omni.http.gateway import Gateway
+from omni.transport.messages import Info
 
 logger = logging.getLogger("omni")
 
@@ -20,18 +24,56 @@ logger = logging.getLogger("omni")
 def serve(config: Path | None = None, **flags: Any) -> None:
     """Serve a model. Flags win over the config file."""
     given = {name: value for name, value in flags.items() if value not in (None, [], ())}
-    for name in ("capture_layers", "allowed_media_hosts"):
+    for name in ("capture_layers", "states_layers", "allowed_media_hosts"):
         if name in given:
             given[name] = parse_layers(",".join(given[name]))
-    settings = ServerConfig.from_options((read_config_file(config) if config else {}) | given)
+    options = (read_config_file(config) if config else {}) | given
+    settings, start_server = _plan(options, config)
     logging.basicConfig(format="%(name)s: %(message)s")
     logger.setLevel(logging.INFO)
     signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell turns it off for its background jobs
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # until the server is up, there is nothing to drain
-    with contextlib.suppress(KeyboardInterrupt), Server(settings) as server:
-        info = server.info
-        logger.info("ready: %s, %s on %s, at %s", info.model, info.dtype, info.device, server.address)
-        server.run()
+    # The gateway starts first and stops last: it loads beside the model, and tells its clients why a server ended.
+    with (
+        contextlib.suppress(KeyboardInterrupt),
+        Gateway(settings) if settings.http else contextlib.nullcontext() as gateway,
+        start_server() as server,
+    ):
+        if gateway is None:
+            _log_ready(server.info, server.address)
+            server.run()
+        else:
+            gateway.connect(server.local_address, server.info)
+            _also_on_sigterm(gateway.drain)
+            _log_ready(server.info, f"{server.address} and {gateway.url}")
+            server.run(gateway.check)
+            gateway.wait_drained()
+
+
+def _plan(options: dict[str, Any], file: Path | None) -> tuple[ServerConfig, Callable[[], Any]]:
+    """The checked settings, and what starts the server or the pipeline that they describe."""
+    is_pipeline = "stages" in options
+    if is_pipeline:
+        from omni.pipeline.server import PipelineServer, allow_imports_beside, check_pipeline
+
+        allow_imports_beside(file)
+        check_pipeline(options)
+    settings = ServerConfig.from_options({name: value for name, value in options.items() if name != "stages"})
+    return settings, partial(PipelineServer, settings, options["stages"]) if is_pipeline else partial(Server, settings)
+
+
+def _also_on_sigterm(action: Callable[[], None]) -> None:
+    servers_own: Any = signal.getsignal(signal.SIGTERM)
+
+    def handle(*arguments: Any) -> None:
+        action()
+        servers_own(*arguments)
+
+    signal.signal(signal.SIGTERM, handle)
+
+
+def _log_ready(info: Info, addresses: str) -> None:
+    logger.info("ready: %s, %s on %s, at %s", info.model, info.dtype, info.device, addresses)
 
 
 def _flag(field: msgspec.structs.FieldInfo, hint: Any) -> inspect.Parameter:

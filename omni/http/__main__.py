@@ -1,0 +1,87 @@
+"""The gateway's process."""
+
+import asyncio
+import contextlib
+import gc
+import logging
+import signal
+import socket
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import msgspec
+import uvicorn
+
+from omni.client.async_client import AsyncClient
+from omni.config import ServerConfig
+from omni.http.gateway import BACKLOG
+from omni.process import run_child
+from omni.transport.messages import Info
+
+_GRACE_SECONDS = 0.5
+_KEEP_ALIVE_SECONDS = 120  # longer than clients and proxies keep theirs, so that they are the ones to close
+
+
+class _Client(AsyncClient):
+    reads_files = False  # the prompts are other people's
+    aclose = AsyncClient.close
+
+
+class _WebServer(uvicorn.Server):
+    """SIGTERM lets running replies finish. SIGINT, which the parent's exit sends, only lets them say why they end."""
+
+    @contextlib.contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        yield
+
+    def drain(self) -> None:
+        self.should_exit = True
+
+    def stop(self) -> None:
+        self.drain()
+        asyncio.get_running_loop().call_later(_GRACE_SECONDS, self._hang_up)
+
+    def _hang_up(self) -> None:
+        for connection in list(self.server_state.connections):
+            connection.transport.abort()
+
+
+def main(settings: dict[str, Any], ready: Callable[[None], None]) -> None:
+    from omni.http.app import create_app  # slow, so it waits until an interrupt would be quiet
+    from omni.http.metrics import log_throughput
+    from omni.http.service import Service
+
+    async def serve(config: ServerConfig, address: str, info: Info, port: socket.socket) -> None:
+        async with contextlib.aclosing(_Client(address)) as client:
+            app = create_app(Service(config, client, info))
+            server = _WebServer(
+                uvicorn.Config(
+                    app,
+                    log_config=None,
+                    access_log=False,
+                    lifespan="off",
+                    ws="none",
+                    backlog=BACKLOG,
+                    timeout_keep_alive=_KEEP_ALIVE_SECONDS,
+                )
+            )
+            asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, server.drain)
+            asyncio.get_running_loop().add_signal_handler(signal.SIGINT, server.stop)
+            log = asyncio.create_task(log_throughput(client, config.log_interval_s))
+            gc.freeze()  # a full collection over the libraries' objects would pause every stream
+            ready(None)
+            await server.serve([port])
+            log.cancel()
+
+    logging.getLogger("omni").setLevel(logging.INFO)
+    with socket.socket(socket.AF_UNIX) as link:
+        link.connect(settings["handover"])
+        _, descriptors, *_ = socket.recv_fds(link, 1, 1)
+        if not descriptors:  # the parent gave up
+            return
+        address, info = msgspec.json.decode(link.makefile("rb").read(), type=tuple[str, Info])
+    config = ServerConfig.from_options(settings["config"])
+    asyncio.run(serve(config, address, info, socket.socket(fileno=descriptors[0])))
+
+
+run_child(main)

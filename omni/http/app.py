@@ -1,0 +1,28 @@
+"""The web application."""
+
+from fastapi import FastAPI, Request, Response
+from fastapi.exceptions import RequestValidationError
+from starlette.exceptions import HTTPException
+
+from omni.http import audio, chat, completions, embeddings, lens, llama, status, tokens
+from omni.http.errors import HttpError, describe
+from omni.http.guard import Guard
+from omni.http.replies import Json
+from omni.http.service import Service
+
+
+def create_app(service: Service) -> FastAPI:
+    app = FastAPI(openapi_url=None, exception_handlers={HTTPException: _refuse, RequestValidationError: _refuse})
+    app.state.service = service
+    app.add_middleware(Guard, service=service)
+    for module in (completions, chat, embeddings, llama, tokens, audio, lens, status):
+        app.include_router(module.router)
+    return app
+
+
+async def _refuse(request: Request, error: Exception) -> Response:
+    """The framework's own refusals, in OpenAI's shape."""
+    if not isinstance(error, HTTPException):
+        error = HTTPException(400, str(error))
+    code, body = describe(HttpError(error.status_code, f"{request.method} {request.scope['path']}: {error.detail}"))
+    return Json(body, code, error.headers)

@@ -1,0 +1,37 @@
+"""Arrays in JSON: `{"dtype", "shape", "data"}`, where `data` is base64 of the little-endian values in row order."""
+
+import math
+from typing import Annotated, Any
+
+import msgspec
+import numpy as np
+
+from omni.transport.framing import DTYPES
+
+_FLOAT_TYPES = ("float32", "float16", "bfloat16", "float64")
+
+
+class _Array(msgspec.Struct, forbid_unknown_fields=True):
+    dtype: str
+    shape: Annotated[list[Annotated[int, msgspec.Meta(ge=0)]], msgspec.Meta(max_length=8)]
+    data: bytes
+
+
+def array_to_json(array: np.ndarray) -> _Array:
+    return _Array(array.dtype.name, list(array.shape), array.tobytes())
+
+
+def array_from_json(_: type, value: Any) -> np.ndarray:
+    """Takes an array object, a list of numbers, or a list of such rows."""
+    if not isinstance(value, dict):
+        is_nested = isinstance(value, list) and any(isinstance(each, list) for each in value[:1])
+        numbers = msgspec.convert(value, list[list[float]] if is_nested else list[float])
+        with np.errstate(over="ignore"):  # the server refuses infinity by name
+            return np.array(numbers, np.float32)
+    array = msgspec.convert(value, _Array)
+    if array.dtype not in _FLOAT_TYPES:
+        raise ValueError(f"dtype {array.dtype!r} is unknown: use one of {_FLOAT_TYPES}")
+    size = math.prod(array.shape) * DTYPES[array.dtype].itemsize
+    if size != len(array.data):
+        raise ValueError(f"{array.dtype} of shape {array.shape} takes {size} bytes, but data has {len(array.data)}")
+    return np.frombuffer(array.data, DTYPES[array.dtype]).reshape(array.shape)

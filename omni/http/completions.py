@@ -1,0 +1,84 @@
+"""`/v1/completions`."""
+
+from typing import Any
+
+import numpy as np
+from fastapi import APIRouter, Request, Response
+
+from omni.client.base import Prompt
+from omni.client.chunks import Chunk
+from omni.errors import RequestError
+from omni.http.choices import Choices
+from omni.http.fields import parse, prompts_in, read_fields
+from omni.http.generation import SWITCHED_OFF, OpenAiGeneration, TopCount
+from omni.http.guides import GUIDE_FIELDS, guide_from
+from omni.http.service import Service, service_of
+from omni.http.writer import ChoiceWriter, new_id, respond
+
+router = APIRouter()
+
+_DEFAULT_MAX_TOKENS = 16
+_SWITCHED_OFF = SWITCHED_OFF | {"suffix": ""}
+
+
+class CompletionRequest(OpenAiGeneration, kw_only=True):
+    prompt: str | list[Any] = ""
+    prompt_embeds: np.ndarray | None = None
+    echo: bool = False
+    logprobs: TopCount | None = None
+
+    @property
+    def top_count(self) -> int | None:
+        return 0 if self.logprobs is None and self.logprob_token_ids else self.logprobs
+
+    def prompts(self) -> list[Prompt]:
+        if self.prompt_embeds is None:
+            return list(prompts_in(self.prompt, "prompt"))
+        if self.prompt or self.echo:
+            raise RequestError("prompt_embeds stands in place of a prompt, so it goes with neither prompt nor echo")
+        return [None]
+
+
+@router.post("/v1/completions")
+async def create_completion(request: Request) -> Response:
+    service, fields = service_of(request), await read_fields(request)
+    body = parse({"max_tokens": _DEFAULT_MAX_TOKENS} | fields, CompletionRequest, _SWITCHED_OFF, GUIDE_FIELDS)
+    wanted = (body.prompt_logprobs, body.top_count if body.echo else None)
+    options = body.options(service.info, body.max_tokens) | {
+        "logprobs": body.top_count,
+        "prompt_logprobs": max((count for count in wanted if count is not None), default=None),
+        "prompt_embeds": body.prompt_embeds,
+        "guide": guide_from(fields),
+    }
+    reply_id = new_id("cmpl")
+    choices = Choices(service, reply_id, body.prompts(), options, body.n)
+    writers = [_Writer(service, body, choices.prompt_of(index)) for index in range(choices.count)]
+    return await respond(service, reply_id, body, choices, writers)
+
+
+class _Writer(ChoiceWriter):
+    whole_object = streamed_object = "text_completion"
+
+    def __init__(self, service: Service, body: CompletionRequest, prompt: Prompt) -> None:
+        super().__init__(service, body)
+        self._client = service.client
+        self._body = body
+        self._prompt = prompt
+
+    async def _content(self, chunk: Chunk, scored_ids: list[int]) -> dict[str, Any]:
+        body = self._body
+        choice: dict[str, Any] = {"text": chunk.text, "logprobs": None, "finish_reason": chunk.finish_reason}
+        if body.echo and chunk.prompt_token_ids:
+            choice["text"] = await self._prompt_text(chunk.prompt_token_ids) + chunk.text
+        if chunk.reasoning:
+            choice["reasoning"] = choice["reasoning_content"] = chunk.reasoning
+        if body.top_count is not None:
+            echoed_ids, echoed = (scored_ids, chunk.prompt_logprobs) if body.echo else ([], [])
+            token_ids, entries = echoed_ids + chunk.token_ids, [*echoed, *chunk.logprobs]
+            choice["logprobs"] = await self._logprobs.for_completion(token_ids, entries, body.top_count)
+        return choice
+
+    async def _prompt_text(self, token_ids: list[int]) -> str:
+        if isinstance(self._prompt, str) and self._body.truncate_prompt_tokens is None:
+            return self._prompt
+        return await self._client.detokenize(token_ids)

@@ -1,0 +1,87 @@
+"""The gateway's process, as its parent sees it. This module imports no web framework."""
+
+import contextlib
+import os
+import signal
+import socket
+import tempfile
+import time
+from typing import Self
+
+import msgspec
+
+from omni.config import ServerConfig
+from omni.errors import LaunchError, ServerError
+from omni.process import Child
+from omni.transport.addresses import is_loopback
+from omni.transport.messages import Info
+
+BACKLOG = 2048
+_LAST_BYTES_SECONDS = 2.0
+
+
+class Gateway:
+    """Takes its port at once, and starts while the model loads. It answers once `connect` names the server."""
+
+    def __init__(self, config: ServerConfig) -> None:
+        api_key = os.environ.get("OMNI_API_KEY") if config.api_key is None else config.api_key
+        if not (is_loopback(config.host) or api_key or config.insecure):
+            raise LaunchError(f"--host {config.host} is open to the network: add --api-key or --insecure")
+        self._draining = False
+        with contextlib.ExitStack() as resources:
+            self._port = resources.enter_context(_listen(config.host, config.port))
+            path = resources.enter_context(tempfile.TemporaryDirectory(prefix="omni-")) + "/handover"
+            self._handover = resources.enter_context(socket.create_server(path, family=socket.AF_UNIX))  # type: ignore[arg-type]
+            settings = {"config": msgspec.structs.replace(config, api_key=api_key), "handover": path}
+            self._child = Child("omni.http", settings)
+            self._until_connected = resources.pop_all()
+        host, port, *_ = self._port.getsockname()
+        self.url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+
+    def connect(self, address: str, info: Info) -> None:
+        """Hand the process its port, and wait until it serves. With `info` given, the server need not answer yet."""
+        with self._until_connected:
+            self._handover.settimeout(0.1)
+            while self._child.is_alive():
+                with contextlib.suppress(TimeoutError), self._handover.accept()[0] as link:
+                    socket.send_fds(link, [b" "], [self._port.fileno()])
+                    link.sendall(msgspec.json.encode((address, info)))
+                    break
+        self._child.wait_ready()
+
+    def check(self) -> None:
+        if not (self._draining or self._child.is_alive()):
+            raise ServerError("the HTTP gateway's process died")
+
+    def drain(self) -> None:
+        """Close the port, and exit once the running replies are sent."""
+        self._draining = True
+        if self._child.is_alive():
+            os.kill(self._child.pid, signal.SIGTERM)
+
+    def wait_drained(self) -> None:
+        """A reply's last chunk may still need the server, to spell its tokens."""
+        deadline = time.monotonic() + _LAST_BYTES_SECONDS
+        while self._child.is_alive() and time.monotonic() < deadline:
+            time.sleep(0.01)
+
+    def close(self) -> None:
+        self._child.stop()
+        self._until_connected.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+def _listen(host: str, port: int) -> socket.socket:
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    try:
+        return socket.create_server((host.strip("[]"), port), family=family, backlog=BACKLOG)
+    except OSError as error:
+        reason = (error.strerror or str(error)).partition(" (while")[0]
+        raise LaunchError(
+            f"can't serve HTTP on {host}:{port}: {reason}. Choose another with --host and --port"
+        ) from None

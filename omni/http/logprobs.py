@@ -1,0 +1,89 @@
+"""Log-probabilities in each API's shape."""
+
+import codecs
+from collections.abc import Mapping, Sequence
+from itertools import chain
+from typing import Any
+
+from omni.http.vocabulary import Vocabulary
+from scheduling.batch import Logprobs
+
+_LOWEST = -9999.0  # stands for minus infinity, which JSON lacks
+
+
+class LogprobWriter:
+    """For one choice. An entry holds the token, the top tokens of every option that asked, and `listed_ids`."""
+
+    def __init__(self, vocabulary: Vocabulary, *, by_id: bool = False, listed_ids: Sequence[int] | None = None) -> None:
+        self._vocabulary = vocabulary
+        self._by_id = by_id
+        self._listed_ids = listed_ids or ()
+        self._text_offset = 0
+        self._characters = codecs.getincrementaldecoder("utf-8")("replace")
+
+    async def for_completion(
+        self, token_ids: Sequence[int], entries: Sequence[Logprobs | None], top_count: int
+    ) -> dict[str, list[Any]]:
+        spelling = await self._spell(token_ids, entries)
+        columns: dict[str, list[Any]] = {"tokens": [], "token_logprobs": [], "top_logprobs": [], "text_offset": []}
+        for token_id, entry in zip(token_ids, entries, strict=True):
+            top: dict[str, float] = {}
+            for each, logprob in self._ranked(entry or {}, top_count, token_id):
+                top.setdefault(self._name(each, spelling), logprob)
+            columns["tokens"].append(self._name(token_id, spelling))
+            columns["token_logprobs"].append(entry and max(entry[token_id], _LOWEST))
+            columns["top_logprobs"].append(entry and top)
+            columns["text_offset"].append(self._text_offset)
+            self._text_offset += len(self._characters.decode(spelling[token_id]))
+        return columns
+
+    async def for_chat(
+        self, token_ids: Sequence[int], entries: Sequence[Logprobs], top_count: int, *, with_ids: bool = False
+    ) -> list[dict[str, Any]]:
+        """llama.cpp's shape is this one, `with_ids`."""
+        spelling = await self._spell(token_ids, entries)
+
+        def item(token_id: int, logprob: float) -> dict[str, Any]:
+            fields = {"token": self._name(token_id, spelling), "bytes": list(spelling[token_id]), "logprob": logprob}
+            return {"id": token_id, **fields} if with_ids else fields
+
+        return [
+            item(token_id, max(entry[token_id], _LOWEST))
+            | {"top_logprobs": [item(*each) for each in self._ranked(entry, top_count)]}
+            for token_id, entry in zip(token_ids, entries, strict=True)
+        ]
+
+    async def for_prompt(
+        self, token_ids: Sequence[int], entries: Sequence[Logprobs | None], top_count: int
+    ) -> list[dict[int, Any] | None]:
+        """vLLM's shape. A rank is known only within the top."""
+        spelling = await self._spell(token_ids, entries)
+
+        def items(token_id: int, entry: Logprobs) -> dict[int, Any]:
+            described = {
+                each: {
+                    "logprob": logprob,
+                    "rank": rank if rank <= top_count else None,
+                    "decoded_token": self._name(each, spelling),
+                }
+                for rank, (each, logprob) in enumerate(self._ranked(entry, top_count, token_id), 1)
+            }
+            return {token_id: described[token_id]} | described  # vLLM's clients take the first as the prompt's own
+
+        return [items(token_id, entry) if entry else None for token_id, entry in zip(token_ids, entries, strict=True)]
+
+    async def _spell(self, token_ids: Sequence[int], entries: Sequence[Logprobs | None]) -> Mapping[int, bytes]:
+        return await self._vocabulary.spell(chain(token_ids, *filter(None, entries)))
+
+    def _ranked(self, entry: Logprobs, top_count: int, *kept_ids: int) -> list[tuple[int, float]]:
+        kept = {*kept_ids, *self._listed_ids}
+        ranked = enumerate(sorted(entry, key=entry.__getitem__, reverse=True))
+        return [(each, max(entry[each], _LOWEST)) for rank, each in ranked if rank < top_count or each in kept]
+
+    def _name(self, token_id: int, spelling: Mapping[int, bytes]) -> str:
+        if self._by_id:
+            return f"token_id:{token_id}"
+        try:
+            return spelling[token_id].decode()
+        except UnicodeDecodeError:  # part of a character; OpenAI's form keeps such tokens apart
+            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in spelling[token_id])

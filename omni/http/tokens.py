@@ -1,0 +1,84 @@
+"""`/tokenize` and `/detokenize`, for the clients of both vLLM and llama.cpp."""
+
+from typing import Any
+
+import msgspec
+from fastapi import APIRouter, Request, Response
+
+from omni.errors import RequestError
+from omni.http.fields import parse, read_fields
+from omni.http.messages import chat_template_options, checked_messages
+from omni.http.replies import Json
+from omni.http.service import service_of
+from omni.http.tools import TOOL_FIELDS
+
+router = APIRouter()
+
+
+class _Text(msgspec.Struct):
+    prompt: str
+    add_special_tokens: bool = True
+    return_token_strs: bool = False
+
+
+class _Chat(msgspec.Struct):
+    messages: list[dict[str, Any]]
+    add_special_tokens: bool = False
+    return_token_strs: bool = False
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool = False
+    chat_template_kwargs: dict[str, Any] = {}
+    media_options: dict[str, Any] = {}
+
+
+class _LlamaText(msgspec.Struct):
+    content: str
+    add_special: bool = False
+    with_pieces: bool = False
+
+
+class _Tokens(msgspec.Struct):
+    tokens: list[int]
+
+
+@router.post("/tokenize")
+async def tokenize(request: Request) -> Response:
+    service, fields = service_of(request), await read_fields(request)
+    client = service.client
+    body: _Text | _Chat | _LlamaText
+    match [name for name in ("prompt", "messages", "content") if fields.get(name) is not None]:
+        case ["prompt"]:
+            body = parse(fields, _Text)
+            token_ids = await client.tokenize(body.prompt, add_special_tokens=body.add_special_tokens)
+        case ["messages"]:
+            body = parse(fields, _Chat, read_elsewhere=TOOL_FIELDS)
+            chat = await service.tools.prepare(client, fields, checked_messages(body.messages), None)
+            options = chat_template_options(body, chat.template_kwargs)
+            token_ids = await client.tokenize(chat.messages, add_special_tokens=body.add_special_tokens, **options)
+        case ["content"]:
+            body = parse(fields, _LlamaText, {"parse_special": True})
+            token_ids = await client.tokenize(body.content, add_special_tokens=body.add_special)
+        case given:
+            raise RequestError(f"give exactly one of prompt, messages and content: this request has {given}")
+    reply: dict[str, Any] = {"tokens": token_ids, "count": len(token_ids), "max_model_len": service.info.max_model_len}
+    if isinstance(body, _LlamaText):
+        if body.with_pieces:
+            spelling = await service.vocabulary.spell(token_ids)
+            reply["tokens"] = [{"id": each, "piece": _piece(spelling[each])} for each in token_ids]
+    elif body.return_token_strs:
+        spelling = await service.vocabulary.spell(token_ids)
+        reply["token_strs"] = [spelling[each].decode(errors="replace") for each in token_ids]
+    return Json(reply)
+
+
+@router.post("/detokenize")
+async def detokenize(request: Request) -> Response:
+    text = await service_of(request).client.detokenize(parse(await read_fields(request), _Tokens).tokens)
+    return Json({"prompt": text, "content": text})
+
+
+def _piece(spelling: bytes) -> str | list[int]:
+    try:
+        return spelling.decode()
+    except UnicodeDecodeError:
+        return list(spelling)
