@@ -4,13 +4,15 @@ import json
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 from huggingface_hub import snapshot_download
 from huggingface_hub.errors import GatedRepoError, HFValidationError, LocalEntryNotFoundError, RepositoryNotFoundError
 from safetensors import SafetensorError, safe_open
 
 from omni.errors import LaunchError
+
+Content = TypeVar("Content", dict[str, Any], list[Any])
 
 _WEIGHTS = "model.safetensors"
 _INDEX = "model.safetensors.index.json"
@@ -26,6 +28,9 @@ _DESCRIPTION_FILES = [
     "*.model",
     "*.tiktoken",
     "chat_template.*",
+    "modules.json",
+    "sentence_bert_config.json",
+    "config_sentence_transformers.json",
     "*.py",  # fetched, but run only with --trust-remote-code
 ]
 
@@ -44,19 +49,19 @@ class Checkpoint:
         name = str(name_or_folder)
         folder, revision = Path(name).expanduser(), None
         if not (name and folder.is_dir()):
-            folder = _cached_description(name) or _download(name, _DESCRIPTION_FILES)
+            folder = _cached_description(name) or _download(name, _DESCRIPTION_FILES, ignored="*/*")
             revision = folder.name
         if not (folder / "config.json").is_file():
             raise LaunchError(f"model {name!r} has no config.json: give --model a checkpoint in transformers' format")
-        config = _read_json(folder / "config.json")
+        config = _read_json(folder / "config.json", dict)
         return cls(name, folder, config, _eos_token_ids(folder, config), revision)
 
     def weight_files(self) -> list[Path]:
         """The safetensors files that hold the weights, downloaded if need be."""
         if not any((self.folder / file).is_file() for file in (_WEIGHTS, _INDEX)):
-            self._fetch([_WEIGHTS, _INDEX])
+            self.fetch([_WEIGHTS, _INDEX])
         names = [_WEIGHTS] if (self.folder / _WEIGHTS).is_file() else self._shard_names()
-        self._fetch(names)
+        self.fetch(names)
         paths = [self.folder / name for name in names]
         for path in paths:
             if not path.is_file():
@@ -67,6 +72,11 @@ class Checkpoint:
                 raise LaunchError(f"{path} is not a valid safetensors file ({error}): fetch it again") from error
         return paths
 
+    def read_json(self, name: str, expected: type[Content]) -> Content:
+        """Empty if the folder lacks the file."""
+        path = self.folder / name
+        return _read_json(path, expected) if path.is_file() else expected()
+
     def _shard_names(self) -> list[str]:
         index = self.folder / _INDEX
         if not index.is_file():
@@ -74,12 +84,13 @@ class Checkpoint:
                 f"model {self.name!r} has neither {_WEIGHTS} nor {_INDEX}: "
                 "convert its weights to safetensors, or pass --load-format dummy for random ones"
             )
-        shard_of = _read_json(index).get("weight_map")
+        shard_of = _read_json(index, dict).get("weight_map")
         if not (isinstance(shard_of, dict) and shard_of and all(isinstance(name, str) for name in shard_of.values())):
             raise LaunchError(f"{index} has no weight_map from tensor names to file names")
         return sorted(set(shard_of.values()))
 
-    def _fetch(self, names: list[str]) -> None:
+    def fetch(self, names: list[str]) -> None:
+        """Download those of the files that the hub has and the folder lacks."""
         missing = [name for name in names if not (self.folder / name).is_file()]
         if missing and self.revision:
             _download(self.name, missing, self.revision)
@@ -96,9 +107,9 @@ def _cached_description(name: str) -> Path | None:
     return None
 
 
-def _download(name: str, patterns: list[str], revision: str | None = None) -> Path:
+def _download(name: str, patterns: list[str], revision: str | None = None, ignored: str | None = None) -> Path:
     try:
-        return Path(snapshot_download(name, revision=revision, allow_patterns=patterns, ignore_patterns="*/*"))
+        return Path(snapshot_download(name, revision=revision, allow_patterns=patterns, ignore_patterns=ignored))
     except HFValidationError as error:
         raise LaunchError(f"model {name!r} is neither a folder nor a hub name such as 'owner/model'") from error
     except GatedRepoError as error:
@@ -114,19 +125,20 @@ def _download(name: str, patterns: list[str], revision: str | None = None) -> Pa
         raise LaunchError(f"model {name!r} is not a folder, and fetching it from the hub failed: {reason}") from error
 
 
-def _read_json(path: Path) -> dict[str, Any]:
+def _read_json(path: Path, expected: type[Content]) -> Content:
     try:
         content = json.loads(path.read_bytes())
     except (OSError, ValueError) as error:
         raise LaunchError(f"{path} can't be read as JSON: {error}") from error
-    if not isinstance(content, dict):
-        raise LaunchError(f"{path} must hold a JSON object, not a {type(content).__name__}")
+    if not isinstance(content, expected):
+        kind = "object" if expected is dict else "array"
+        raise LaunchError(f"{path} must hold a JSON {kind}, not a {type(content).__name__}")
     return content
 
 
 def _eos_token_ids(folder: Path, config: dict[str, Any]) -> frozenset[int]:
     path = folder / "generation_config.json"
-    for source in (_read_json(path) if path.is_file() else {}, config, config.get("text_config") or {}):
+    for source in (_read_json(path, dict) if path.is_file() else {}, config, config.get("text_config") or {}):
         if (value := source.get("eos_token_id")) is not None:
             ids = value if isinstance(value, list) else [value]
             if not all(isinstance(token_id, int) for token_id in ids):

@@ -129,12 +129,13 @@ def _submission(prompt: Prompt, options: Mapping[str, Any]) -> tuple[str, list[b
     # None means the default, so that callers can pass their own optional arguments along.
     options = {name: value for name, value in options.items() if value is not None or name not in _OPTION_NAMES}
     request_id = options.pop("request_id", None)
+    given = list(options)
     options["capture"] = capture = as_capture(options.get("capture"))
     if isinstance(options.get("steer"), Steer):
         options["steer"] = [options["steer"]]
     if "prompt_embeds" in options:
         options["prompt_embeds"] = np.asarray(options["prompt_embeds"])
-    return *_message("submit", request_id, prompt=_plain(prompt), options=options), capture
+    return *_message("submit", request_id, prompt=_plain(prompt), options=options, given=given), capture
 
 
 def _message(kind: str, request_id: str | None = None, **fields: Any) -> tuple[str, list[bytes]]:

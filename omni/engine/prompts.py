@@ -1,14 +1,19 @@
 """Text, token ids or chat messages, to the token ids that the model reads."""
 
 from collections.abc import Sequence
+from functools import partial
 from hashlib import blake2b
 from typing import Any, NamedTuple
 
+import msgspec
 import numpy as np
 
 from omni.backends.interface import Backend
 from omni.config import ServerConfig
 from omni.errors import PromptTooLongError
+from omni.media.expansion import Expander
+from omni.media.parts import kind_of
+from omni.media.processor import ReadsMedia, grids_of
 from omni.transport.messages import Options, Prompt
 from scheduling.request import NO_TOKEN, Insert
 from scheduling.sampling import check_token_ids
@@ -30,12 +35,20 @@ class Encoded(NamedTuple):
     def media_positions(self) -> list[int]:
         return sorted(position for insert in self.inserts for position in insert.positions)
 
+    @property
+    def media_grids(self) -> list[tuple[int, int, int]]:
+        return grids_of(self.inserts)
+
 
 class PromptEncoder:
     def __init__(self, config: ServerConfig, backend: Backend) -> None:
         self._tokenizer = backend.tokenizer
         self._info = backend.info
         self._max_chars = config.max_prompt_chars or max(1_000_000, _CHARS_PER_TOKEN * self._info.max_model_len)
+        self._media = None
+        if isinstance(self._tokenizer, ReadsMedia):
+            encode = partial(self._tokenizer.encode, add_special_tokens=False)
+            self._media = Expander(self._tokenizer.media_processor, encode, self._info.max_model_len, config)
 
     def encode(self, prompt: Prompt | None, options: Options, keep: int | None) -> Encoded:
         """At most `keep` tokens: the last ones, or for an encoder the first ones and its end marker."""
@@ -51,8 +64,9 @@ class PromptEncoder:
                 raise ValueError("prompt_embeds stands in place of a prompt: give only one of the two")
             return self._encode_rows(options.prompt_embeds, options, keep)
         items: Any = prompt or []
+        inserts: Sequence[Insert] = ()
         if kinds == {dict}:
-            token_ids = self._encode_text(self._render(items, options), bool(options.add_special_tokens))
+            token_ids, inserts = self._encode_chat(items, options)
         elif isinstance(prompt, str):
             token_ids = self._encode_text(prompt, options.add_special_tokens is not False)
         elif options.add_special_tokens:
@@ -60,9 +74,20 @@ class PromptEncoder:
         else:
             token_ids = items
         check_token_ids("the prompt", token_ids, self._info.vocab_size)
-        if keep is not None and len(token_ids) > keep:
-            token_ids = token_ids[-keep:] if self._info.generates else token_ids[: keep - 1] + token_ids[-1:]
-        return Encoded(token_ids)
+        if keep is None or len(token_ids) <= keep:
+            return Encoded(token_ids, inserts)
+        if not self._info.generates:
+            return Encoded(token_ids[: keep - 1] + token_ids[-1:])
+        return Encoded(token_ids[-keep:], _moved_back(inserts, len(token_ids) - keep))
+
+    def _encode_chat(self, messages: list[dict[str, Any]], options: Options) -> Encoded:
+        text = self._render(messages, options)
+        encode = partial(self._encode_text, add_special_tokens=bool(options.add_special_tokens))
+        if self._media is not None:
+            return Encoded(*self._media.expand(text, messages, options.media_options, encode))
+        if options.media_options:
+            raise ValueError(f"media_options doesn't apply: {self._reads_only()}")
+        return Encoded(encode(text))
 
     def _encode_rows(self, rows: np.ndarray, options: Options, keep: int | None) -> Encoded:
         if rows.ndim != 2 or rows.shape[1] != self._info.hidden_size:
@@ -90,7 +115,7 @@ class PromptEncoder:
     def _render(self, messages: list[dict[str, Any]], options: Options) -> str:
         if reserved := _RESERVED_TEMPLATE_KEYS & options.chat_template_kwargs.keys():
             raise ValueError(f"chat_template_kwargs can't set {min(reserved)!r}")
-        messages = [_flatten(index, message) for index, message in enumerate(messages)]
+        messages = [self._for_template(index, message) for index, message in enumerate(messages)]
         add_generation_prompt = options.add_generation_prompt
         if add_generation_prompt is None:
             add_generation_prompt = messages[-1]["role"] != "assistant"
@@ -98,24 +123,44 @@ class PromptEncoder:
             messages, add_generation_prompt=add_generation_prompt, **options.chat_template_kwargs
         )
 
+    def _for_template(self, index: int, message: dict[str, Any]) -> dict[str, Any]:
+        if not isinstance(message.get("role"), str):
+            raise ValueError(f'message {index} needs a "role", such as "user"')
+        content = message.get("content")
+        if isinstance(content, list):
+            parts = [self._template_part(index, part) for part in content]
+            # Most templates of text models take only a string.
+            content = parts if self._media and parts else "\n".join(part["text"] for part in parts)
+        elif content is None and message["role"] == "assistant":
+            content = ""
+        elif not isinstance(content, str):
+            raise ValueError(f'message {index} needs a "content": a string or a list of parts')
+        return message | {"content": content}
 
-def _flatten(index: int, message: dict[str, Any]) -> dict[str, Any]:
-    """Most templates take only a string as content."""
-    if not isinstance(message.get("role"), str):
-        raise ValueError(f'message {index} needs a "role", such as "user"')
-    content = message.get("content")
-    if isinstance(content, list):
-        content = "\n".join(_text_of(index, part) for part in content)
-    elif content is None and message["role"] == "assistant":
-        content = ""
-    elif not isinstance(content, str):
-        raise ValueError(f'message {index} needs a "content": a string or a list of parts')
-    return message | {"content": content}
+    def _template_part(self, index: int, part: Any) -> dict[str, str]:
+        if kind := kind_of(part):
+            if self._media and (part_type := self._media.part_type(kind)):
+                return {"type": part_type}
+            raise ValueError(
+                f"message {index} has {kind} input (a part of type {part['type']!r}), but {self._reads_only()}"
+            )
+        part_type = part.get("type") if isinstance(part, dict) else type(part).__name__
+        if part_type != "text" or not isinstance(part.get("text"), str):
+            raise ValueError(
+                f"message {index} has a part of type {part_type!r}: "
+                'only {"type": "text", "text": ...}, images, audio and video are read'
+            )
+        return {"type": "text", "text": part["text"]}
+
+    def _reads_only(self) -> str:
+        kinds = " and ".join(["text", *(self._media.kinds if self._media else ())])
+        return f"{self._info.model} on the {self._info.backend} backend reads only {kinds}"
 
 
-def _text_of(index: int, part: Any) -> str:
-    kind = part.get("type") if isinstance(part, dict) else type(part).__name__
-    if kind != "text" or not isinstance(part.get("text"), str):
-        raise ValueError(f'message {index} has a part of type {kind!r}: only {{"type": "text", "text": ...}} is read')
-    text: str = part["text"]
-    return text
+def _moved_back(inserts: Sequence[Insert], count: int) -> list[Insert]:
+    if inserts and inserts[0].positions[0] < count:
+        raise ValueError(
+            f"truncate_prompt_tokens would drop {count} tokens, and the media begins at {inserts[0].positions[0]}: "
+            "keep more, or send less media"
+        )
+    return [msgspec.structs.replace(each, positions=[at - count for at in each.positions]) for each in inserts]

@@ -13,6 +13,7 @@ from omni.checkpoint import Checkpoint
 from omni.errors import LaunchError
 
 _DTYPES = {"float32": torch.float32, "float16": torch.float16, "bfloat16": torch.bfloat16}
+_ENCODER_TYPES = {"bert", "roberta", "xlm-roberta"}
 
 
 class UnsupportedError(Exception):
@@ -33,7 +34,7 @@ def refusing(checkpoint: Checkpoint, activity: str) -> Iterator[None]:
             if isinstance(error, UnsupportedError)
             else f"{activity} failed with {type(error).__name__}: {detail}"
         )
-        raise LaunchError(f"can't serve {_architecture(checkpoint)} ({checkpoint.name}): {reason}") from error
+        raise LaunchError(f"can't serve {architecture(checkpoint)} ({checkpoint.name}): {reason}") from error
 
 
 def checkpoint_dtype(checkpoint: Checkpoint) -> torch.dtype:
@@ -57,16 +58,20 @@ def read_config(checkpoint: Checkpoint, trust_remote_code: bool) -> PreTrainedCo
             raise UnsupportedError(f"it is quantized with {method}; use a checkpoint in {', '.join(_DTYPES)}")
         if config.is_encoder_decoder:
             raise UnsupportedError("it is an encoder-decoder; use a decoder-only model")
-        if re.search(r"For(MaskedLM|\w*Classification|QuestionAnswering)$", _architecture(checkpoint)):
-            raise UnsupportedError("it is an encoder or a classifier; use a causal language model")
+        if re.search(r"For(\w*Classification|QuestionAnswering)$", architecture(checkpoint)):
+            raise UnsupportedError("it is a classifier; use a causal language model or an embedding model")
         if getattr(text, "is_causal", None) is False or getattr(text, "use_bidirectional_attention", None) is True:
             raise UnsupportedError("it is an encoder, with bidirectional attention; use a causal language model")
     return config
 
 
-def context_length(config: PreTrainedConfig, max_model_len: int | None) -> int:
-    """The longest sequence to serve: `max_model_len`, or else all that the model allows."""
-    limit, cause = _position_limit(config.get_text_config())
+def is_encoder(config: PreTrainedConfig) -> bool:
+    return config.model_type in _ENCODER_TYPES
+
+
+def context_length(config: PreTrainedConfig, max_model_len: int | None, reserved: int = 0) -> int:
+    """The longest sequence to serve: `max_model_len`, or else all the positions that the model has not `reserved`."""
+    limit, cause = _position_limit(config.get_text_config(), reserved)
     if max_model_len is None:
         if limit is None:
             raise LaunchError("the model's config states no max_position_embeddings: set --max-model-len")
@@ -78,7 +83,7 @@ def context_length(config: PreTrainedConfig, max_model_len: int | None) -> int:
     return max_model_len
 
 
-def _architecture(checkpoint: Checkpoint) -> str:
+def architecture(checkpoint: Checkpoint) -> str:
     names = checkpoint.config.get("architectures")
     return str(names[0] if isinstance(names, list) and names else checkpoint.config.get("model_type", "the model"))
 
@@ -87,7 +92,7 @@ def _check_origin(checkpoint: Checkpoint, trust_remote_code: bool) -> None:
     model_type = checkpoint.config.get("model_type")
     if "auto_map" in checkpoint.config:
         # Given a known model type, transformers would run its own class in place of a custom one, without a word.
-        built_in = model_type in CONFIG_MAPPING and _architecture(checkpoint) in {model_type, *dir(transformers)}
+        built_in = model_type in CONFIG_MAPPING and architecture(checkpoint) in {model_type, *dir(transformers)}
         if not (built_in or trust_remote_code):
             raise UnsupportedError("it brings its own code; read that code, then pass --trust-remote-code")
     elif model_type not in CONFIG_MAPPING:
@@ -96,8 +101,9 @@ def _check_origin(checkpoint: Checkpoint, trust_remote_code: bool) -> None:
         )
 
 
-def _position_limit(config: PreTrainedConfig) -> tuple[int | None, str]:
+def _position_limit(config: PreTrainedConfig, reserved: int) -> tuple[int | None, str]:
     limit = getattr(config, "max_position_embeddings", None)
+    limit = limit and limit - reserved
     for rope in _rope_settings(config):
         if rope["rope_type"] == "longrope":
             # Past this length the frequencies of earlier positions change too, which a KV cache can't follow.

@@ -1,11 +1,23 @@
 """What the runner needs from a model."""
 
-from collections.abc import Container
-from typing import Protocol
+from collections.abc import Container, Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol
 
 from torch import Tensor
 
 from omni.kernels.interface import PagedBatch
+from omni.media.processor import MediaProcessor, Piece
+from omni.models.pooling import Pooling
+
+
+@dataclass(frozen=True, slots=True)
+class MediaBatch(PagedBatch):
+    """A batch whose media needs more than input rows. A model gets one only if its own pieces or encoder ask."""
+
+    coordinates: Tensor | None  # [3, rows]: for multimodal RoPE, in place of `positions`
+    # By layer: rows of the batch, and what is added to them after that layer is visited.
+    additions: Mapping[int, Sequence[tuple[Tensor, Tensor]]]
 
 
 class Visitor(Protocol):
@@ -20,7 +32,7 @@ class Visitor(Protocol):
 
 
 class Decoder(Protocol):
-    """A causal model over packed rows and a paged KV cache.
+    """A model over packed rows: causal, with a paged KV cache, unless its `Model` says otherwise.
 
     With L blocks, layer k < L enters block k, layer L leaves the last block, and layer L + 1 follows the final norm.
     """
@@ -46,3 +58,16 @@ class Decoder(Protocol):
 
     def logits(self, final: Tensor) -> Tensor:
         """Float32 `[rows, vocab_size]` for some of the rows that `forward` returned."""
+
+
+class MediaEncoder(Protocol):
+    def encode(self, pieces: Sequence[Piece]) -> list[Tensor]:
+        """For each piece, `[layers, num_rows, hidden_size]`: its input rows, then what to add at layers 1, 2, ..."""
+
+
+class Model(NamedTuple):
+    decoder: Decoder
+    pooling: Pooling = Pooling()
+    causal: bool = True  # if not, it reads whole prompts and predicts nothing
+    media_encoder: MediaEncoder | None = None
+    processor: MediaProcessor | None = None

@@ -1,27 +1,59 @@
 """Chooses the implementation that serves a checkpoint."""
 
+from importlib import import_module
+from typing import Any
+
 from omni.checkpoint import Checkpoint
 from omni.kernels.interface import Kernels
-from omni.models.config import checkpoint_dtype, context_length, read_config
-from omni.models.interface import Decoder
+from omni.models.bert import BertEncoder, check_bert, first_position
+from omni.models.config import architecture, checkpoint_dtype, context_length, is_encoder, read_config, refusing
+from omni.models.interface import Decoder, Model
+from omni.models.pooling import read_pooling
 from omni.models.tuned import TunedDecoder
-from omni.models.weights import DummyWeights, StoredWeights
+from omni.models.weights import DummyWeights, StoredWeights, Weights
+
+# Modules with a `load` function. Imported by name, because transformers' modeling code adds seconds to a launch.
+_MULTIMODAL = {
+    "Idefics3ForConditionalGeneration": "omni.models.smolvlm",
+    "Qwen3OmniMoeForConditionalGeneration": "omni.qwen3_omni.thinker",
+}
 
 
-def load_decoder(
+def load_model(
     checkpoint: Checkpoint, kernels: Kernels, *, dummy: bool, trust_remote_code: bool, max_model_len: int | None
-) -> Decoder:
+) -> Model:
     """Load a model, or raise `LaunchError`. Whatever the config rules out is refused before weights are fetched."""
     config = read_config(checkpoint, trust_remote_code)
-    runs_own_code = trust_remote_code and "auto_map" in checkpoint.config
-    if TunedDecoder.supports(config) and not runs_own_code:
-        max_positions, device = context_length(config, max_model_len), kernels.device
-        weights = DummyWeights(device, checkpoint_dtype(checkpoint)) if dummy else StoredWeights(checkpoint, device)
-        return TunedDecoder(config, weights, kernels, max_positions)
+    pooling = read_pooling(checkpoint, is_encoder=is_encoder(config))
+    built_in = not (trust_remote_code and "auto_map" in checkpoint.config)
 
-    # Imported here because transformers' modeling code adds seconds to a launch.
+    def weights() -> Weights:
+        device = kernels.device
+        return DummyWeights(device, checkpoint_dtype(checkpoint)) if dummy else StoredWeights(checkpoint, device)
+
+    if built_in and is_encoder(config):
+        with refusing(checkpoint, "loading it"):
+            check_bert(config)
+            max_positions = context_length(config, max_model_len, reserved=first_position(config))
+            max_positions = min(max_positions, max_model_len or pooling.max_length or max_positions)
+            return Model(BertEncoder(config, weights(), kernels, max_positions), pooling, causal=False)
+    if built_in and (module := _MULTIMODAL.get(architecture(checkpoint))):
+        max_positions = context_length(config, max_model_len)
+        with refusing(checkpoint, "loading it"):
+            model: Model = import_module(module).load(checkpoint, config, weights(), kernels, max_positions)
+        return model._replace(pooling=pooling)
+    if built_in and TunedDecoder.supports(config):
+        max_positions = context_length(config, max_model_len)
+        return Model(TunedDecoder(config, weights(), kernels, max_positions), pooling)
+
     from omni.models.adapter import load_adapter
 
-    return load_adapter(
+    decoder = load_adapter(
         checkpoint, config, kernels, dummy=dummy, trust_remote_code=trust_remote_code, max_model_len=max_model_len
     )
+    return Model(decoder, pooling)
+
+
+def load_decoder(checkpoint: Checkpoint, kernels: Kernels, **options: Any) -> Decoder:
+    """Only the part of `load_model` that reads rows."""
+    return load_model(checkpoint, kernels, **options).decoder

@@ -1,15 +1,19 @@
 """The Llama line (Llama, SmolLM, Mistral, Qwen2, Qwen3) in seven kernel calls a layer."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from transformers import PreTrainedConfig
-from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from omni.kernels.interface import AttentionSpec, Kernels, KVCache, Linear, PagedBatch, Rotary
-from omni.models.interface import Visitor
-from omni.models.weights import Weights
+from omni.models.experts import load_dense
+from omni.models.interface import MediaBatch, Visitor
+from omni.models.rotary import interleaved_axes, rope_table, rotate
+from omni.models.weights import ScopedWeights, Weights
+
+LoadMlp = Callable[[PreTrainedConfig, Weights, Kernels], Linear]
 
 _MODEL_TYPES = {"llama", "mistral", "qwen2", "qwen3"}
 # The last two vary with the sequence's length, but only past the limit that `context_length` sets.
@@ -23,13 +27,10 @@ class _Block(NamedTuple):
     rotary: Rotary
     attention_out: Linear
     mlp_norm: Tensor
-    gate_up: Linear
-    down: Linear
+    mlp: Linear
 
 
 class TunedDecoder:
-    graph_safe = True
-
     @staticmethod
     def supports(config: PreTrainedConfig) -> bool:
         return (
@@ -43,7 +44,15 @@ class TunedDecoder:
             and set(getattr(config, "layer_types", None) or ()) <= {"full_attention", "sliding_attention"}
         )
 
-    def __init__(self, config: PreTrainedConfig, weights: Weights, kernels: Kernels, max_positions: int) -> None:
+    def __init__(
+        self,
+        config: PreTrainedConfig,
+        weights: Weights,
+        kernels: Kernels,
+        max_positions: int,
+        load_mlp: LoadMlp = load_dense,
+    ) -> None:
+        self.graph_safe = load_mlp is load_dense
         self.num_layers: int = config.num_hidden_layers
         self.hidden_size: int = config.hidden_size
         self.vocab_size: int = config.vocab_size
@@ -59,8 +68,12 @@ class TunedDecoder:
         tied = config.tie_word_embeddings and "lm_head.weight" not in weights
         self._head = kernels.linear(self._embeddings if tied else weights.read("lm_head.weight", *table_shape))
         self._final_norm = weights.read("model.norm.weight", self.hidden_size).to(kernels.dtype)
-        cos_sin = _rope_table(config, max_positions).to(kernels.device)
-        self._blocks = [_load_block(config, weights, kernels, layer, cos_sin) for layer in range(self.num_layers)]
+        self._cos_sin = rope_table(config, _head_dim(config), max_positions).to(kernels.device)
+        sections = config.rope_parameters.get("mrope_section", (0, 0, 0))
+        self._axes = interleaved_axes(sections, _head_dim(config)).to(kernels.device)
+        self._blocks = [
+            _load_block(config, weights, kernels, layer, self._cos_sin, load_mlp) for layer in range(self.num_layers)
+        ]
 
     def allocate_cache(self, num_blocks: int) -> None:
         self._caches = []  # free the old pages first
@@ -72,21 +85,30 @@ class TunedDecoder:
     def forward(self, inputs: Tensor, batch: PagedBatch, visit: Visitor) -> Tensor:
         add_rms_norm, attention, eps = self._kernels.add_rms_norm, self._kernels.attention, self._eps
         residual, edited = inputs, visit.edited_layers
+        coordinates, additions = (batch.coordinates, batch.additions) if isinstance(batch, MediaBatch) else (None, {})
+        cos_sin = None if coordinates is None else self._cos_sin.gather(0, coordinates[self._axes].T.long())
 
         def enter(layer: int, update: Tensor | None, norm: Tensor) -> Tensor:
             # The add is fused with the norm, so the visitor comes after both, and an edit costs a second norm.
             normed = add_rms_norm(residual, update, norm, eps)
             visit(layer, residual)
-            return add_rms_norm(residual, None, norm, eps) if layer in edited else normed
+            for rows, values in additions.get(layer, ()):
+                residual.index_add_(0, rows, values)
+            return add_rms_norm(residual, None, norm, eps) if layer in edited or layer in additions else normed
 
         update = None
         for layer, (block, cache) in enumerate(zip(self._blocks, self._caches, strict=True)):
             qkv = block.qkv(enter(layer, update, block.attention_norm))
-            update = block.attention_out(attention(qkv, cache, batch, block.spec, block.rotary))
-            update = block.down(block.gate_up(add_rms_norm(residual, update, block.mlp_norm, eps)))
+            if cos_sin is not None:  # the kernels know only one position a row
+                rotate(qkv, cos_sin, block.spec, block.rotary)
+            attended = attention(qkv, cache, batch, block.spec, block.rotary if cos_sin is None else None)
+            update = block.mlp(add_rms_norm(residual, block.attention_out(attended), block.mlp_norm, eps))
         final = enter(self.num_layers, update, self._final_norm)
         visit(self.num_layers + 1, final)
         return final
+
+    def final_norm(self, rows: Tensor) -> Tensor:
+        return self._kernels.add_rms_norm(rows.contiguous(), None, self._final_norm, self._eps)
 
     def logits(self, final: Tensor) -> Tensor:
         return self._head(final).float()
@@ -102,17 +124,9 @@ def _window(config: PreTrainedConfig, layer: int) -> int | None:
     return config.sliding_window if config.model_type == "mistral" else None
 
 
-def _rope_table(config: PreTrainedConfig, num_positions: int) -> Tensor:
-    rope, head_dim = config.rope_parameters, _head_dim(config)
-    if rope["rope_type"] == "default":
-        frequencies, gain = 1.0 / rope["rope_theta"] ** (torch.arange(0, head_dim, 2) / head_dim), 1.0
-    else:
-        frequencies, gain = ROPE_INIT_FUNCTIONS[rope["rope_type"]](config)
-    angles = torch.outer(torch.arange(num_positions, dtype=torch.float32), frequencies)
-    return torch.cat([angles.cos(), angles.sin()], dim=1).mul_(gain)
-
-
-def _load_block(config: PreTrainedConfig, weights: Weights, kernels: Kernels, layer: int, cos_sin: Tensor) -> _Block:
+def _load_block(
+    config: PreTrainedConfig, weights: Weights, kernels: Kernels, layer: int, cos_sin: Tensor, load_mlp: LoadMlp
+) -> _Block:
     def read(name: str, *shape: int) -> Tensor:
         return weights.read(f"model.layers.{layer}.{name}", *shape)
 
@@ -125,7 +139,7 @@ def _load_block(config: PreTrainedConfig, weights: Weights, kernels: Kernels, la
         bias = torch.cat([read(f"{name}.bias", width) for name, width in widths.items()]) if biased else None
         return kernels.linear(weight, bias)
 
-    hidden, inner, head_dim = config.hidden_size, config.intermediate_size, _head_dim(config)
+    hidden, head_dim = config.hidden_size, _head_dim(config)
     spec = AttentionSpec(
         config.num_attention_heads, config.num_key_value_heads, head_dim, head_dim**-0.5, _window(config, layer)
     )
@@ -143,8 +157,5 @@ def _load_block(config: PreTrainedConfig, weights: Weights, kernels: Kernels, la
         rotary=rotary,
         attention_out=projection({"self_attn.o_proj": hidden}, q_width, biased),
         mlp_norm=norm("post_attention_layernorm", hidden),
-        gate_up=kernels.gated_linear(
-            read("mlp.gate_proj.weight", inner, hidden), read("mlp.up_proj.weight", inner, hidden)
-        ),
-        down=kernels.linear(read("mlp.down_proj.weight", hidden, inner)),
+        mlp=load_mlp(config, ScopedWeights(weights, {"": f"model.layers.{layer}.mlp."}), kernels),
     )

@@ -1,6 +1,7 @@
 """Tensors by checkpoint name, one at a time, so that loading never holds a second copy of the model."""
 
 import zlib
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Protocol
 
@@ -41,6 +42,25 @@ class StoredWeights:
         return tensor.to(self._device, copy=True)
 
 
+class ScopedWeights:
+    """A part of a checkpoint, under the names that the part would have alone."""
+
+    def __init__(self, weights: Weights, prefixes: Mapping[str, str]) -> None:
+        """`prefixes` maps the start of a name as asked for to its start as stored."""
+        self._weights = weights
+        self._prefixes = prefixes
+
+    def __contains__(self, name: str) -> bool:
+        return self._stored(name) in self._weights
+
+    def read(self, name: str, *shape: int) -> Tensor:
+        return self._weights.read(self._stored(name), *shape)
+
+    def _stored(self, name: str) -> str:
+        renamed = (stored + name[len(asked) :] for asked, stored in self._prefixes.items() if name.startswith(asked))
+        return next(renamed, name)
+
+
 class DummyWeights:
     """Seeded random weights. A tensor depends only on its name, shape and dtype, and on the type of device."""
 
@@ -62,7 +82,7 @@ class DummyWeights:
 
     @torch.no_grad()
     def fill(self, model: nn.Module) -> None:
-        """Give a transformers model the weights that `load_decoder` draws for the same config."""
+        """Give a transformers model the weights that `load_model` draws for the same config."""
         for name, parameter in model.named_parameters():
             parameter.copy_(self.read(name, *parameter.shape))
 

@@ -61,6 +61,8 @@ def run(decoder, sequences, edits=None, chunk_sizes=(1, 1, 5, 16, 23)):
         logits = decoder.logits(final)
         assert logits.dtype == torch.float32
         assert torch.equal(final.float(), recorder.layers[-1])
+        if not edits:
+            torch.testing.assert_close(decoder.final_norm(recorder.layers[-2].to(final.dtype)), final)
         for name, rows in zip(names, [*recorder.layers, logits.log_softmax(-1)], strict=True):
             for i, part in zip(spans, rows.split([len(span) for span in spans.values()]), strict=True):
                 results[i][name].append(part)

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from omni.backends.native.embedder import Embedder
+from omni.backends.native.encoder_cache import EncoderCache
 from omni.backends.native.inputs import pack_inputs
 from omni.backends.native.logprobs import Scores
 from omni.backends.native.sampler import Sampler
@@ -16,7 +17,7 @@ from omni.backends.native.steering import edits_for
 from omni.backends.native.taps import Slab
 from omni.backends.native.transfers import Download, Transfers
 from omni.backends.native.visitor import StepVisitor
-from omni.models.interface import Decoder
+from omni.models.interface import Decoder, MediaBatch
 from omni.transport.messages import Options
 from scheduling.batch import Logprobs, Span, StepResult
 from scheduling.plan import Plan
@@ -45,11 +46,21 @@ class Step:
 
 
 class ModelRunner:
-    def __init__(self, model: Decoder, device: torch.device, dtype: torch.dtype, max_rows: int) -> None:
+    def __init__(
+        self,
+        model: Decoder,
+        device: torch.device,
+        dtype: torch.dtype,
+        max_rows: int,
+        encoder: EncoderCache | None = None,
+        *,
+        predicts: bool = True,
+    ) -> None:
+        self.predicts = predicts
         self._model = model
         self._like = torch.empty(0, dtype=dtype, device=device)
         self._transfers = Transfers(device)
-        self._embedder = Embedder(model, self._transfers)
+        self._embedder = Embedder(model, self._transfers, encoder)
         self._sampler = Sampler(self._transfers)
         self._slab = Slab(model, max_rows, dtype, self._transfers)
         self._static: StaticDecode | None = None
@@ -58,7 +69,8 @@ class ModelRunner:
         self._last_sampled: dict[Request, int] = {}
 
     def check(self, options: Options) -> None:
-        """Every option is honoured."""
+        if not self.predicts and options.capture is not None and options.capture.lens is not None:
+            raise ValueError("lens needs an LM head, and this model is an encoder: capture its states instead")
 
     def allocate_cache(self, num_blocks: int) -> None:
         self._model.allocate_cache(num_blocks + 1)
@@ -71,9 +83,9 @@ class ModelRunner:
 
     @torch.inference_mode()
     def launch(self, plan: Plan) -> Step:
-        final = self._forward(plan)
         sampling = [(span, work.request) for span, work in plan.computed if span.samples]
         step = Step([request for _, request in sampling])
+        final = self._forward(plan, step.errors)
         if len(sampling) == plan.num_rows:
             step.logits = self._model.logits(final[: plan.num_rows])
         elif sampling:
@@ -105,7 +117,7 @@ class ModelRunner:
             start += count
         return StepResult(step.token_ids, {}, step.logprobs, step.prompt_logprobs, step.tapped, step.errors)
 
-    def _forward(self, plan: Plan) -> Tensor:
+    def _forward(self, plan: Plan, errors: dict[str, str]) -> Tensor:
         padded = None
         if self._static is not None and plan.num_rows == len(plan.computed):
             padded = self._static.padded_size(plan.num_rows)
@@ -114,9 +126,10 @@ class ModelRunner:
         if inputs.pending_rows:
             rows, sources = self._transfers.upload(np.array([inputs.pending_rows, inputs.pending_sources], np.int64))
             token_ids.index_copy_(0, rows, self._last_token_ids[sources].to(token_ids.dtype))
-        embedded = self._embedder.embed(plan, token_ids)
+        embedded, batch = self._embedder.embed(plan, token_ids, batch, errors)
         edits = edits_for(plan, len(embedded), self._model.hidden_size, self._transfers)
-        if self._static is not None and padded is not None and self._static.can_apply(edits):
+        fits_static = padded is not None and not isinstance(batch, MediaBatch)
+        if self._static is not None and fits_static and self._static.can_apply(edits):
             return self._static.forward(embedded, batch, edits)
         tapped = {layer for layers in {tap.layers for tap in plan.taps} for layer in layers}
         depths = {work.request.depth for _, work in plan.computed}

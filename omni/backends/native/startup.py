@@ -6,6 +6,8 @@ import torch
 from omni.backends.interface import Host
 from omni.backends.native import devices
 from omni.backends.native.devices import out_of_memory
+from omni.backends.native.encoder_cache import EncoderCache
+from omni.backends.native.media_tokenizer import MediaTokenizer
 from omni.backends.native.runner import ModelRunner
 from omni.backends.native.warm_up import warm_up
 from omni.backends.step_loop import StepLoop
@@ -14,8 +16,8 @@ from omni.config import MB, ServerConfig
 from omni.errors import LaunchError
 from omni.kernels import kernels_for
 from omni.kernels.interface import BLOCK_SIZE
-from omni.models import checkpoint_dtype, load_decoder
-from omni.models.interface import Decoder
+from omni.models import checkpoint_dtype, load_model
+from omni.models.interface import Model
 from omni.tokenizer.pretrained import PretrainedTokenizer
 from omni.transport.messages import Info
 from scheduling.scheduler import Budgets, Scheduler
@@ -24,6 +26,7 @@ from scheduling.scheduler import Budgets, Scheduler
 _STEP_ROWS = {"cpu": 256, "cuda": 4096}
 _STATE_CACHE_MB = {"cpu": 256, "cuda": 4096}
 _CPU_WARM_UP_ROWS = 4
+_ENCODER_WORK_MB = 1024  # left free on a GPU for a media encoder, which the warm-up doesn't run
 _SMALLER_STEPS = "lower --max-num-batched-tokens or --max-num-seqs"
 
 
@@ -33,53 +36,66 @@ def load(host: Host) -> StepLoop:
     device = devices.choose_device(config.device)
     dtype = devices.choose_dtype(config.dtype, device, checkpoint_dtype(checkpoint))
     with out_of_memory("loading the weights", "use a 16-bit --dtype, or several GPUs with --backend sglang --tp N"):
-        model = load_decoder(
+        model = load_model(
             checkpoint,
             kernels_for(device, dtype),
             dummy=config.load_format == "dummy",
             trust_remote_code=config.trust_remote_code,
             max_model_len=config.max_model_len,
         )
-    tokenizer = PretrainedTokenizer(checkpoint, trust_remote_code=config.trust_remote_code)
-    max_model_len = config.max_model_len or model.max_positions
-    runner, budgets = _prepare_runner(config, model, device, dtype, max_model_len)
+    if model.processor is None:
+        tokenizer = PretrainedTokenizer(checkpoint, trust_remote_code=config.trust_remote_code)
+    else:
+        tokenizer = MediaTokenizer(checkpoint, model.processor, trust_remote_code=config.trust_remote_code)
+    decoder = model.decoder
+    max_model_len = config.max_model_len or decoder.max_positions
+    prepare = _prepare_runner if model.causal else _prepare_encoder_runner
+    runner, budgets = prepare(config, model, device, dtype, max_model_len)
     info = Info(
         model=config.served_model_name or config.model,
+        revision="dummy" if config.load_format == "dummy" else checkpoint.revision,
         backend=config.backend,
-        num_layers=model.num_layers,
-        hidden_size=model.hidden_size,
-        vocab_size=model.vocab_size,
+        num_layers=decoder.num_layers,
+        hidden_size=decoder.hidden_size,
+        vocab_size=decoder.vocab_size,
         max_model_len=max_model_len,
         max_num_seqs=budgets.max_num_seqs,
         kv_cache_tokens=budgets.num_blocks * BLOCK_SIZE,
         dtype=str(dtype).removeprefix("torch."),
         device=str(device),
+        generates=model.causal,
+        pooling=model.pooling.mode,
+        normalizes=model.pooling.normalizes,
     )
     overlap = device.type == "cuda" if config.overlap is None else config.overlap
     return StepLoop(host, info, tokenizer, Scheduler(budgets), runner, overlap=overlap)
 
 
 def _prepare_runner(
-    config: ServerConfig, model: Decoder, device: torch.device, dtype: torch.dtype, max_model_len: int
+    config: ServerConfig, model: Model, device: torch.device, dtype: torch.dtype, max_model_len: int
 ) -> tuple[ModelRunner, Budgets]:
-    on_gpu = device.type == "cuda"
-    if config.static_decode and on_gpu and not model.graph_safe:
-        raise LaunchError(f"--static-decode: {config.model} runs through transformers, which can't be a CUDA graph")
+    decoder, on_gpu = model.decoder, device.type == "cuda"
+    encoder = model.media_encoder and EncoderCache(model.media_encoder, int(config.encoder_cache_mb * MB))
+    if config.static_decode and on_gpu and not decoder.graph_safe:
+        raise LaunchError(f"--static-decode: {config.model} routes experts or runs through transformers: no CUDA graph")
     max_rows = config.max_num_batched_tokens or _STEP_ROWS[device.type]
     with out_of_memory("trying the largest step", _SMALLER_STEPS):
-        runner = ModelRunner(model, device, dtype, max_rows)
+        runner = ModelRunner(decoder, device, dtype, max_rows, encoder)
         if on_gpu:
             torch.cuda.empty_cache()  # what loading left over, so that only a step's own memory is set aside
-            warm_up(runner, model.num_layers, max_rows, config.max_num_seqs, max_model_len)
+            warm_up(runner, decoder.num_layers, max_rows, config.max_num_seqs, max_model_len)
         else:
-            warm_up(runner, model.num_layers, min(max_rows, _CPU_WARM_UP_ROWS), 2, max_model_len)
+            warm_up(runner, decoder.num_layers, min(max_rows, _CPU_WARM_UP_ROWS), 2, max_model_len)
 
-    num_blocks = -(-devices.kv_cache_tokens(config, device, model.kv_bytes_per_token, max_model_len) // BLOCK_SIZE)
+    num_tokens = devices.kv_cache_tokens(config, device, decoder.kv_bytes_per_token, max_model_len)
+    if on_gpu and encoder and config.kv_cache_tokens is None:
+        num_tokens -= int((config.encoder_cache_mb + _ENCODER_WORK_MB) * MB) // decoder.kv_bytes_per_token
+    num_blocks = -(-num_tokens // BLOCK_SIZE)
     if num_blocks < 1:
         raise LaunchError(f"no memory is left for the KV cache: raise --gpu-memory-utilization, or {_SMALLER_STEPS}")
     with out_of_memory("allocating the KV cache", "lower --kv-cache-tokens or --gpu-memory-utilization"):
         runner.allocate_cache(num_blocks)
-    if config.static_decode or (config.static_decode is None and on_gpu and model.graph_safe):
+    if config.static_decode or (config.static_decode is None and on_gpu and decoder.graph_safe):
         with out_of_memory("capturing CUDA graphs", "lower --gpu-memory-utilization or --max-num-seqs"):
             runner.prepare_static_decode(min(config.max_num_seqs, max_rows), max_model_len)
 
@@ -92,4 +108,29 @@ def _prepare_runner(
         num_blocks=num_blocks,
         block_size=BLOCK_SIZE,
         state_cache_bytes=int(state_cache_mb * MB),
+    )
+
+
+def _prepare_encoder_runner(
+    config: ServerConfig, model: Model, device: torch.device, dtype: torch.dtype, max_model_len: int
+) -> tuple[ModelRunner, Budgets]:
+    for name in ("kv_cache_tokens", "state_cache_mb", "static_decode"):
+        if getattr(config, name):
+            raise LaunchError(f"--{name.replace('_', '-')} applies to decoders, and {config.model} is an encoder")
+    max_rows = config.max_num_batched_tokens or max(2 * _STEP_ROWS[device.type], max_model_len)
+    if max_rows < max_model_len:
+        raise LaunchError(
+            f"--max-num-batched-tokens is {max_rows}, but an encoder reads each prompt in one step: "
+            f"raise it to {max_model_len}, or lower --max-model-len"
+        )
+    with out_of_memory("trying the largest step", _SMALLER_STEPS):
+        runner = ModelRunner(model.decoder, device, dtype, max_rows, predicts=False)
+        warm_up(runner, model.decoder.num_layers, max_rows if device.type == "cuda" else 2, 2, max_model_len)
+    return runner, Budgets(
+        max_num_seqs=config.max_num_seqs,
+        max_num_batched_tokens=max_rows,
+        num_blocks=config.max_num_seqs * -(-max_model_len // BLOCK_SIZE),  # they hold nothing, so never run short
+        block_size=BLOCK_SIZE,
+        state_cache_bytes=0,
+        causal=False,
     )

@@ -25,7 +25,7 @@ def warm_up(runner: ModelRunner, num_layers: int, num_rows: int, num_sequences: 
         request = Request(str(index), [0] * length, sampling, [reader])
         request.block_ids.extend(range(num_blocks, num_blocks + -(-length // BLOCK_SIZE)))
         num_blocks += len(request.block_ids)
-        work = plan.add_span(request, Span(request.request_id, 0, length, plan.num_rows, samples=True))
-        work.scored = range(length - 1)
+        work = plan.add_span(request, Span(request.request_id, 0, length, plan.num_rows, samples=runner.predicts))
+        work.scored = range(length - 1) if runner.predicts else None
     runner.allocate_cache(num_blocks)
     runner.collect(runner.sample(runner.launch(plan)))

@@ -1,6 +1,7 @@
 """A transformers model behind the `Decoder` interface. It sees all the packed rows as one long sequence."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import partial
 from typing import Any, NamedTuple
@@ -8,12 +9,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
-from transformers.pytorch_utils import Conv1D
 
 from omni.kernels.interface import AttentionSpec, Kernels, KVCache, PagedBatch
 from omni.models.adapter.gate import check_attention_call, find_blocks
 from omni.models.config import UnsupportedError
 from omni.models.interface import Visitor
+from omni.models.modules import KernelLinear, replace_linears
 
 
 class _Pass(NamedTuple):
@@ -54,18 +55,19 @@ class AdapterDecoder:
         self.vocab_size: int = head.out_features
         self.max_positions = max_positions
 
-        self._head = _KernelLinear(head, kernels)
+        self._head = KernelLinear(head, kernels)
         # Cohere multiplies its logits, Granite divides them and Gemma 2 caps them. Other ways fail the parity check.
         self._logit_scale = (getattr(config, "logit_scale", None) or 1) / (getattr(config, "logits_scaling", None) or 1)
         self._logit_cap: float | None = getattr(config, "final_logit_softcapping", None)
 
-        _replace_linears(blocks, kernels)
+        replace_linears(blocks, kernels)
         for layer, block in enumerate(blocks):
             block.register_forward_pre_hook(partial(_visit_input, layer), with_kwargs=True)
         blocks[-1].register_forward_hook(partial(_visit_output, self.num_layers))
 
         self._body.set_attn_implementation(_DISCOVERY)
-        self._specs = self._discover_attention()
+        with _calls_after(blocks[-1], self._body) as self._after_blocks:
+            self._specs = self._discover_attention()
         self._body.set_attn_implementation(_SERVING)
         self._caches: list[KVCache] = []
         kv_width = sum(2 * spec.num_kv_heads * spec.head_dim for spec in self._specs)
@@ -89,6 +91,11 @@ class AdapterDecoder:
             return self._kernels.attention(qkv, cache, batch, spec, None).view(1, rows, spec.num_heads, spec.head_dim)
 
         return self._run(inputs, batch.positions, _Pass(attend, visit))
+
+    def final_norm(self, rows: Tensor) -> Tensor:
+        for module in self._after_blocks:
+            rows = module(rows[None])[0]
+        return rows
 
     def logits(self, final: Tensor) -> Tensor:
         logits = self._head(final).float()
@@ -140,30 +147,22 @@ class AdapterDecoder:
         return specs
 
 
+@contextmanager
+def _calls_after(last_block: nn.Module, body: nn.Module) -> Iterator[list[nn.Module]]:
+    """The body's own modules that run after its last block: the final norm, which goes by many names."""
+    called: list[nn.Module] = []
+    hooks = [child.register_forward_hook(lambda module, *_: called.append(module)) for child in body.children()]
+    hooks.append(last_block.register_forward_hook(lambda *_: called.clear()))
+    try:
+        yield called
+    finally:
+        for hook in hooks:
+            hook.remove()
+
+
 def _visit_input(layer: int, _block: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
     _current_pass.get().visit(layer, (args[0] if args else kwargs["hidden_states"])[0])
 
 
 def _visit_output(layer: int, _block: nn.Module, _args: tuple[Any, ...], output: Any) -> None:
     _current_pass.get().visit(layer, (output if isinstance(output, Tensor) else output[0])[0])
-
-
-class _KernelLinear(nn.Module):
-    def __init__(self, original: nn.Linear | Conv1D, kernels: Kernels) -> None:
-        super().__init__()
-        weight = original.weight.T.contiguous() if isinstance(original, Conv1D) else original.weight
-        self._product = kernels.linear(weight, original.bias)
-        self.weight = original.weight.to("meta")  # models read its dtype
-
-    def forward(self, rows: Tensor) -> Tensor:
-        return self._product(rows.flatten(0, -2).contiguous()).unflatten(0, rows.shape[:-1])
-
-
-def _replace_linears(parent: nn.Module, kernels: Kernels) -> None:
-    for name, child in parent.named_children():
-        # A subclass may compute something else, and a layer kept in another dtype is kept so on purpose.
-        if isinstance(child, nn.Linear | Conv1D) and type(child) in (nn.Linear, Conv1D):
-            if child.weight.dtype == kernels.dtype:
-                setattr(parent, name, _KernelLinear(child, kernels))
-        else:
-            _replace_linears(child, kernels)

@@ -24,7 +24,7 @@ _KNOWN_ARGUMENTS = {"scaling", "sliding_window", "softcap", "is_causal"} | {
 def check_config(config: PreTrainedConfig) -> None:
     text = config.get_text_config()
     if config.model_type in MODEL_FOR_MASKED_LM_MAPPING_NAMES:
-        raise UnsupportedError("it is an encoder; use a causal language model")
+        raise UnsupportedError("it is an encoder, and of those only BERT, RoBERTa and XLM-R run here")
     if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING and "AutoModelForCausalLM" not in getattr(
         config, "auto_map", ()
     ):

@@ -1,0 +1,113 @@
+"""The BERT line (BERT, RoBERTa, XLM-R) on packed rows. Every sequence comes whole, so nothing is cached."""
+
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from transformers import PreTrainedConfig
+from transformers.activations import ACT2FN
+
+from omni.kernels.interface import Kernels, Linear, PagedBatch
+from omni.models.config import UnsupportedError
+from omni.models.interface import Visitor
+from omni.models.weights import ScopedWeights, Weights
+
+_WORDS = "embeddings.word_embeddings.weight"
+
+
+class _Block(NamedTuple):
+    qkv: Linear
+    attention_out: Linear
+    attention_norm: Linear
+    up: Linear
+    down: Linear
+    mlp_norm: Linear
+
+
+def check_bert(config: PreTrainedConfig) -> None:
+    if config.is_decoder:
+        raise UnsupportedError("it is an encoder set up as a decoder; use a causal language model")
+    if (kind := getattr(config, "position_embedding_type", "absolute")) != "absolute":
+        raise UnsupportedError(f"it has {kind} position embeddings; only absolute ones run here")
+
+
+def first_position(config: PreTrainedConfig) -> int:
+    """RoBERTa numbers positions from after its padding token's id."""
+    return 0 if config.model_type == "bert" else config.pad_token_id + 1
+
+
+class BertEncoder:
+    """It has no final norm, so layer L + 1 is layer L, and no head."""
+
+    graph_safe = False
+    kv_bytes_per_token = 0
+
+    def __init__(self, config: PreTrainedConfig, weights: Weights, kernels: Kernels, max_positions: int) -> None:
+        self.num_layers: int = config.num_hidden_layers
+        self.hidden_size: int = config.hidden_size
+        self.vocab_size: int = config.vocab_size
+        self.max_positions = max_positions
+        self._num_heads: int = config.num_attention_heads
+        self._activation = ACT2FN[config.hidden_act]
+        hidden, inner = config.hidden_size, config.intermediate_size
+        scope = next((name for name in ("bert.", "roberta.") if name + _WORDS in weights), "")  # saved with a head
+        weights = ScopedWeights(weights, {"": scope})
+
+        def table(name: str, length: int) -> Tensor:
+            return weights.read(f"embeddings.{name}_embeddings.weight", length, hidden).to(kernels.dtype)
+
+        def linear(names: list[str], outputs: int, inputs: int) -> Linear:
+            weight = torch.cat([weights.read(f"{name}.weight", outputs, inputs) for name in names])
+            return kernels.linear(weight, torch.cat([weights.read(f"{name}.bias", outputs) for name in names]))
+
+        def norm(parent: str) -> Linear:
+            names = ("gamma", "beta") if f"{parent}.LayerNorm.gamma" in weights else ("weight", "bias")
+            gain, bias = (weights.read(f"{parent}.LayerNorm.{name}", hidden).to(kernels.dtype) for name in names)
+            eps = config.layer_norm_eps
+            return lambda rows: F.layer_norm(rows, (hidden,), gain, bias, eps)
+
+        self._words = table("word", self.vocab_size)
+        positions = table("position", config.max_position_embeddings)[first_position(config) :]
+        self._positions = positions + table("token_type", config.type_vocab_size)[0]
+        self._input_norm = norm("embeddings")
+        self._blocks = [
+            _Block(
+                linear([f"{block}.attention.self.{name}" for name in ("query", "key", "value")], hidden, hidden),
+                linear([f"{block}.attention.output.dense"], hidden, hidden),
+                norm(f"{block}.attention.output"),
+                linear([f"{block}.intermediate.dense"], inner, hidden),
+                linear([f"{block}.output.dense"], hidden, inner),
+                norm(f"{block}.output"),
+            )
+            for block in (f"encoder.layer.{layer}" for layer in range(self.num_layers))
+        ]
+
+    def allocate_cache(self, num_blocks: int) -> None:
+        """There is none."""
+
+    def embed(self, token_ids: Tensor) -> Tensor:
+        return self._words.index_select(0, token_ids)
+
+    def forward(self, inputs: Tensor, batch: PagedBatch, visit: Visitor) -> Tensor:
+        lengths = batch.query_starts.diff().tolist()
+        rows = self._input_norm(inputs + self._positions.index_select(0, batch.positions))
+        for layer, block in enumerate(self._blocks):
+            visit(layer, rows)
+            rows = block.attention_norm(block.attention_out(self._attend(block.qkv(rows), lengths)).add_(rows))
+            rows = block.mlp_norm(block.down(self._activation(block.up(rows))).add_(rows))
+        visit(self.num_layers, rows)
+        visit(self.num_layers + 1, rows)
+        return rows
+
+    def final_norm(self, rows: Tensor) -> Tensor:
+        return rows
+
+    def logits(self, final: Tensor) -> Tensor:
+        raise TypeError("an encoder predicts no tokens")
+
+    def _attend(self, qkv: Tensor, lengths: list[int]) -> Tensor:
+        """A sequence at a time: padding to the longest would cost more than the calls do."""
+        heads = qkv.view(1, len(qkv), 3, self._num_heads, -1).permute(2, 0, 3, 1, 4)
+        attended = [F.scaled_dot_product_attention(*each.unbind())[0] for each in heads.split(lengths, dim=3)]
+        return torch.cat([each.transpose(0, 1) for each in attended]).flatten(1)

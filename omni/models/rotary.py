@@ -1,0 +1,56 @@
+"""RoPE's angles, and multimodal RoPE, in which a row has a time, a height and a width in place of a position."""
+
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from transformers import PreTrainedConfig
+from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
+
+from omni.kernels.interface import AttentionSpec, Rotary
+
+
+def rope_table(config: PreTrainedConfig, head_dim: int, num_positions: int) -> Tensor:
+    rope = config.rope_parameters
+    if rope["rope_type"] == "default":
+        frequencies, gain = 1.0 / rope["rope_theta"] ** (torch.arange(0, head_dim, 2) / head_dim), 1.0
+    else:
+        frequencies, gain = ROPE_INIT_FUNCTIONS[rope["rope_type"]](config)
+    angles = torch.outer(torch.arange(num_positions, dtype=torch.float32), frequencies)
+    return torch.cat([angles.cos(), angles.sin()], dim=1).mul_(gain)
+
+
+def grid_coordinates(grids: Iterable[tuple[int, int, int]], start: int, stop: int) -> np.ndarray:
+    """`[3, stop - start]`, given each image's first position, height and width, in order.
+
+    Text has its position on all three axes. An image is one moment, and text goes on from the end of its longer side.
+    """
+    positions = np.arange(start, stop, dtype=np.int32)
+    coordinates = np.tile(positions, (3, 1))
+    for first, height, width in grids:
+        index = positions - first
+        inside = (index >= 0) & (index < height * width)
+        index_in = index[inside]
+        coordinates[:, inside] += np.stack([0 * index_in, index_in // width, index_in % width]) - index_in
+        coordinates[:, index >= height * width] -= height * width - max(height, width)
+    return coordinates
+
+
+def interleaved_axes(sections: Sequence[int], head_dim: int) -> Tensor:
+    """The axis that each column of the RoPE table follows: they take turns, until height and width have their share."""
+    axes = torch.zeros(head_dim // 2, dtype=torch.int64)
+    for axis in (1, 2):
+        axes[axis : 3 * sections[axis] : 3] = axis
+    return axes.repeat(2)
+
+
+def rotate(qkv: Tensor, cos_sin: Tensor, spec: AttentionSpec, rotary: Rotary) -> None:
+    """In place, what the attention kernel does with `rotary`, but with one row of `cos_sin` for each row."""
+    cos, sin = cos_sin[:, None].chunk(2, dim=-1)
+    queries, keys, _ = qkv.view(len(qkv), -1, spec.head_dim).split([spec.num_heads, *[spec.num_kv_heads] * 2], dim=1)
+    for heads, norm in (queries, rotary.query_norm), (keys, rotary.key_norm):
+        normed = heads if norm is None else F.rms_norm(heads, norm.shape, norm, rotary.eps)
+        first, second = normed.chunk(2, dim=-1)
+        heads.copy_(torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1))

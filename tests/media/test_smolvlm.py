@@ -1,0 +1,168 @@
+"""SmolVLM through a real server: the published weights, and tiny ones where the weights don't matter."""
+
+import base64
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image, ImageDraw
+from transformers import AutoConfig, AutoProcessor, Idefics3ForConditionalGeneration
+
+from omni import Capture, Engine, RequestError
+from omni.checkpoint import Checkpoint
+from omni.config import ServerConfig
+from omni.media.video import decode_video
+from tests.media.files import audio_file, chat, image_file, part, picture, tone, video_file
+from tests.tiny_models import assert_rows_match
+
+SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
+IMAGE_TOKEN_ID = 49190
+
+
+class Reference:
+    def __init__(self, name):
+        self.processor = AutoProcessor.from_pretrained(name)
+        self.model = Idefics3ForConditionalGeneration.from_pretrained(name, dtype=torch.float32)
+
+    @torch.no_grad()
+    def check(self, result, messages, **image_options):
+        """`result` is greedy, and holds every layer at every position."""
+        images = [each["image"] for each in messages[0]["content"] if each["type"] == "image"]
+        text = self.processor.apply_chat_template(messages, add_generation_prompt=True)
+        inputs = self.processor(text=text, images=images or None, return_tensors="pt", **image_options)
+        assert result.prompt_token_ids == inputs.input_ids[0].tolist()
+        inputs["input_ids"] = torch.tensor([result.prompt_token_ids + result.token_ids[:-1]])
+        del inputs["attention_mask"]
+        output = self.model(**inputs, output_hidden_states=True)
+        assert result.token_ids == output.logits[0, len(result.prompt_token_ids) - 1 :].argmax(1).tolist()
+        for layer, rows in enumerate(output.hidden_states[:-1]):
+            assert_rows_match(result.hidden[layer], rows[0])
+
+
+def shape(colour):
+    image = Image.new("RGB", (160, 120), "white")
+    ImageDraw.Draw(image).ellipse((40, 20, 120, 100), colour)
+    return part("image", image)
+
+
+def test_published_model_matches_transformers_on_one_and_two_images():
+    one = chat(shape("red"), "What colour is the circle?")
+    two = chat("Compare ", shape("red"), shape("blue"), "What colour is the second circle?")
+    options = {"max_tokens": 5, "capture": Capture("all"), "media_options": {"split": False}}
+    with Engine(SMOLVLM, device="cpu", max_num_batched_tokens=48, kv_cache_tokens=1024) as engine:
+        results = list(engine.map([one, two], **options))
+    assert "red" in results[0].text.lower()
+    reference = Reference(SMOLVLM)
+    for result, messages in zip(results, [one, two], strict=True):
+        reference.check(result, messages, do_image_splitting=False)
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    """The published tokenizer and template. A tile is 32 pixels wide, and takes 16 positions."""
+    source, folder = Checkpoint.open(SMOLVLM).folder, tmp_path_factory.mktemp("smolvlm")
+    config = AutoConfig.from_pretrained(source)
+    small = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "num_attention_heads": 2}
+    config.text_config.update(small | {"num_key_value_heads": 1, "head_dim": 16, "max_position_embeddings": 512})
+    config.vision_config.update(small | {"image_size": 32, "patch_size": 4})
+    config.scale_factor = 2
+    torch.manual_seed(0)
+    model = Idefics3ForConditionalGeneration(config).float().requires_grad_(False)
+    for parameter in model.parameters():
+        parameter.add_(torch.randn_like(parameter), alpha=0.2)
+    model.save_pretrained(folder)
+    processor = AutoProcessor.from_pretrained(source, image_seq_len=16)
+    processor.image_processor.size = {"longest_edge": 96}
+    processor.image_processor.max_image_size = {"longest_edge": 32}
+    processor.save_pretrained(folder)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def reference(folder):
+    return Reference(folder)
+
+
+@pytest.fixture(scope="module")
+def engine(folder):
+    with Engine(folder, device="cpu", max_num_batched_tokens=24, static_decode=True, overlap=True) as engine:
+        yield engine
+
+
+def ask(engine, messages, **options):
+    return engine.generate(messages, **{"max_tokens": 3, "capture": Capture("all"), **options})
+
+
+def test_cached_and_new_images_with_the_same_text_each_match_their_cold_run(engine, reference):
+    prompts = [chat("Look: ", part("image", picture(seed)), "What is it?") for seed in (0, 1, 0, 2, 1)]
+    first = ask(engine, prompts[0])
+    cached = engine.stats().cached_tokens
+    results = list(engine.map(prompts, max_tokens=3, capture=Capture("all")))
+    assert engine.stats().cached_tokens - cached >= 3 * 112
+    for result, messages in zip([first, *results], [prompts[0], *prompts], strict=True):
+        reference.check(result, messages)
+    assert not np.allclose(results[0].hidden[1][-1], results[1].hidden[1][-1], atol=1e-3)
+
+
+def test_same_file_with_other_options_is_decoded_again(engine, reference):
+    messages = chat(part("image", picture(3, 40, 70)), "Well?")
+    for ours, theirs in [
+        ({}, {}),
+        ({"split": False}, {"do_image_splitting": False}),
+        ({"longest_edge": 80}, {"size": {"longest_edge": 80}}),
+        ({"longest_edge": 20}, {"size": {"longest_edge": 20}}),
+    ]:
+        reference.check(ask(engine, messages, media_options=ours), messages, **theirs)
+
+
+def test_media_positions_are_the_rows_of_the_images(engine):
+    url = "data:image/png;base64," + base64.b64encode(image_file(picture(4))).decode()
+    whole = ask(engine, chat("a", part("image", picture(4)), "b"))
+    media = ask(engine, chat("a", part("image_url", {"url": url}), "b"), capture=Capture([1], "media"))
+    positions = np.flatnonzero(np.array(whole.prompt_token_ids) == IMAGE_TOKEN_ID)
+    assert media.positions.tolist() == positions.tolist() != []
+    assert_rows_match(media.hidden[1], whole.hidden[1][positions])
+
+
+def test_video_is_read_as_its_frames(engine, reference):
+    file = video_file([picture(seed) for seed in range(12)], 2)
+    frames = [part("image", frame) for frame in decode_video(file, 1, 3, ServerConfig())]
+    assert len(frames) == 3
+    result = ask(engine, chat(part("video", file), "What happens?"), media_options={"max_frames": 3})
+    reference.check(result, chat(*frames, "What happens?"), do_image_splitting=False)
+
+
+def test_text_alone_is_served_and_truncation_moves_the_media(engine, reference):
+    reference.check(ask(engine, chat("Hello ", "there")), chat("Hello ", "there"))
+    messages = chat("some words to drop ", part("image", picture(5)))
+    whole = ask(engine, messages, max_tokens=0)
+    cut = ask(engine, messages, max_tokens=0, truncate_prompt_tokens=len(whole.prompt_token_ids) - 4)
+    assert_rows_match(cut.hidden[0], whole.hidden[0][4:])
+
+
+IMAGE = part("image", picture(6))
+
+
+@pytest.mark.parametrize(
+    ("messages", "options", "cause"),
+    [
+        (chat(part("audio", audio_file(tone(440, 0.1, 8000), 8000))), {}, "audio input.*only text and image and video"),
+        (chat(part("image", image_file(picture(0))[:-200])), {}, "truncated"),
+        (chat(IMAGE, "an <image> tag"), {}, "<image> stands for media"),
+        (chat(IMAGE), {"media_options": {"zoom": 2}}, "zoom.*takes split, longest_edge"),
+        (chat(IMAGE), {"media_options": {"longest_edge": 999}}, "at most 192"),
+        (chat(IMAGE), {"truncate_prompt_tokens": 20}, "the media begins at"),
+        (chat(*[IMAGE] * 8), {}, "maximum context length is 512"),
+    ],
+)
+def test_bad_media_is_refused_by_name(engine, messages, options, cause):
+    with pytest.raises(RequestError, match=cause):
+        engine.generate(messages, max_tokens=1, **options)
+
+
+def test_text_model_refuses_media_by_name():
+    with Engine(backend="fake") as engine:
+        with pytest.raises(RequestError, match=r"image input .* fake backend reads only text"):
+            engine.generate(chat(IMAGE))
+        with pytest.raises(RequestError, match="media_options doesn't apply"):
+            engine.generate(chat("a"), media_options={"fps": 1})

@@ -1,0 +1,128 @@
+"""Encoders, and the pooling that a checkpoint declares."""
+
+import json
+
+import numpy as np
+import pytest
+import torch
+from transformers import AutoConfig, AutoModel, AutoModelForMaskedLM, AutoTokenizer
+
+from omni import Capture, Engine, RequestError
+from omni.backends.interface import Host
+from omni.backends.native import load as load_backend
+from omni.config import ServerConfig
+from omni.errors import LaunchError
+from tests.models.driver import load, random_sequences, run
+from tests.tiny_models import assert_rows_match
+
+MINILM, E5 = "sentence-transformers/all-MiniLM-L6-v2", "intfloat/e5-small-v2"
+TEXTS = ["query: a", "Die Straße ist nass. 日本", *(f"{'The same long opening. ' * 8}{'more ' * n}" for n in range(12))]
+
+
+@pytest.fixture(scope="module", params=[MINILM, E5])
+def served(request):
+    with Engine(request.param, device="cpu") as engine:
+        yield engine, AutoTokenizer.from_pretrained(request.param), AutoModel.from_pretrained(request.param)
+
+
+@torch.no_grad()
+def reference_embeddings(tokenizer, model, texts, **options):
+    inputs = tokenizer(texts, padding=True, return_tensors="pt", **options)
+    sums = (model(**inputs).last_hidden_state * inputs.attention_mask[..., None]).sum(1)
+    return torch.nn.functional.normalize(sums).numpy()
+
+
+def test_batched_embeddings_match_transformers(served):
+    engine, tokenizer, model = served
+    embeddings = engine.embed(TEXTS * 2)
+    assert (embeddings * np.tile(reference_embeddings(tokenizer, model, TEXTS), (2, 1))).sum(1).min() >= 0.9999
+    np.testing.assert_allclose(np.linalg.norm(embeddings, axis=1), 1, atol=1e-5)
+    assert engine.stats().cached_tokens == 0
+
+
+def test_long_text_is_refused_unless_it_may_be_cut(served):
+    engine, tokenizer, model = served
+    limit, text = {MINILM: 256, E5: 512}[engine.info().model], " ".join(map(str, range(600)))
+    with pytest.raises(RequestError, match=f"maximum context length is {limit}"):
+        engine.embed([text])
+    expected = reference_embeddings(tokenizer, model, [text], truncation=True, max_length=limit)
+    assert (engine.embed([text], truncate_prompt_tokens=-1) * expected).sum() >= 0.9999
+
+
+def test_encoder_gives_any_layer_and_predicts_nothing(served):
+    engine, tokenizer, model = served
+    expected = model(**tokenizer(TEXTS[1], return_tensors="pt"), output_hidden_states=True).hidden_states
+    assert_rows_match(engine.generate(TEXTS[1], max_tokens=0, capture=Capture([2])).hidden[2], expected[2][0].detach())
+    with pytest.raises(RequestError, match="is an encoder"):
+        engine.generate("a", max_tokens=1)
+    with pytest.raises(RequestError, match="lens needs an LM head"):
+        engine.generate("a", max_tokens=0, capture=Capture([2], lens=3))
+
+
+def save_encoder(model_type, folder):
+    shape = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "num_attention_heads": 4}
+    config = AutoConfig.for_model(model_type, vocab_size=300, max_position_embeddings=42, **shape)
+    torch.manual_seed(0)
+    model = AutoModelForMaskedLM.from_config(config).eval().requires_grad_(False)
+    for parameter in model.parameters():
+        parameter.add_(torch.randn_like(parameter), alpha=0.25)
+    model.save_pretrained(folder)
+    return model
+
+
+@pytest.mark.parametrize(("model_type", "limit"), [("bert", 42), ("roberta", 40), ("xlm-roberta", 40)])
+def test_every_layer_of_an_encoder_matches_transformers(tmp_path, model_type, limit):
+    model, encoder = save_encoder(model_type, tmp_path), load(tmp_path)
+    assert encoder.max_positions == limit
+    encoder.logits = lambda final: final  # the driver asks for them
+    sequences = [[token + 5 for token in each] for each in random_sequences(limit, 1, 17)]
+    for sequence, actual in zip(sequences, run(encoder, sequences, chunk_sizes=[limit]), strict=True):
+        for layer, rows in enumerate(model(torch.tensor([sequence]), output_hidden_states=True).hidden_states):
+            assert_rows_match(actual[layer], rows[0])
+
+
+def start(folder, **options):
+    return load_backend(Host(ServerConfig(model=str(folder), device="cpu", **options), print, print))
+
+
+@pytest.mark.parametrize(
+    ("option", "cause"),
+    [({"max_num_batched_tokens": 8}, "raise it to 42"), ({"kv_cache_tokens": 64}, "--kv-cache-tokens applies to")],
+)
+def test_setting_that_an_encoder_cannot_honour_is_refused(tmp_path, option, cause):
+    save_encoder("bert", tmp_path)
+    with pytest.raises(LaunchError, match=cause):
+        start(tmp_path, **option)
+
+
+def declare(folder, modules, pooling):
+    listed = [{"path": name, "type": f"sentence_transformers.models.{name}"} for name in ["Transformer", *modules]]
+    (folder / "modules.json").write_text(json.dumps(listed))
+    (folder / "Pooling").mkdir()
+    (folder / "Pooling/config.json").write_text(json.dumps(pooling))
+    return folder
+
+
+@pytest.mark.parametrize(
+    ("modules", "pooling", "expected"),
+    [
+        (["Pooling", "Normalize"], {"pooling_mode_lasttoken": True, "pooling_mode_cls_token": False}, ("last", True)),
+        (["Pooling"], {"pooling_mode": "cls"}, ("first", False)),
+    ],
+)
+def test_decoder_pools_as_its_files_declare(altered, modules, pooling, expected):
+    info = start(declare(altered("qwen3"), modules, pooling), kv_cache_tokens=64).info
+    assert (info.pooling, info.normalizes, info.generates) == (*expected, True)
+
+
+@pytest.mark.parametrize(
+    ("modules", "pooling", "cause"),
+    [
+        (["Pooling", "Dense"], {"pooling_mode": "mean"}, "Dense"),
+        (["Pooling"], {"pooling_mode_max_tokens": True}, "pools by max_tokens"),
+        (["Pooling"], {"pooling_mode": ["cls", "mean"]}, "pools by cls and mean"),
+    ],
+)
+def test_other_modules_and_poolings_are_refused_by_name(altered, modules, pooling, cause):
+    with pytest.raises(LaunchError, match=cause):
+        load(declare(altered("qwen3"), modules, pooling))
