@@ -6,7 +6,7 @@ _MIN_CLAUSE_CHARS = 16  # a shorter one sounds clipped
 _MAX_CLAUSE_CHARS = 240  # bounds the wait for text with no punctuation
 
 # Only the space after a mark shows that it is no part of "3.14" or "1,000".
-_BREAK = re.compile(r"""(?P<sentence>[.!?\u2026]["')\u201d\u2019*]*\s|[\n\u3002\uff01\uff1f])|[,;:]\s|[\uff0c\uff1b]""")
+_BREAK = re.compile(r"""(?P<sentence>[.!?\u2026]["')\u201d\u2019*]*\s|[\n\u3002\uff01\uff1f])|[,;:] |[\uff0c\uff1b]""")
 _NO_SENTENCE_END = re.compile(r"(\b(Mrs?|Ms|Dr|Prof|St|vs|e\.g|i\.e|[A-Z])|^\s*\d+)\.\s$")
 
 

@@ -38,8 +38,9 @@ class Graph:
         self._check_choice(active, options)
         sources: dict[str, list[str]] = {}
         for name, parents in self._parents.items():
-            nearest = (each for parent in parents for each in ([parent] if parent in active else sources[parent]))
-            sources[name] = list(dict.fromkeys(nearest))
+            nearest = {each for parent in parents for each in ([parent] if parent in active else sources[parent])}
+            # Skipping one of two branches must not open a second way from their common source.
+            sources[name] = sorted(each for each in nearest if each in parents or not self.below[each] & nearest)
             if name in active and not (sources[name] or self._types[name].reads_text):
                 raise RequestError(f"stage {name!r} can't run alone: it reads {' and '.join(parents)}, not a prompt")
         return {

@@ -1,0 +1,125 @@
+"""Stages for the tests. A request's metadata tells them how to behave."""
+
+import asyncio
+import os
+from pathlib import Path
+
+import numpy as np
+
+from omni import RequestError
+from omni.pipeline import Batcher, Chunk, Stage
+
+
+def note(request, event):
+    if "log" in request.options.metadata:
+        with Path(request.options.metadata["log"]).open("a") as log:
+            log.write(f"{request.stage} {event}\n")
+
+
+class Norms(Stage):
+    async def process(self, request, chunks):
+        async for chunk in chunks:
+            yield chunk.with_data(norm=np.linalg.norm(chunk.hidden[2], axis=1))
+
+
+class Count(Stage):
+    """A root that counts in one reused buffer. `stage_options` may slow it, or make it fail."""
+
+    def __init__(self, marks=None):
+        self.marks = marks
+
+    async def start(self):
+        self.mark("started")
+
+    async def stop(self):
+        self.mark("stopped")
+
+    def mark(self, event):
+        if self.marks:
+            Path(self.marks, event).write_text(os.environ.get("COLOUR", ""))
+
+    async def process(self, request, chunks):
+        assert [chunk async for chunk in chunks] == []
+        note(request, "ran")
+        buffer = np.zeros(1)
+        try:
+            for buffer[0] in range(request.options.max_tokens):
+                await asyncio.sleep(request.stage_options.get("delay", 0))
+                yield Chunk(data={self.name: buffer})
+        except asyncio.CancelledError:
+            note(request, "cancelled")
+            raise
+
+
+class Relay(Stage):
+    """Passes chunks on, until the `at`th, where it does what `does` says."""
+
+    @classmethod
+    def wants(cls, request):
+        return not request.stage_options.get("skip")
+
+    async def process(self, request, chunks):
+        does, at, seen = request.stage_options.get("does"), request.stage_options.get("at", 2), 0
+        try:
+            async for chunk in chunks:
+                match does if seen == at else None:
+                    case "raise":
+                        raise KeyError("oops")
+                    case "refuse":
+                        raise RequestError("not this one")
+                    case "stop" | "content_filter":
+                        yield Chunk(finish_reason=does)
+                    case "return":
+                        return
+                    case "not_a_chunk":
+                        yield "text"
+                    case "bad_text":
+                        yield Chunk(text=5)
+                    case "bad_array":
+                        yield chunk.with_data(words=["a"])
+                seen += 1
+                yield chunk
+        except asyncio.CancelledError:
+            note(request, "cancelled")
+            raise
+        if does == "summarize":
+            yield Chunk(data={"seen": seen})
+
+
+class Squares(Stage):
+    """Squares every request's numbers in shared batches."""
+
+    def __init__(self):
+        self.batcher = Batcher(lambda items: [(item**2, len(items)) for item in items])
+
+    async def process(self, request, chunks):
+        async for chunk in chunks:
+            for numbers in chunk.data.values():
+                squares, size = await self.batcher.submit(numbers)
+                yield Chunk(data={"square": squares, "batch_size": size})
+
+
+class Rewrite(Stage):
+    async def process(self, request, chunks):
+        if request.prompt == "forbidden":
+            yield Chunk(text="No.", finish_reason="content_filter")
+        yield Chunk(prompt=request.prompt.upper())
+
+
+class Pid(Stage):
+    async def process(self, request, chunks):
+        yield Chunk(data={"pid": os.getpid()})
+        await asyncio.sleep(request.stage_options.get("linger", 0))
+
+
+class Broken(Stage):
+    def __init__(self):
+        raise OSError("no such weights")
+
+    async def process(self, request, chunks):
+        yield Chunk()
+
+
+class NoGenerator(Stage):
+    async def process(self, request, chunks):
+        return None
