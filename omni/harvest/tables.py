@@ -49,16 +49,17 @@ def _read_text(path: Path, column: str | None) -> Iterator[Record]:
 
 def _read_json_lines(path: Path, column: str | None) -> Iterator[Record]:
     """The first record settles the column. After it, a bad line is one failed row."""
+    decode = msgspec.json.Decoder(dict[str, Any] | str).decode
     lines = ((number, line) for number, line in enumerate(_lines(path), 1) if line.strip())
     for index, (number, line) in enumerate(lines):
         try:
-            cells = msgspec.json.decode(line)
-            if not isinstance(cells, dict):
+            cells = decode(line)
+            if isinstance(cells, str):
                 cells = {column or "text": cells}
             name = _choose(cells, column)
         except ValueError as error:
             if index == 0:
-                hint = "; JSON Lines has one whole value a line" if isinstance(error, msgspec.DecodeError) else ""
+                hint = "; JSON Lines has one object a line" if isinstance(error, msgspec.DecodeError) else ""
                 raise ValueError(f"line {number}: {error}{hint}") from None
             yield Record(fault=f"line {number}: {error}")
         else:

@@ -1,0 +1,123 @@
+import shutil
+
+import numpy as np
+import pytest
+import torch
+from playwright.sync_api import expect, sync_playwright
+
+from omni import Capture, Client
+from omni.config import ServerConfig
+from omni.http.gateway import Gateway
+from omni.testing import FakeServer
+
+KEY = "open sesame"
+MARKUP = "<img src=x onerror=alert(1)> &amp;"
+
+expect.set_options(timeout=30_000)
+
+
+@pytest.fixture(scope="module")
+def browser():
+    path = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
+    assert path, "these tests need Chromium on PATH"
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=path, args=["--disable-gpu", "--disable-quic"])
+
+
+@pytest.fixture
+def page(browser):
+    with browser.new_page() as page:
+        errors = []
+        page.on("pageerror", lambda error: errors.append(error))
+        yield page
+    assert not errors
+
+
+@pytest.fixture(scope="module")
+def locked():
+    with FakeServer(api_key=KEY) as server:
+        yield server
+
+
+def run(page, prompt, max_tokens):
+    page.get_by_label("New tokens").fill(str(max_tokens))
+    page.get_by_label("Prompt").fill(prompt)
+    page.get_by_label("Prompt").press("Enter")
+
+
+def unlock(page, server):
+    page.goto(f"{server.url}/lens")
+    run(page, "a", 0)
+    expect(page.get_by_role("status")).to_have_text("This server needs its API key.")
+    page.get_by_label("API key").fill(KEY)
+
+
+def cells(page):
+    """`[layers, tokens]`, from layer 0 up."""
+    rows = page.locator("tbody tr").all()[::-1]
+    return [row.locator("td").all_text_contents() for row in rows]
+
+
+def test_the_map_shows_what_transformers_predicts_from_each_layer(page, smollm, smollm_reference):
+    with Gateway(ServerConfig(port=0, api_key="", log_interval_s=0)) as gateway:
+        gateway.connect(smollm.address)
+        page.goto(f"{gateway.url}/lens")
+        page.evaluate("""() => {
+            window.widths = new Set();
+            const note = () => widths.add(document.querySelectorAll("thead th").length);
+            new MutationObserver(note).observe(document.querySelector("thead"), {childList: true, subtree: true});
+        }""")
+        run(page, "The capital of France is", 6)
+        expect(page.get_by_role("status")).to_have_text("11 tokens by 31 layers.")
+    assert page.evaluate("widths.size") > 1, "the map came all at once"
+
+    token_ids = smollm.tokenize("The capital of France is")
+    token_ids += smollm_reference.greedy(token_ids, 6)
+    states, model = smollm_reference.states(token_ids), smollm_reference.model
+    with torch.no_grad():
+        layers = torch.from_numpy(np.stack([states[layer] for layer in range(31)]))
+        top = model.lm_head(model.model.norm(layers)).softmax(dim=-1).max(dim=-1)
+
+    def shown(ids):
+        names = (each.decode(errors="backslashreplace") for each in smollm.token_bytes(ids))
+        return [name.translate(str.maketrans(" \n\t", "·↵⇥")) for name in names]
+
+    assert page.locator("thead th").all_text_contents() == ["layer", *shown(token_ids)]
+    assert cells(page) == [shown(row) for row in top.indices.tolist()]
+    page.locator("tbody tr").first.locator("td").nth(4).hover()
+    page.locator("table").press("ArrowDown")
+    expect(page.locator("#where")).to_have_text("Layer 29, after “·is”")
+    percent = float(page.locator("#top li span").nth(1).text_content().removesuffix("%"))
+    assert percent == pytest.approx(100 * top.values[29, 4].item(), abs=0.1)
+    page.get_by_label("Norm").check()
+    np.testing.assert_allclose(np.array(cells(page), float), layers.norm(dim=-1), rtol=0.006)
+
+
+def test_with_a_key_and_no_weights_it_shows_norms_and_markup_stays_text(page, locked):
+    urls = []
+    page.on("request", lambda request: urls.append(request.url))
+    unlock(page, locked)
+    run(page, MARKUP, 0)
+    expect(page.get_by_role("status")).to_contain_text("only norms")
+    with Client(locked.address) as client:
+        hidden = client.generate(MARKUP, max_tokens=0, capture=Capture("all")).hidden
+    np.testing.assert_allclose(np.array(cells(page), float), np.linalg.norm(list(hidden.values()), axis=2), rtol=0.006)
+    assert "".join(page.locator("thead th").all_text_contents()[1:]) == MARKUP.replace(" ", "·")
+    assert page.get_by_label("Top token").is_disabled()
+    assert set(urls) == {f"{locked.url}/lens", f"{locked.url}/lens/stream"}
+
+
+def test_a_token_that_is_markup_stays_text(page, locked):
+    column = f'{{"token": "{MARKUP}", "generated": false, "cells": [{{"norm": 1, "top": [["{MARKUP}", 1]]}}]}}'
+    events = f'{{"model": "{MARKUP}", "layers": [0], "has_tokens": true}}', column, '{"finish_reason": "stop"}'
+    page.route("**/lens/stream", lambda route: route.fulfill(body="".join(f"data: {each}\n\n" for each in events)))
+    page.goto(f"{locked.url}/lens")
+    run(page, "a", 0)
+    expect(page.locator("#top")).to_contain_text("<img")
+    assert page.locator("img").count() == 0
+
+
+def test_a_refusal_is_shown_in_the_servers_words(page, locked):
+    unlock(page, locked)
+    run(page, "a" * 300, 0)
+    expect(page.get_by_role("status")).to_contain_text("the prompt has 300 tokens, and the lens shows 256")
