@@ -71,7 +71,7 @@ class Connection:
         self._closing = False
         self._context: zmq.Context = zmq.Context.instance()
         self._dealer = Dealer(self._context, address, curve)
-        self._mailbox: Mailbox[Callable[[], None]] = Mailbox()
+        self._mailbox = Mailbox()
         self._thread = threading.Thread(target=self._run, name="omni-connection", daemon=True)
         self._thread.start()
 
@@ -132,8 +132,7 @@ class Connection:
             ready = dict(poller.poll(int(_TICK_SECONDS * 1000)))
             now = time.monotonic()  # before reading, so that a pause in this process isn't taken for silence
             if self._mailbox.fileno() in ready:
-                for action in self._mailbox.drain():
-                    action()
+                self._mailbox.run()
             while self._secret == secret and (frames := dealer.receive()):
                 self._heard_at = time.monotonic()
                 self._receive(frames)

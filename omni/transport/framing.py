@@ -2,9 +2,10 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from functools import cache
+from importlib import import_module
 from typing import Any
 
-import ml_dtypes
 import msgspec
 import numpy as np
 
@@ -12,12 +13,25 @@ from omni.transport.messages import Message
 
 VERSION = 1
 
-DTYPES = {
-    name: np.dtype(ml_dtypes.bfloat16 if name == "bfloat16" else name)
-    for name in ("float32", "float16", "bfloat16", "float64", "int64", "int32", "int16", "uint8", "bool")
-}
-_DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
+_DTYPE_NAMES = ("float32", "float16", "bfloat16", "float64", "int64", "int32", "int16", "uint8", "bool")
 _ENVELOPE = msgspec.msgpack.Decoder(tuple[int, msgspec.Raw])
+
+
+class _Dtypes(dict[str, np.dtype]):
+    def __missing__(self, name: str) -> np.dtype:
+        if name != "bfloat16":
+            raise KeyError(name)
+        return self.setdefault(name, np.dtype(import_module("ml_dtypes").bfloat16))  # takes a second to import
+
+
+DTYPES = _Dtypes({name: np.dtype(name) for name in _DTYPE_NAMES if name != "bfloat16"})
+
+
+@cache
+def _name_of(dtype: np.dtype) -> str:
+    if dtype.name not in _DTYPE_NAMES or not dtype.isnative:
+        raise TypeError(f"arrays of {dtype} can't be sent: use one of {_DTYPE_NAMES}")
+    return dtype.name
 
 
 class FrameError(ValueError):
@@ -46,11 +60,10 @@ def encode(message: Message | Mapping[str, Any]) -> list[bytes]:
     def plain(value: Any) -> Any:
         nonlocal size
         if isinstance(value, np.ndarray):
-            if value.dtype not in _DTYPE_NAMES:
-                raise TypeError(f"arrays of {value.dtype} can't be sent: use one of {list(DTYPES)}")
+            name = _name_of(value.dtype)
             arrays.append(value.ravel().view(np.uint8))
             size += value.nbytes
-            return _DTYPE_NAMES[value.dtype], value.shape, size - value.nbytes
+            return name, value.shape, size - value.nbytes
         if isinstance(value, np.generic):
             return value.item()
         if isinstance(value, range):

@@ -65,7 +65,7 @@ class Listener:
             reason = zmq.strerror(error.errno or 0)
             raise LaunchError(f"can't serve on {address}: {reason}. Choose another with --zmq") from None
         self.address: str = self._socket.getsockopt_string(zmq.LAST_ENDPOINT)
-        self._outgoing: Mailbox[Callable[[], object]] = Mailbox()
+        self._outgoing = Mailbox()
         self._thread = threading.Thread(target=self._run, name="omni-listener", daemon=True)
         self._thread.start()
 
@@ -109,8 +109,7 @@ class Listener:
             ready = dict(poller.poll(max(0, int((next_beat - time.monotonic()) * 1000)) + 1))
             try:
                 if self._outgoing.fileno() in ready:
-                    for action in self._outgoing.drain():
-                        action()
+                    self._outgoing.run()
                 if self._socket in ready:
                     route, *frames = self._socket.recv_multipart()
                     self._receive(route, frames)

@@ -2,18 +2,11 @@
 
 from collections.abc import Callable, Sequence
 
-import ml_dtypes
 import numpy as np
 import torch
 from torch import Tensor
 
-_NUMPY_DTYPES = {
-    torch.float32: np.float32,
-    torch.float16: np.float16,
-    torch.bfloat16: ml_dtypes.bfloat16,
-    torch.int64: np.int64,
-    torch.int32: np.int32,
-}
+from omni.transport.framing import DTYPES
 
 Download = Callable[[], list[np.ndarray]]
 
@@ -40,7 +33,7 @@ class Transfers:
         order = sorted(range(len(tensors)), key=lambda index: -tensors[index].element_size())
         pieces = [tensors[index].reshape(-1).view(torch.uint8) for index in order]
         starts = dict(zip(order, np.cumsum([0, *map(len, pieces)]), strict=False))
-        layout = [(starts[i], each.nbytes, _NUMPY_DTYPES[each.dtype], each.shape) for i, each in enumerate(tensors)]
+        layout = [(starts[i], each.nbytes, _numpy_dtype(each), each.shape) for i, each in enumerate(tensors)]
         host, wait = self._to_host(torch.cat(pieces)) if pieces else (torch.empty(0), lambda: None)
 
         def arrays() -> list[np.ndarray]:
@@ -59,3 +52,7 @@ class Transfers:
             host.copy_(packed, non_blocking=True)
         packed.record_stream(self._copy_stream)  # or the next step could be given its memory mid-copy
         return host, self._copy_stream.record_event().synchronize
+
+
+def _numpy_dtype(tensor: Tensor) -> np.dtype:
+    return DTYPES[str(tensor.dtype).removeprefix("torch.")]
