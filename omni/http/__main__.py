@@ -19,6 +19,7 @@ from omni.process import run_child
 from omni.transport.messages import Info
 
 _GRACE_SECONDS = 0.5
+_RECONNECT_SECONDS = 1.0  # the server is on this machine, and does not come back
 _KEEP_ALIVE_SECONDS = 120  # longer than clients and proxies keep theirs, so that they are the ones to close
 
 
@@ -52,7 +53,7 @@ def main(settings: dict[str, Any], ready: Callable[[None], None]) -> None:
     from omni.http.service import Service
 
     async def serve(config: ServerConfig, address: str, info: Info, port: socket.socket) -> None:
-        async with contextlib.aclosing(_Client(address)) as client:
+        async with contextlib.aclosing(_Client(address, reconnect_s=_RECONNECT_SECONDS)) as client:
             app = create_app(Service(config, client, info))
             server = _WebServer(
                 uvicorn.Config(
