@@ -1,0 +1,179 @@
+"""Everything that is known about SGLang's insides. No other module imports it, and this one only when called."""
+
+import argparse
+import os
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
+from importlib import metadata
+from typing import Any
+
+from omni.backends.sglang.messages import Computed, Generate, Limits, Wanted
+from omni.errors import LaunchError
+
+VERSIONS = ("1.0.1",)
+_PLUGIN_GROUP = "sglang.srt.plugins"
+_WORKER = "sglang.srt.managers.tp_worker.TpModelWorker"
+_FINAL_NORM = "sglang.srt.layers.layer_boundary.residual.batch.final_norm"
+# SGLang aborts by prefix, so without this an abort of request 1 would end request 10 too.
+_ID_END = "."
+
+
+def check_installation() -> None:
+    try:
+        version = metadata.version("sglang")
+    except metadata.PackageNotFoundError:
+        raise LaunchError("--backend sglang needs SGLang: in this project, run `pip install '.[sglang]'`") from None
+    if version.partition("+")[0] not in VERSIONS:
+        raise LaunchError(
+            f"SGLang {version} is installed, but the plugin works with {', '.join(VERSIONS)}: "
+            f"run `pip install sglang=={VERSIONS[-1]}`"
+        )
+    if not metadata.entry_points(group=_PLUGIN_GROUP, name="omni"):
+        raise LaunchError("SGLang finds the plugin only in an installed omni-serve: run `pip install '.[sglang]'`")
+
+
+# In the relay's process.
+
+
+def prepare_environment(on_cpu: bool, rendezvous_file: str | None) -> None:
+    """Call before SGLang is imported. `rendezvous_file` is for ranks that share a machine, and so need no network."""
+    os.environ["SGLANG_RETURN_ORIGINAL_LOGPROB"] = "1"  # before temperature
+    os.environ["SGLANG_BLOCK_NONZERO_RANK_CHILDREN"] = "0"  # or `Engine` never returns on the other nodes
+    if on_cpu:
+        os.environ["SGLANG_USE_CPU_ENGINE"] = "1"
+    if rendezvous_file is not None:
+        os.environ.setdefault("SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE", f"file://{rendezvous_file}")
+        os.environ.setdefault("SGLANG_HOST_IP", "127.0.0.1")
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+
+
+def launcher_flags() -> dict[str, argparse.Action]:
+    from sglang.srt.server_args import ServerArgs
+
+    parser = argparse.ArgumentParser()
+    ServerArgs.add_cli_args(parser)
+    return parser._option_string_actions
+
+
+class Runtime:
+    """A running SGLang. On a node other than the first it takes no requests, and `is_head` is false."""
+
+    def __init__(self, argv: list[str]) -> None:
+        from sglang.srt.entrypoints.engine import Engine
+        from sglang.srt.server_args import prepare_server_args
+
+        self._engine = Engine(server_args=prepare_server_args(argv))
+        self._manager = self._engine.tokenizer_manager
+        self.is_head = self._manager is not None
+        self.loop = self._engine.loop
+
+    def limits(self, device: str) -> Limits:
+        from sglang.srt.runtime_context import get_schedule
+
+        model = self._manager.model_config
+        pool_tokens = self._engine._scheduler_init_result.scheduler_infos[0]["max_total_num_tokens"]
+        return Limits(
+            num_layers=model.num_hidden_layers,
+            hidden_size=model.hidden_size,
+            vocab_size=model.vocab_size,
+            context_length=model.context_len,
+            # It pads the prompt to a page and keeps another free, and would cut a longer reply short without a word.
+            kv_cache_tokens=pool_tokens - 2 * get_schedule().page_size,
+            max_prompt_tokens=self._manager.max_req_input_len,
+            dtype=str(model.dtype).removeprefix("torch."),
+            device=device,
+        )
+
+    async def generate(self, order: Generate) -> AsyncIterator[dict[str, Any]]:
+        params, wanted = order.sampling_params, order.wanted
+        if wanted is not None:
+            params = params | {"custom_params": {"layers": list(wanted.layers), "rows": [wanted.start, wanted.stop]}}
+        top_counts = [count for count in (order.logprobs, order.prompt_logprobs) if count is not None]
+        replies: AsyncIterator[dict[str, Any]] = await self._engine.async_generate(
+            input_ids=order.token_ids,
+            sampling_params=params,
+            rid=order.request_id + _ID_END,
+            cache_salt=order.cache_salt,
+            return_logprob=bool(top_counts),
+            logprob_start_len=-1 if order.prompt_logprobs is None else 0,
+            top_logprobs_num=max(top_counts, default=0),
+            token_ids_logprob=order.logprob_token_ids or None,
+            stream=True,
+        )
+        return replies
+
+    def abort(self, request_id: str) -> None:
+        self._manager.abort_request(request_id + _ID_END)
+
+
+# In each scheduler's process.
+
+
+def register_hooks(
+    before_graphs: Callable[[Any], None], after_step: Callable[[Any, Any], None], keep_last: Callable[[Any], None]
+) -> None:
+    """`keep_last` is called with the last block's output, inside the forward pass and so inside any captured graph."""
+    from sglang.srt.plugins.hook_registry import HookRegistry, HookType
+
+    def on_attention_setup(_result: None, worker: Any) -> None:
+        before_graphs(worker.model_runner)
+
+    def on_step(result: Any, _worker: Any, batch: Any, *_args: Any, **_kwargs: Any) -> None:
+        after_step(batch, result.logits_output)
+
+    def on_final_norm(final_norm: Any, rows: Any, batch: Any, norm: Any, capture: Any = None, **options: Any) -> Any:
+        def keep(residual: Any) -> None:
+            if capture is not None:
+                capture(residual)
+            keep_last(residual)
+
+        return final_norm(rows, batch, norm, keep, **options)
+
+    HookRegistry.register(f"{_WORKER}.init_attention_backends", on_attention_setup, HookType.AFTER)
+    HookRegistry.register(f"{_WORKER}.forward_batch_generation", on_step, HookType.AFTER)
+    HookRegistry.register(_FINAL_NORM, on_final_norm, HookType.AROUND)
+
+
+def is_first_rank() -> bool:
+    from sglang.srt.runtime_context import get_parallel
+
+    return bool(get_parallel().tp_rank == 0)
+
+
+def tap_blocks(runner: Any, layers: Sequence[int]) -> None:
+    """Have the model return the stream entering these blocks. The launcher's own option can't name the first."""
+    model = runner.model
+    model.set_eagle3_layers_to_capture([layer - 1 for layer in layers])
+    # Not every model counts alike, and a miscount would give the neighbouring layer without an error.
+    tapped = [list(module.layers_to_capture) for module in model.modules() if hasattr(module, "layers_to_capture")]
+    if list(layers) not in tapped:
+        raise LaunchError(
+            f"SGLang's {type(model).__name__} taps layers {tapped} when asked for {list(layers)}: "
+            'of --capture-layers, only "final" is sure to work with it'
+        )
+
+
+def step_shape(runner: Any) -> tuple[int, int, int]:
+    """The number of blocks; then the most rows that a step can have, and their width."""
+    from sglang.srt.runtime_context import get_schedule
+
+    model, schedule = runner.model_config, get_schedule()
+    prefill_rows = schedule.chunked_prefill_size or -1
+    if prefill_rows < 0:
+        prefill_rows = model.context_len + schedule.max_prefill_tokens
+    return model.num_hidden_layers, prefill_rows + runner.max_running_requests, model.hidden_size
+
+
+def spans_of(batch: Any) -> Iterator[tuple[Computed, Wanted | None]]:
+    """In the order of the step's rows."""
+    lengths = [1] * len(batch.reqs) if batch.forward_mode.is_decode() else batch.extend_lens
+    for request, length, stop in zip(batch.reqs, lengths, batch.seq_lens_cpu.tolist(), strict=True):
+        params = request.sampling_params.custom_params
+        computed = Computed(request.rid.removesuffix(_ID_END), stop - length, stop, request.retraction_count)
+        yield computed, Wanted(tuple(params["layers"]), *params["rows"]) if params else None
+
+
+def states_of(output: Any, num_tapped_blocks: int) -> tuple[Sequence[Any], Any]:
+    """The tapped blocks' rows, and the final ones. They are outputs of the model, which a replayed graph fills too."""
+    if not num_tapped_blocks:
+        return (), output.hidden_states
+    return output.hidden_states.chunk(num_tapped_blocks, dim=1), output.last_hidden_states

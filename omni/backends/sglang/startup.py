@@ -1,0 +1,98 @@
+"""Starts SGLang, and proves that the plugin works before any request is taken."""
+
+import logging
+import tempfile
+import time
+from typing import NoReturn
+
+import msgspec
+
+from omni.backends.interface import Host
+from omni.backends.sglang import internals
+from omni.backends.sglang.backend import SGLangBackend
+from omni.backends.sglang.link import Link
+from omni.backends.sglang.messages import Generate, Launch, Limits, Step, Wanted
+from omni.checkpoint import Checkpoint
+from omni.config import ServerConfig
+from omni.errors import LaunchError, ServerError
+from omni.tokenizer.pretrained import PretrainedTokenizer
+from scheduling.capture import layer_index
+
+logger = logging.getLogger(__name__)
+
+_POLL_SECONDS = 0.2
+_HOOK_SECONDS = 10  # how long after the trial's token its rows may come
+
+
+def load(host: Host) -> SGLangBackend:
+    config = host.config
+    internals.check_installation()
+    checkpoint = Checkpoint.open(config.model)
+    layers, block_layers = _capture_layers(config, checkpoint)
+    tokenizer = PretrainedTokenizer(checkpoint, trust_remote_code=config.trust_remote_code)
+    if config.load_format != "dummy":
+        checkpoint.weight_files()
+    folder = tempfile.mkdtemp(prefix="omni-sglang-")
+    # The settings reach SGLang's environment, which its crash reports may show.
+    shared = msgspec.structs.replace(config, api_key=None)
+    link = Link(Launch(shared, str(checkpoint.folder), tokenizer.has_text, layers, block_layers, folder), host.wake)
+    try:
+        limits = link.wait_ready()
+        if limits is None:
+            _lend_devices(link)
+        _try_one_token(link, layers, limits)
+    except BaseException as error:
+        link.close()
+        if isinstance(error, ServerError):
+            raise LaunchError(str(error)) from None
+        raise
+    return SGLangBackend(host, link, limits, layers, tokenizer)
+
+
+def _capture_layers(config: ServerConfig, checkpoint: Checkpoint) -> tuple[list[int], list[int]]:
+    """All of them by number, and those that enter a block."""
+    if not config.capture_layers:
+        return [], []
+    num_layers = (checkpoint.config.get("text_config") or checkpoint.config).get("num_hidden_layers")
+    if not isinstance(num_layers, int):
+        raise LaunchError(f"--capture-layers needs num_hidden_layers, which the config of {config.model} lacks")
+    names = [each for name in config.capture_layers for each in (range(num_layers + 1) if name == "all" else [name])]
+    try:
+        layers = sorted({layer_index(name, num_layers) for name in names})
+    except ValueError as error:
+        raise LaunchError(f"--capture-layers: {error}") from None
+    return layers, [layer for layer in layers if layer < num_layers]
+
+
+def _lend_devices(link: Link) -> NoReturn:
+    """All that a node other than the first does, until SGLang stops."""
+    logger.info("this node has joined: clients connect to the one with node_rank=0")
+    while True:
+        link.take(_POLL_SECONDS)
+
+
+def _try_one_token(link: Link, layers: list[int], limits: Limits) -> None:
+    """SGLang only logs a plugin that fails to load or attach, and goes on without it."""
+    wanted = Wanted(tuple(layers), 0, 1) if layers else None
+    link.send(Generate("trial", [0], {"max_new_tokens": 1, "temperature": 0}, wanted=wanted))
+    steps: list[Step] = []
+    deadline = None
+    while deadline is None or not steps:
+        for event in link.take(_POLL_SECONDS):
+            if isinstance(event, Step):
+                steps.append(event)
+            elif error := event.updates[0].error:
+                raise LaunchError(error)
+            else:
+                deadline = time.monotonic() + _HOOK_SECONDS
+        if not steps and deadline is not None and time.monotonic() > deadline:
+            raise LaunchError(
+                f"SGLang ran a step without calling the plugin, which works with {', '.join(internals.VERSIONS)}: "
+                "look for its error in SGLang's log, and if SGLANG_PLUGINS is set, add omni to it"
+            )
+    for block in steps[0].blocks:
+        if block.rows.shape != (len(layers), 1, limits.hidden_size):
+            raise LaunchError(
+                f"SGLang's model gives states of width {block.rows.shape[2]}, not its hidden size of "
+                f"{limits.hidden_size}: leave out --capture-layers"
+            )

@@ -1,0 +1,240 @@
+"""What a client may rely on, whichever backend serves it."""
+
+import json
+import re
+from collections import Counter
+
+import numpy as np
+import openai
+import pytest
+
+from omni import Capture, Client, Guide
+from tests.sglang.servers import BUFFERED_MB, LAYERS, assert_states, prompt_of, wait_until
+from tests.tiny_models import VOCAB_SIZE, assert_rows_match
+
+EVERYTHING = Capture(LAYERS)
+
+
+def joined(chunks, layer):
+    return np.concatenate([chunk.positions for chunk in chunks]), np.concatenate([c.hidden[layer] for c in chunks])
+
+
+def test_tokens_and_rows_are_those_of_transformers(client, tiny_reference):
+    prompt = prompt_of(12, "parity")
+    result = client.generate(prompt, max_tokens=10, ignore_eos=True, capture=EVERYTHING)
+    assert (result.token_ids, result.finish_reason) == (tiny_reference.greedy(prompt, 10), "length")
+    assert list(result.hidden) == LAYERS
+    assert_states(result, tiny_reference, range(21))
+
+
+def test_chunked_and_repeated_prompt_gives_every_row(client, tiny_reference):
+    prompt = prompt_of(100, "chunked")
+    client.generate(prompt, max_tokens=1)  # so that the prefix is cached, but not its rows
+    for _ in range(2):
+        result = client.generate(prompt, max_tokens=3, ignore_eos=True, capture=EVERYTHING)
+        assert_states(result, tiny_reference, range(102))
+
+
+def test_prefix_is_reused_when_no_row_of_it_is_owed_and_the_salt_is_the_same(client, tiny_reference):
+    prompt = prompt_of(100, "cached")
+
+    def cached_tokens(**options):
+        before = client.stats().cached_tokens
+        result = client.generate(prompt, max_tokens=4, ignore_eos=True, capture=Capture([3], "generated"), **options)
+        assert_states(result, tiny_reference, range(100, 103))
+        return client.stats().cached_tokens - before
+
+    assert cached_tokens(cache_salt="one") == 0
+    assert cached_tokens(cache_salt="one") >= 64
+    assert cached_tokens(cache_salt="two") == 0
+
+
+def test_requests_that_share_steps_each_get_their_own_layers_and_positions(client, tiny_reference):
+    cases = [
+        (Capture([3, 0], "all"), range(45)),
+        (Capture(["final"], "prompt"), range(40)),
+        (Capture([4], "generated"), range(40, 45)),
+        (Capture([1, "final"], "last_prompt"), [39]),
+        (Capture([1], [2, -3, 42, 400]), [2, 37, 42]),
+        (Capture([4, 1], include_last=True), range(46)),
+    ]
+    items = [{"prompt": prompt_of(40, index), "capture": capture} for index, (capture, _) in enumerate(cases)]
+    for result, (capture, positions) in zip(client.map(items, max_tokens=6, ignore_eos=True), cases, strict=True):
+        assert (list(result.hidden), len(result.token_ids)) == (capture.layers, 6)
+        assert_states(result, tiny_reference, positions)
+
+
+@pytest.mark.parametrize("length", [1, 70])
+def test_reading_a_prompt_generates_nothing(client, tiny_reference, length):
+    result = client.generate(prompt_of(length, "read"), max_tokens=0, capture=EVERYTHING)
+    assert (result.token_ids, result.finish_reason) == ([], "length")
+    assert_states(result, tiny_reference, range(length))
+
+
+def test_pooled_projected_and_narrowed_rows(client, tiny_reference):
+    prompt, matrix = prompt_of(50, "pool"), np.random.default_rng(0).normal(size=(64, 5))
+    captures = [Capture([3], pool="mean"), Capture([3], project=matrix), Capture([3], dtype="float16")]
+    items = [{"prompt": prompt, "capture": capture} for capture in captures]
+    pooled, projected, narrowed = client.map(items, max_tokens=5, ignore_eos=True)
+    rows = tiny_reference.states(prompt + pooled.token_ids[:-1])[3]
+    assert pooled.positions.tolist() == [53]
+    assert_rows_match(pooled.hidden[3], rows.mean(axis=0, keepdims=True))
+    assert_rows_match(projected.hidden[3], rows @ matrix)
+    assert narrowed.hidden[3].dtype == np.float16
+    assert_rows_match(narrowed.hidden[3], rows)
+
+
+@pytest.mark.parametrize("include_last", [False, True])
+def test_stop_token_ends_the_tokens_and_the_rows(client, tiny_reference, include_last):
+    prompt = prompt_of(10, "stop")
+    tokens = tiny_reference.greedy(prompt, 8)
+    count = tokens.index(tokens[-1]) + 1
+    capture = Capture(LAYERS, include_last=include_last)
+    result = client.generate(prompt, max_tokens=200, ignore_eos=True, stop_token_ids=tokens[-1:], capture=capture)
+    assert (result.token_ids, result.finish_reason) == (tokens[:count], "stop")
+    assert_states(result, tiny_reference, range(10 + count - 1 + include_last))
+
+
+def test_stop_string_is_left_out_of_the_text(client, tiny_reference):
+    letters = {"logit_bias": dict.fromkeys(range(ord("a"), ord("z") + 1), 100.0), "max_tokens": 20}
+    text = client.generate("stop here", **letters).text
+    stop = text[8:11]
+    result = client.generate("stop here", stop=stop, capture=EVERYTHING, **letters)
+    assert (result.text, result.finish_reason) == (text[: text.index(stop)], "stop")
+    assert_states(result, tiny_reference, range(9 + text.index(stop) + 2))
+
+
+def test_logprobs_are_the_models_own_whatever_the_temperature(client, tiny_reference):
+    prompt = prompt_of(70, "logprobs")
+    client.generate(prompt, max_tokens=1)
+    options = {"logprobs": 3, "prompt_logprobs": 1, "logprob_token_ids": [7], "temperature": 0.6, "ignore_eos": True}
+    for max_tokens in (5, 0):
+        result = client.generate(prompt, max_tokens=max_tokens, **options)
+        tokens = prompt + result.token_ids
+        expected = tiny_reference.logprobs(tokens)
+        entries = [*result.prompt_logprobs, *(result.logprobs or ())]
+        assert len(entries) == 70 + max_tokens and entries[0] is None
+        for position, entry in enumerate(entries[1:]):
+            top = np.argsort(-expected[position])[: 1 if position < 69 else 3].tolist()
+            ids = [tokens[position + 1], *top, 7]
+            assert entry == pytest.approx({token: expected[position, token] for token in ids}, abs=1e-3)
+
+
+def test_penalties_and_bias_follow_openais_rule(client, tiny_reference):
+    prompt = prompt_of(10, "penalties")
+    bias = {tiny_reference.greedy(prompt, 1)[0]: -np.inf, 65: 5.0}
+    options = {"presence_penalty": 0.7, "frequency_penalty": 0.9, "logit_bias": bias}
+    tokens = client.generate(prompt, max_tokens=24, ignore_eos=True, **options).token_ids
+    assert len(set(tokens)) < len(tokens), "no token came twice, so the frequency penalty was not tried"
+    for index, scores in enumerate(tiny_reference.logprobs(prompt + tokens)[9:-1]):
+        for token, count in Counter(tokens[:index]).items():
+            scores[token] -= 0.7 + 0.9 * count
+        scores += [bias.get(token, 0) for token in range(VOCAB_SIZE)]
+        assert tokens[index] == scores.argmax()
+
+
+@pytest.mark.parametrize(
+    ("cut", "num_kept"),
+    [
+        ({"top_k": 3}, lambda ranked: 3),
+        ({"top_p": 0.2}, lambda ranked: np.searchsorted(ranked.cumsum(), 0.2 + 1e-4) + 1),
+        ({"min_p": 0.4}, lambda ranked: (ranked >= 0.399 * ranked[0]).sum()),
+    ],
+    ids=["top_k", "top_p", "min_p"],
+)
+def test_sampled_tokens_stay_within_the_cut(client, tiny_reference, cut, num_kept):
+    prompt = prompt_of(10, "sampling")
+    result = client.generate(prompt, max_tokens=60, temperature=1, ignore_eos=True, capture=Capture([4]), **cut)
+    assert_states(result, tiny_reference, range(69))
+    distributions = np.exp(tiny_reference.logprobs(prompt + result.token_ids)[9:-1])
+    ranks = [(row > row[token]).sum() for row, token in zip(distributions, result.token_ids, strict=True)]
+    assert max(ranks) > 0
+    assert all(rank < num_kept(np.sort(row)[::-1]) for rank, row in zip(ranks, distributions, strict=True))
+
+
+@pytest.mark.parametrize("temperature", [0, 1])
+def test_preempted_request_receives_each_position_once(client, tiny_reference, temperature):
+    before = client.stats().preemptions
+    prompts = [prompt_of(40, f"preempted {temperature} {index}") for index in range(4)]
+    options = {"max_tokens": 130, "temperature": temperature, "ignore_eos": True, "capture": Capture([1, 4, "final"])}
+    for result in list(client.map(prompts, **options)):
+        assert_states(result, tiny_reference, range(169))
+    assert client.stats().preemptions > before
+
+
+def test_longest_request_that_the_server_advertises_runs_to_its_end(client):
+    longest = min(client.info().max_model_len, client.info().kv_cache_tokens)
+    result = client.generate(prompt_of(longest - 10, "longest"), max_tokens=10, ignore_eos=True)
+    assert (len(result.token_ids), result.finish_reason) == (10, "length")
+
+
+def test_abort_ends_one_request_and_its_work(client, tiny_reference):
+    before = client.stats().computed_tokens
+    aborted = client.stream(prompt_of(8, "aborted"), max_tokens=400, ignore_eos=True, capture=Capture([3]))
+    chunks = [next(aborted)]
+    other = client.stream(prompt_of(8, "other"), max_tokens=30, ignore_eos=True)
+    aborted.abort()
+    chunks += aborted
+    assert chunks[-1].finish_reason == "abort"
+    positions, rows = joined(chunks, 3)
+    tokens = chunks[0].prompt_token_ids + [token for chunk in chunks for token in chunk.token_ids]
+    assert positions.tolist() == list(range(len(positions)))
+    assert_rows_match(rows, tiny_reference.states(tokens)[3][positions])
+    assert sum(len(chunk.token_ids) for chunk in other) == 30
+    # Had it gone on, it would have a row in each of these steps too.
+    settled = client.stats().computed_tokens
+    client.generate([1], max_tokens=20, ignore_eos=True)
+    assert settled - before < 400 and client.stats().computed_tokens - settled <= 22
+
+
+def test_stalled_reader_holds_bounded_memory_and_delays_only_itself(server, client, tiny_reference):
+    prompts = [prompt_of(200, f"stalled {index}") for index in range(12)]  # 3 MB of rows
+    with Client(server.address, timeout=60) as stalled:
+        streams = [stalled.stream(prompt, max_tokens=4, ignore_eos=True, capture=EVERYTHING) for prompt in prompts]
+        wait_until(lambda: (stats := client.stats()).parked and stats.running <= stats.parked)
+        for seed in range(3):
+            result = client.generate(prompt_of(200, seed), max_tokens=4, ignore_eos=True, capture=EVERYTHING)
+            assert_states(result, tiny_reference, range(203))
+            stats = client.stats()
+            assert stats.parked and 0 < stats.buffered_bytes <= BUFFERED_MB * 2**20
+        for prompt, stream in zip(prompts, streams, strict=True):
+            chunks = list(stream)
+            positions, rows = joined(chunks, "final")
+            tokens = prompt + [token for chunk in chunks for token in chunk.token_ids]
+            assert positions.tolist() == list(range(203))
+            assert_rows_match(rows, tiny_reference.states(tokens[:-1])["final"])
+
+
+@pytest.mark.parametrize("lossless", [True, False])
+def test_watcher_gets_its_own_layers_and_positions(server, client, tiny_reference, lossless):
+    with Client(server.address) as watcher, watcher.watch(Capture([0, 4]), lossless=lossless) as watch:
+        result = client.generate(prompt_of(40, "watched"), max_tokens=5, ignore_eos=True, capture=Capture([3], [41]))
+        chunks = [next(watch)]
+        while chunks[-1].finish_reason is None:
+            chunks.append(next(watch))
+    assert_states(result, tiny_reference, [41])
+    positions, rows = joined(chunks, 4)
+    assert positions.tolist() == list(range(44))
+    assert_rows_match(rows, tiny_reference.states(result.prompt_token_ids + result.token_ids[:-1])[4])
+
+
+def test_guided_output_fits_and_comes_with_its_rows(client, tiny_reference):
+    result = client.generate("A code:", temperature=1, guide=Guide(regex=r"[A-C]{3}-\d{4}"), capture=EVERYTHING)
+    assert re.fullmatch(r"[A-C]{3}-[0-9]{4}", result.text) and result.finish_reason == "stop"
+    assert_states(result, tiny_reference, range(7 + len(result.token_ids) - 1))
+    schema = {"type": "object", "properties": {"ok": {"type": "boolean"}}, "required": ["ok"]}
+    answer = json.loads(client.generate("JSON:", guide=Guide(json=schema | {"additionalProperties": False})).text)
+    assert answer in ({"ok": True}, {"ok": False})
+
+
+def test_openai_routes(server, client, tiny_reference):
+    messages, limit = [{"role": "user", "content": "Hello"}], {"max_tokens": 6, "temperature": 0}
+    with openai.OpenAI(base_url=f"{server.url}/v1", api_key="unused", max_retries=0) as api:
+        completion = api.completions.create(model="tiny", prompt="Hello", **limit)
+        chat = api.chat.completions.create(model="tiny", messages=messages, stream=True, **limit)
+        chat_text = "".join(event.choices[0].delta.content or "" for event in chat if event.choices)
+        embedding = api.embeddings.create(model="tiny", input="Hello").data[0].embedding
+    for text, prompt in ((completion.choices[0].text, "Hello"), (chat_text, messages)):
+        assert text == client.detokenize(tiny_reference.greedy(client.tokenize(prompt), 6))
+    mean = tiny_reference.states(client.tokenize("Hello"))["final"].mean(axis=0)
+    assert_rows_match([embedding], [mean / np.linalg.norm(mean)])

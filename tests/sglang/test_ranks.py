@@ -1,0 +1,62 @@
+"""More than one rank, on one node and on two."""
+
+import os
+import socket
+
+from omni import Capture, Client
+from tests.sglang.servers import LAYERS, SMALL_BUDGETS, Served, assert_states, is_gone, prompt_of, wait_until
+
+TWO_RANKS = ["--backend", "sglang", "--tp", 2, "--no-http", *SMALL_BUDGETS]
+
+
+def assert_rows_come_once(server, layers, reference):
+    prompts = [prompt_of(length, length) for length in (70, 9, 70)]
+    with Client(server.address, timeout=60) as client:
+        results = list(client.map(prompts, max_tokens=6, ignore_eos=True, capture=Capture(layers)))
+    for prompt, result in zip(prompts, results, strict=True):
+        assert result.token_ids == reference.greedy(prompt, 6)
+        assert_states(result, reference, range(len(prompt) + 5))
+
+
+def test_two_ranks_give_the_same_rows_once_and_end_with_a_killed_server(
+    tiny_llama, tiny_reference, tmp_path, monkeypatch
+):
+    monkeypatch.setenv("SGLANG_CPU_OMP_THREADS_BIND", "|".join(two_cores()))
+    with Served(tiny_llama, tmp_path / "log", *TWO_RANKS, "--capture-layers", "all,final") as server:
+        assert_rows_come_once(server.wait_ready(), [*LAYERS, 2], tiny_reference)
+        assert len(server.schedulers()) == 2
+        processes = server.descendants()
+        server.process.kill()
+        wait_until(lambda: all(map(is_gone, processes)), 10)
+
+
+def test_second_node_joins_with_the_same_command_and_ends_with_the_first(
+    tiny_llama, tiny_reference, tmp_path, monkeypatch
+):
+    # The nodes meet through a file, since torch's rendezvous would listen on every interface.
+    monkeypatch.setenv("SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE", f"file://{tmp_path}/ranks")
+    monkeypatch.setenv("SGLANG_HOST_IP", "127.0.0.1")
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    monkeypatch.setenv("SGLANG_CPU_OMP_THREADS_BIND", "|".join(two_cores()))
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    # No layer that enters a block, so SGLang's own taps stay off.
+    flags = [*TWO_RANKS, "--capture-layers", "4,final", "--sglang-arg", "nnodes=2"]
+    flags += ["--sglang-arg", f"dist_init_addr=127.0.0.1:{port}"]
+    with (
+        Served(tiny_llama, tmp_path / "0.log", *flags, "--sglang-arg", "node_rank=0") as first,
+        Served(tiny_llama, tmp_path / "1.log", *flags, "--sglang-arg", "node_rank=1") as second,
+    ):
+        second.wait_for_line("this node has joined")
+        assert_rows_come_once(first.wait_ready(), [4, "final"], tiny_reference)
+        assert len(first.schedulers()) == len(second.schedulers()) == 1
+        processes = first.descendants() + second.descendants()
+        first.process.terminate()
+        assert first.process.wait(20) == 0
+        second.process.wait(30)
+        wait_until(lambda: all(map(is_gone, processes)), 10)
+
+
+def two_cores():
+    cores = sorted(os.sched_getaffinity(0))
+    return [str(cores[0]), str(cores[-1])]

@@ -1,0 +1,79 @@
+"""What the SGLang backend refuses, and how it ends. The last test kills the shared server."""
+
+import time
+from contextlib import ExitStack
+
+import numpy as np
+import pytest
+
+from omni import Capture, Client, Guide, RequestError, ServerError, Steer
+from tests.sglang.servers import LAYERS, assert_states, is_gone, prompt_of, wait_until
+
+EVERYTHING = Capture(LAYERS)
+
+
+@pytest.fixture
+def server(sglang_server):
+    return sglang_server
+
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [
+        ({"capture": Capture([2])}, 'layer 2 is not captured.* 0, 1, 3, 4, "final"; add it to --capture-layers'),
+        ({"capture": Capture([1], lens=4)}, "lens is not supported"),
+        ({"steer": [Steer(1, np.ones(64))]}, "steer is not supported"),
+        ({"prompt": None, "prompt_embeds": np.ones((3, 64))}, "prompt_embeds is not supported"),
+        ({"repetition_penalty": 1.2}, "repetition_penalty is not supported"),
+        ({"seed": 1, "temperature": 1}, "seed is not supported"),
+        ({"logprobs": 1, "logit_bias": {3: 1}}, "logprobs with logit_bias is not supported"),
+        ({"guide": Guide(regex="a"), "ignore_eos": True}, "ignore_eos with guide is not supported"),
+        ({"guide": Guide(regex="a"), "capture": Capture([1], include_last=True)}, "include_last with guide is not"),
+        ({"prompt": [1] * 508, "max_tokens": 0}, "508 tokens, but SGLang's maximum context length for a prompt is 506"),
+        ({"max_tokens": 508, "capture": Capture([1], include_last=True)}, "include_last takes SGLang one token past"),
+        ({"capture": Capture([1], project=np.ones((64, 4096)))}, r"2\.0\d+ MB.* 1 MB \(half of --max-buffered-mb\)"),
+    ],
+)
+def test_what_sglang_cannot_do_is_refused_by_name(client, options, words):
+    with pytest.raises(RequestError, match=words):
+        client.generate(**{"prompt": [1, 2], **options})
+
+
+def test_request_that_waits_for_bytes_can_be_aborted(client):
+    first, second = (client.stream(prompt_of(480, seed), max_tokens=1, capture=EVERYTHING) for seed in range(2))
+    wait_until(lambda: client.stats().parked == 1)
+    second.abort()
+    assert [(chunk.finish_reason, len(chunk.positions)) for chunk in second] == [("abort", 0)]
+    assert sum(len(chunk.positions) for chunk in first) == 480
+
+
+def test_stalled_clients_that_together_leave_no_room_give_way(server, client, tiny_reference):
+    with ExitStack() as stack:
+        streams = []
+        for seed in range(3):  # 0.55 MB each, which is under the mark at which the buffer counts as full
+            stalled = stack.enter_context(Client(server.address))
+            streams.append(stalled.stream(prompt_of(440, seed), max_tokens=1, capture=EVERYTHING))
+            wait_until(lambda: (stats := client.stats()).buffered_bytes > 5e5 * len(streams) and not stats.running)
+        assert_states(client.generate(prompt_of(440, 3), max_tokens=1, capture=EVERYTHING), tiny_reference, range(440))
+        with pytest.raises(ServerError, match="stalled longest"):
+            list(streams[0])
+        assert sum(len(chunk.positions) for chunk in streams[2]) == 440
+
+
+def test_killed_scheduler_fails_every_waiting_client_and_leaves_no_process(server):
+    processes, (scheduler,) = server.descendants(), server.schedulers()
+    with Client(server.address, timeout=60) as one, Client(server.address, timeout=60) as two:
+        running = one.stream([1, 2], max_tokens=450, ignore_eos=True, capture=EVERYTHING)
+        next(running)
+        scheduler.suspend()
+        unadmitted = one.stream([3, 4], max_tokens=450, ignore_eos=True, capture=EVERYTHING)
+        queued = two.stream([5, 6], max_tokens=450, ignore_eos=True)
+        wait_until(lambda: two.stats().waiting == 2)
+        scheduler.kill()
+        killed_at = time.monotonic()
+        for stream in (running, unadmitted, queued):
+            with pytest.raises(ServerError, match="SGLang"):
+                list(stream)
+        assert time.monotonic() - killed_at < 10
+    assert server.process.wait(20) != 0
+    wait_until(lambda: all(map(is_gone, processes)), 10)
