@@ -1,0 +1,50 @@
+import json
+import subprocess
+import sys
+
+import safetensors.numpy
+
+from omni import Engine
+from tests.tiny_models import assert_rows_match
+
+OMNI = [sys.executable, "-m", "omni"]
+
+
+def omni(*arguments):
+    return subprocess.run([*OMNI, *map(str, arguments)], capture_output=True, text=True, check=True).stdout
+
+
+def test_run_shows_shapes_and_saves_states(tiny, tiny_reference, tmp_path):
+    out = tmp_path / "states.safetensors"
+    shown = omni("run", "Hello", "--layers", "0, -1,final", "--max-tokens", 3, "--out", out, "--connect", tiny.address)
+    assert shown.splitlines()[-3:] == [f"layer {layer}: (7, 64) float32" for layer in (0, -1, "final")]
+    saved = safetensors.numpy.load_file(out)
+    assert saved["token_ids"].tolist() == tiny_reference.greedy(list(b"Hello"), 3)
+    assert saved["positions"].tolist() == list(range(7))
+    assert_rows_match(saved["hidden.final"], tiny_reference.states([*b"Hello", *saved["token_ids"][:2]])["final"])
+
+
+def test_bench_runs_the_five_workloads():
+    with Engine(backend="fake") as engine:
+        lines = omni("bench", "--layers", "1,2", "--json", "--connect", engine.address).splitlines()
+        assert engine.stats().cached_tokens == 31 * 384
+    assert [json.loads(line)["workload"] for line in lines] == ["single", "uniform", "mixed", "harvest", "prefix"]
+
+
+def test_watch_prints_other_clients_requests(tiny):
+    command = [*OMNI, "watch", "--layers", "2", "--topic", "cli", "--count", "1", "--connect", tiny.address]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as watcher:
+        assert "watching" in watcher.stderr.readline()
+        result = tiny.generate("abc", max_tokens=2, ignore_eos=True, topic="cli")
+        lines = [json.loads(line) for line in watcher.stdout]
+    assert [(line["request_id"], line["positions"], len(line["norms"]["2"])) for line in lines] == [
+        (result.request_id, [0, 1, 2], 3),
+        (result.request_id, [3], 1),
+    ]
+
+
+def test_keygen_writes_both_pairs(tmp_path):
+    omni("keygen", tmp_path)
+    assert {path.name for path in tmp_path.iterdir()} == {
+        f"{name}.{kind}" for name in ("server", "client") for kind in ("key", "key_secret")
+    }

@@ -1,0 +1,70 @@
+"""The server on a GPU. These need no network."""
+
+import pytest
+import torch
+
+from benchmarks.gpu_models import capture_rows, error_ratio, save_config
+from omni.backends.native import startup
+from omni.backends.native.runner import ModelRunner
+from tests.e2e.test_parity import PRESSURE, assert_parity_under_pressure
+from tests.e2e.test_steering import STEERS, assert_steered_like_transformers
+from tests.kernels.reference import ReferenceKernels
+from tests.servers import serve_in_thread
+from tests.tiny_models import ARCHITECTURES, Reference, save_tiny_model
+
+ON_GPU = PRESSURE | {"device": "auto", "dtype": "float32", "max_num_seqs": 16}
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
+def test_graphs_and_overlap_match_transformers(architecture, tmp_path):
+    folder = save_tiny_model(architecture, tmp_path)
+    with serve_in_thread(model=str(folder), **ON_GPU) as client:
+        assert client.info().device.startswith("cuda")
+        assert_parity_under_pressure(client, Reference(folder))
+
+
+@pytest.mark.gpu
+def test_steering_inside_graphs_matches_transformers(tiny_llama, tiny_reference):
+    with serve_in_thread(model=str(tiny_llama), **ON_GPU) as client:
+        assert_steered_like_transformers(client, tiny_reference, STEERS)
+
+
+@pytest.mark.gpu
+def test_launching_and_sampling_never_synchronise(tiny_llama, monkeypatch):
+    def strictly(phase):
+        def run(*args):
+            torch.cuda.set_sync_debug_mode("error")
+            try:
+                return phase(*args)
+            finally:
+                torch.cuda.set_sync_debug_mode("default")
+
+        return run
+
+    with serve_in_thread(model=str(tiny_llama), **ON_GPU) as client:
+        for name in ("launch", "sample"):
+            monkeypatch.setattr(ModelRunner, name, strictly(getattr(ModelRunner, name)))
+        options = {"temperature": 1, "top_p": 0.9, "repetition_penalty": 1.2, "logprobs": 2, "prompt_logprobs": 1}
+        results = client.map(["a" * 50, "b"], max_tokens=8, ignore_eos=True, capture={"layers": "all"}, **options)
+        assert [len(result.logprobs) for result in results] == [8, 8]
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+@pytest.mark.parametrize(
+    ("device", "shape"), [("cpu", "tiny"), pytest.param("cuda", "qwen3-0.6b", marks=pytest.mark.gpu)]
+)
+def test_sixteen_bit_rows_err_at_most_twice_as_much_as_transformers(device, shape, dtype, tmp_path, monkeypatch):
+    if device == "cpu":
+        monkeypatch.setattr(startup, "kernels_for", ReferenceKernels)
+    folder = save_config(shape, tmp_path)
+    options = {
+        "load_format": "dummy",
+        "kv_cache_tokens": 4096,
+        "max_num_seqs": 4,
+        "overlap": True,
+        "static_decode": True,
+    }
+    with serve_in_thread(model=str(folder), device=device, dtype=dtype, **options) as client:
+        captured = capture_rows(client)
+    assert 0 < error_ratio(folder, device, getattr(torch, dtype), captured) <= 2

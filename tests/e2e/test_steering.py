@@ -1,0 +1,98 @@
+"""Steering and early exit, against transformers with hooks."""
+
+import contextlib
+
+import numpy as np
+import pytest
+import torch
+
+from omni import Capture, Steer
+from omni.backends.native.static_decode import StaticDecode
+from omni.kernels.cpu import CpuKernels
+from tests.servers import serve_in_thread
+from tests.tiny_models import assert_rows_match
+
+PROMPT = list(b"steer this prompt, which spans three blocks")
+A, B, C = np.random.default_rng(0).normal(size=(3, 64)).astype(np.float32)
+STEERS = [
+    [],
+    [Steer(2, A, scale=2)],
+    [Steer(2, A, scale=-1)],
+    [Steer(0, A, positions="generated"), Steer(3, B, positions="prompt")],
+    [Steer(1, np.stack([A, B, C]), positions=[45, -1, 20], mode="replace")],
+    [Steer(2, A), Steer(2, B, mode="ablate")],
+    [Steer(2, B, mode="ablate"), Steer(2, A)],
+    [Steer(4, A, mode="replace"), Steer(4, B, mode="ablate", scale=0.5), Steer("final", C)],
+    [],
+]
+
+
+@contextlib.contextmanager
+def hooked(reference, steers):
+    def edit(layer, rows):
+        for steer in (each for each in steers if each.layer == layer):
+            named = {"all": range(99), "prompt": range(len(PROMPT)), "generated": range(len(PROMPT), 99)}
+            positions = named[steer.positions] if isinstance(steer.positions, str) else steer.positions
+            for index, position in enumerate(positions):
+                if position < rows.shape[1]:
+                    row = rows[0, position if position >= 0 else position + len(PROMPT)]
+                    vector = torch.from_numpy(steer.vector if steer.vector.ndim == 1 else steer.vector[index])
+                    if steer.mode == "ablate":
+                        row -= steer.scale * (row @ vector) / (vector @ vector) * vector
+                    else:
+                        row.copy_(steer.scale * vector + (row if steer.mode == "add" else 0))
+
+    norm = reference.model.model.norm
+    with contextlib.ExitStack() as hooks:
+        for layer, module in enumerate([*reference.blocks, norm]):
+            hooks.enter_context(module.register_forward_pre_hook(lambda _, args, layer=layer: edit(layer, args[0])))
+        hooks.enter_context(norm.register_forward_hook(lambda _, __, rows: edit("final", rows)))
+        yield
+
+
+def assert_steered_like_transformers(client, reference, steer_lists):
+    requests = [{"prompt": PROMPT, "steer": steers} for steers in steer_lists]
+    results = client.map(requests, max_tokens=8, ignore_eos=True, capture=Capture([0, 1, 2, 3, 4, "final"]))
+    for steers, result in zip(steer_lists, results, strict=True):
+        token_ids = PROMPT + result.token_ids[:-1]
+        with hooked(reference, steers):
+            assert result.token_ids == reference.logprobs(token_ids)[len(PROMPT) - 1 :].argmax(axis=1).tolist()
+            expected = reference.states(token_ids)
+        for layer, rows in result.hidden.items():
+            assert_rows_match(rows, expected[layer])
+
+
+def test_steered_and_plain_requests_share_a_batch_and_a_cache(tiny, tiny_reference):
+    twice_ablated = [Steer(2, A, mode="ablate"), Steer(2, B, mode="ablate")]
+    assert_steered_like_transformers(tiny, tiny_reference, [*STEERS, twice_ablated])
+    before = tiny.stats().cached_tokens
+    assert_steered_like_transformers(tiny, tiny_reference, STEERS)
+    assert tiny.stats().cached_tokens - before == 32 * len(STEERS)
+
+
+def test_steering_runs_from_static_buffers(tiny_llama, tiny_reference, monkeypatch):
+    steered_layers, forward = set(), StaticDecode.forward
+    monkeypatch.setattr(StaticDecode, "forward", lambda *args: steered_layers.update(args[-1]) or forward(*args))
+    with serve_in_thread(model=str(tiny_llama), device="cpu", overlap=True, static_decode=True) as client:
+        for steer_lists in (STEERS[:3], STEERS, STEERS[3:4], [[]]):
+            assert_steered_like_transformers(client, tiny_reference, steer_lists)
+    assert steered_layers == {0, 1, 2, 4, 5}
+
+
+@pytest.mark.parametrize("depth", [0, 2])
+def test_a_request_that_generates_nothing_exits_early_and_serves_no_deeper_one(
+    tiny_llama, tiny_reference, monkeypatch, depth
+):
+    calls, attention = [], CpuKernels.attention
+    monkeypatch.setattr(CpuKernels, "attention", lambda *args: calls.append(1) or attention(*args))
+    expected = tiny_reference.states(PROMPT)
+    with serve_in_thread(model=str(tiny_llama), device="cpu") as client:
+        calls.clear()
+        assert_rows_match(
+            client.generate(PROMPT, max_tokens=0, capture=Capture([depth])).hidden[depth], expected[depth]
+        )
+        assert len(calls) == depth
+        deeper = client.generate(PROMPT, max_tokens=0, capture=Capture([3], "last_prompt"))
+        assert_rows_match(deeper.hidden[3], expected[3][-1:])
+        assert client.generate(PROMPT, max_tokens=4, ignore_eos=True).token_ids == tiny_reference.greedy(PROMPT, 4)
+        assert client.stats().cached_tokens == 0

@@ -1,0 +1,139 @@
+"""What a GPU relies on, checked without one."""
+
+import numpy as np
+import pytest
+import torch
+
+from omni import Capture, LaunchError, ServerError, Steer
+from omni.backends.native import startup
+from omni.backends.native.runner import ModelRunner
+from omni.backends.native.static_decode import StaticDecode
+from omni.backends.native.transfers import Transfers
+from omni.kernels.interface import KVCache
+from omni.models.tuned import TunedDecoder
+from omni.steer import ResolvedSteer
+from scheduling.reader import Reader
+from scheduling.request import Request
+from scheduling.sampling import Sampling
+from scheduling.scheduler import Budgets, Scheduler
+from tests.kernels.reference import ReferenceKernels
+from tests.servers import serve_in_thread, wait_until_idle
+from tests.tiny_models import assert_rows_match
+
+GPU_SHAPED = {"device": "cpu", "overlap": True, "static_decode": True}
+
+
+def out_of_memory(*_, **__):
+    raise torch.OutOfMemoryError("CUDA out of memory")
+
+
+@pytest.mark.parametrize("include_last", [False, True])
+def test_a_request_that_stops_while_its_next_step_runs_gets_nothing_extra(tiny_llama, tiny_reference, include_last):
+    prompt = list(b"overlap")
+    greedy = tiny_reference.greedy(prompt, 6)
+    count = greedy.index(greedy[3]) + 1
+    with serve_in_thread(model=str(tiny_llama), **GPU_SHAPED) as client:
+        capture = Capture([2], include_last=include_last)
+        result = client.generate(prompt, stop_token_ids=[greedy[3]], ignore_eos=True, logprobs=0, capture=capture)
+        wait_until_idle(client)
+        assert client.stats().computed_tokens == len(prompt) + count  # the step past the stop did run
+    assert (result.token_ids, len(result.logprobs), result.finish_reason) == (greedy[:count], count, "stop")
+    assert_rows_match(result.hidden[2], tiny_reference.states(prompt + greedy[: count - 1 + include_last])[2])
+
+
+def test_decode_steps_are_padded_and_no_choice_of_layers_captures_again(tiny_llama, tiny_reference, monkeypatch):
+    sizes, forward = set(), StaticDecode.forward
+    monkeypatch.setattr(StaticDecode, "forward", lambda *args: sizes.add(len(args[1])) or forward(*args))
+    with serve_in_thread(model=str(tiny_llama), **GPU_SHAPED) as client:
+        monkeypatch.delattr(StaticDecode, "_capture")
+        requests = [{"prompt": [layer, 9], "capture": Capture([layer])} for layer in range(3)]
+        for layer, result in enumerate(client.map(requests, max_tokens=200, ignore_eos=True)):
+            assert_rows_match(result.hidden[layer], tiny_reference.states([layer, 9, *result.token_ids[:-1]])[layer])
+    assert 4 in sizes and 3 not in sizes
+
+
+@pytest.mark.parametrize("phase", ["launch", "sample", "collect"])
+@pytest.mark.parametrize("overlap", [False, True])
+def test_running_out_of_memory_fails_that_steps_requests_only(tiny_llama, tiny_reference, monkeypatch, phase, overlap):
+    prompt, original, calls = list(range(40)), getattr(ModelRunner, phase), []
+    with serve_in_thread(model=str(tiny_llama), device="cpu", overlap=overlap, max_num_seqs=1) as client:
+
+        def fail_the_third(*args):
+            calls.append(1)
+            return out_of_memory() if len(calls) == 3 else original(*args)
+
+        monkeypatch.setattr(ModelRunner, phase, fail_the_third)
+        results = list(client.map([prompt] * 2, return_exceptions=True, max_tokens=6, ignore_eos=True))
+        (failed,) = [each for each in results if isinstance(each, ServerError)]
+        assert "out of memory" in str(failed)
+        results.remove(failed)
+        assert results[0].token_ids == tiny_reference.greedy(prompt, 6)
+        wait_until_idle(client)
+
+
+@pytest.mark.parametrize(
+    ("owner", "name", "flag"),
+    [
+        (TunedDecoder, "__init__", "--dtype"),
+        (startup, "warm_up", "--max-num-batched-tokens"),
+        (ModelRunner, "prepare_static_decode", "--gpu-memory-utilization"),
+    ],
+)
+def test_running_out_of_memory_at_start_names_a_flag(tiny_llama, monkeypatch, owner, name, flag):
+    monkeypatch.setattr(owner, name, out_of_memory)
+    with pytest.raises(LaunchError, match=f"out of GPU memory.*{flag}"):
+        serve_in_thread(model=str(tiny_llama), **GPU_SHAPED).__enter__()
+
+
+def test_a_kv_cache_larger_than_memory_is_refused(tiny_llama):
+    with pytest.raises(LaunchError, match="lower --kv-cache-tokens"):
+        serve_in_thread(model=str(tiny_llama), device="cpu", kv_cache_tokens=10**12).__enter__()
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_a_sixteen_bit_models_rows_cross_the_wire_in_sixteen_bits(tiny_llama, tiny_reference, monkeypatch, dtype):
+    monkeypatch.setattr(startup, "kernels_for", ReferenceKernels)
+    prompt = list(range(100))
+    with serve_in_thread(model=str(tiny_llama), dtype=dtype, **GPU_SHAPED) as client:
+        rows = client.generate(prompt, max_tokens=3, ignore_eos=True, capture=Capture([0, 1])).hidden[0]
+        assert 102 * 2 * 64 * 2 < client.stats().streamed_bytes < 102 * 2 * 64 * 2.5
+        pooled = client.generate(prompt, max_tokens=1, capture=Capture([0], pool="mean")).hidden[0]
+    expected = torch.from_numpy(tiny_reference.states(prompt)[0]).to(getattr(torch, dtype)).float().numpy()
+    assert rows.dtype == np.float32 and (rows[:100] == expected).all()
+    assert_rows_match(pooled, expected.mean(axis=0, keepdims=True))
+
+
+class ShapesOnly(ReferenceKernels):
+    def allocate_cache(self, num_blocks, spec):
+        return KVCache(torch.empty(0), torch.empty(0))
+
+    def attention(self, qkv, cache, batch, spec, rotary):
+        return qkv[:, : spec.num_heads * spec.head_dim]
+
+
+def test_launch_and_sample_never_read_a_value_from_the_device(tiny_llama, monkeypatch):
+    """A tensor on the meta device has no values, so any read by the host raises."""
+    from omni.checkpoint import Checkpoint
+    from omni.models import load_decoder
+
+    meta = torch.device("meta")
+    monkeypatch.setattr(Transfers, "upload", lambda _, values: torch.from_numpy(values).to(meta))
+    options = {"dummy": False, "trust_remote_code": False, "max_model_len": 64}
+    model = load_decoder(Checkpoint.open(str(tiny_llama)), ShapesOnly(meta, torch.bfloat16), **options)
+    runner = ModelRunner(model, meta, torch.bfloat16, max_rows=32)
+    runner.allocate_cache(16)
+    runner.prepare_static_decode(4, 64)
+    scheduler = Scheduler(
+        Budgets(max_num_seqs=4, max_num_batched_tokens=32, num_blocks=16, block_size=16, state_cache_bytes=1000)
+    )
+    everything = {"temperature": 1, "top_k": 5, "top_p": 0.5, "min_p": 0.1, "repetition_penalty": 2, "logprobs": 2}
+    steer: ResolvedSteer = Steer(1, np.ones(64), mode="ablate").resolve(4, 64, 3, ())
+    for sampling, capture in [
+        (Sampling(), Capture([1], lens=2)),
+        (Sampling(**everything, prompt_logprobs=1, logprob_token_ids=[4]), Capture([1], project=np.ones((64, 2)))),
+        (Sampling(logit_bias={3: 1}), Capture([1], pool="mean")),
+    ]:
+        scheduler.add(Request("", [1, 2, 3], sampling, [Reader(capture, (1,), range(9))], steers=[steer]))
+    sampled = [runner.sample(runner.launch(scheduler.next_plan())) for _ in ("prefill", "decode")]
+    with pytest.raises(TypeError, match="meta"):
+        runner.collect(sampled[0])

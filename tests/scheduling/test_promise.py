@@ -1,0 +1,91 @@
+"""Random schedules: each position arrives exactly once, in order, and everything comes back."""
+
+import random
+
+import numpy as np
+import pytest
+
+from scheduling import Capture
+from scheduling.scheduler import Budgets
+from tests.scheduling.simulation import ROW_BYTES, VOCAB, Case, Consumer, Simulation
+
+LONGEST = 48
+
+
+def random_capture(rng, is_own):
+    if rng.random() < 0.15:
+        return None
+    listed = [rng.randrange(-10, LONGEST) for _ in range(rng.randrange(8))]
+    return Capture(
+        layers=rng.sample(range(3), rng.randint(1, 3)),
+        positions=rng.choice(["all", "all", "all", "prompt", "generated", "last_prompt", listed]),
+        include_last=is_own and rng.random() < 0.3,
+        pool="mean" if rng.random() < 0.15 else None,
+        project=np.array([[1.0], [2.0]]) if rng.random() < 0.15 else None,
+    )
+
+
+def random_case(rng, stems):
+    stem = rng.choice(stems)
+    watchers = [Consumer(random_capture(rng, False), rng.random() < 0.5) for _ in range(rng.choice([0, 0, 1, 2]))]
+    return Case(
+        prompt=stem[: rng.choice([len(stem), rng.randint(1, len(stem))])]
+        + rng.choices(range(VOCAB), k=rng.randrange(5)),
+        max_tokens=rng.choice([0, 1, 2, 8, 16]),
+        consumers=[Consumer(random_capture(rng, True)), *watchers],
+        stops=rng.random() < 0.4,
+        scores_prompt=rng.random() < 0.15,
+        salt=rng.choice([0, 0, 0, 7]),
+    )
+
+
+def run_schedule(seed, overlap):
+    rng = random.Random(seed)
+    block_size = rng.choice([1, 2, 4, 8])
+    budgets = Budgets(
+        max_num_seqs=rng.randint(1, 8),
+        max_num_batched_tokens=rng.choice([1, 3, 8, 32, 100]),
+        num_blocks=LONGEST // block_size * rng.choice([1, 1, 2, 10]),
+        block_size=block_size,
+        state_cache_bytes=rng.choice([0, 200, 1 << 20]),
+    )
+    window = rng.choice([1, 3 * ROW_BYTES, 20 * ROW_BYTES, 1 << 20])
+    simulation = Simulation(budgets, window, rng.choice([100 * ROW_BYTES, 1 << 30]), overlap)
+    stems = [rng.choices(range(VOCAB), k=rng.randint(1, 28)) for _ in range(2)]
+    diligence, cases = {}, []
+    for _ in range(rng.randint(20, 150)):
+        while rng.random() < 0.2:
+            cases.append(simulation.add(random_case(rng, stems)))
+            diligence |= {consumer.reader: rng.choice([0, 0.1, 1, 1, 1]) for consumer in cases[-1].consumers}
+        if cases and rng.random() < 0.03:
+            simulation.end(rng.choice(cases).request, "abort")
+        simulation.failing |= rng.random() < 0.005
+        consumers = [consumer for case in cases for consumer in case.consumers]
+        simulation.acknowledge(each for each in consumers if rng.random() < diligence[each.reader])
+        simulation.step()
+
+    # Those who read must finish while the others are still stalled.
+    reading = [each for case in cases for each in case.consumers if diligence[each.reader]]
+    simulation.run(reading)
+    for case in cases:
+        if all(diligence[each.reader] or not each.lossless for each in case.consumers):
+            assert case.request.finished
+    simulation.run()
+    simulation.check_promise()
+    return simulation
+
+
+@pytest.mark.parametrize("overlap", [False, True])
+def test_random_schedules_keep_the_promise(overlap):
+    preemptions = cached_tokens = dropped = 0
+    for seed in range(250):
+        try:
+            simulation = run_schedule(seed, overlap)
+        except Exception as error:
+            error.add_note(f"seed {seed}")
+            raise
+        preemptions += simulation.scheduler.num_preemptions
+        cached_tokens += simulation.scheduler.num_cached_tokens
+        consumers = [consumer for case in simulation.cases.values() for consumer in case.consumers]
+        dropped += sum(output.dropped for consumer in consumers for output in consumer.outputs)
+    assert min(preemptions, cached_tokens, dropped) > 300

@@ -1,0 +1,76 @@
+"""Real servers for tests: in this process, where torch is already loaded, or launched as a user would."""
+
+import re
+import signal
+import subprocess
+import sys
+import threading
+import time
+from contextlib import contextmanager
+from pathlib import Path
+
+import psutil
+
+from omni import Client
+from omni.config import PRIVATE, ServerConfig
+from omni.engine.server import Server
+
+ROOT = Path(__file__).parent.parent
+ANY_PORT = "tcp://127.0.0.1:*"
+
+
+@contextmanager
+def serve_in_thread(**options):
+    """Yields a client, with the server's `address`."""
+    on_sigterm = signal.getsignal(signal.SIGTERM)
+    with Server(ServerConfig.from_options({"zmq": PRIVATE, "drain_s": 0} | options)) as server:
+        signal.signal(signal.SIGTERM, on_sigterm)
+        thread = threading.Thread(target=server.run)
+        thread.start()
+        try:
+            with Client(server.local_address) as client:
+                client.address = server.address
+                yield client
+        finally:
+            server.drain()
+            thread.join()
+
+
+@contextmanager
+def launch(*flags):
+    """Yields the process of `python launch.py`, with the `address` that it reported."""
+    command = [sys.executable, ROOT / "launch.py", "--zmq", ANY_PORT, "--port", "0", *map(str, flags)]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+        try:
+            log = []
+            for line in process.stderr:
+                log.append(line)
+                if "ready:" in line:
+                    break
+            assert "ready:" in log[-1], "".join(log)
+            process.address = re.search(r"(tcp|ipc)://[^\s,]+", log[-1]).group()
+            process.children = psutil.Process(process.pid).children(recursive=True)
+            yield process
+        finally:
+            process.send_signal(signal.SIGINT)
+            try:
+                process.wait(20)
+            finally:
+                process.kill()
+
+
+def wait_until(condition, seconds=30):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, f"not true after {seconds} s"
+        time.sleep(0.02)
+
+
+def wait_until_idle(client):
+    """Every slot, block and buffer is back."""
+
+    def is_idle():
+        stats = client.stats()
+        return (stats.running, stats.waiting, stats.parked, stats.kv_tokens_used, stats.buffered_bytes) == (0,) * 5
+
+    wait_until(is_idle)
