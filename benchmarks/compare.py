@@ -1,0 +1,71 @@
+"""Us, the peers and the floor on the reference workloads, back to back. `make bench` builds the peers first."""
+
+import argparse
+import contextlib
+import json
+import statistics
+from collections import defaultdict
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+
+from benchmarks import peers
+from benchmarks.ours import time_on
+from omni import Engine
+from omni.workloads import NAMES, Job, workload
+
+Times = dict[str, dict[str, list[float]]]  # by system, then by workload
+
+
+@contextlib.contextmanager
+def omni_serve() -> Iterator[peers.Timer]:
+    with Engine(device="cpu") as engine:
+        yield partial(time_on, engine)
+        peak = next(line for line in Path(f"/proc/{engine.pid}/status").read_text().splitlines() if "VmHWM" in line)
+        print(f"our server's peak memory: {int(peak.split()[1]) / 2**20:.2f} GB")
+
+
+SYSTEMS = {
+    "omni-serve": omni_serve,
+    "floor": peers.floor,
+    "llama.cpp": peers.llama_cpp,
+    "SGLang": peers.sglang,
+    "transformers": peers.transformers_generate,
+    "transformers+states": partial(peers.transformers_generate, states=True),
+}
+
+
+def print_table(times: Times) -> None:
+    names = list(next(iter(times.values())))
+    print("| seconds: median (range) |", " | ".join(f"`{name}`" for name in names), "|")
+    print("| --- " * (len(names) + 1) + "|")
+    for system, runs in times.items():
+        cells = [f"{statistics.median(each):.2f} ({min(each):.1f}-{max(each):.1f})" for each in runs.values()]
+        print(f"| {system} |", " | ".join(cells), "|")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--systems", nargs="+", choices=SYSTEMS, default=list(SYSTEMS)[:-1])
+    parser.add_argument("--workloads", nargs="+", choices=NAMES, default=NAMES)
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--out", type=Path, help="where to keep every time, as JSON")
+    arguments = parser.parse_args()
+    times: Times = defaultdict(lambda: defaultdict(list))
+    with contextlib.ExitStack() as stack:
+        timers = {system: stack.enter_context(SYSTEMS[system]()) for system in arguments.systems}
+        for timer in timers.values():
+            timer([Job([1000 + index] * 16, 4) for index in range(4)])
+        # Systems innermost, so that the machine's drift falls on all of them alike.
+        for _ in range(arguments.rounds):
+            for name in arguments.workloads:
+                for system, timer in timers.items():
+                    times[system][name].append(timer(workload(name)))
+                    print(f"{name:8} {system:20} {times[system][name][-1]:6.2f} s", flush=True)
+                if arguments.out:
+                    arguments.out.write_text(json.dumps(times, indent=1))
+    print_table(times)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,132 @@
+"""The GPU path against its targets. Needs no network."""
+
+import argparse
+import asyncio
+import multiprocessing
+import random
+import statistics
+import tempfile
+import time
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from benchmarks.gpu_models import SHAPES, capture_rows, error_ratio, save_config, transformers_twin
+from omni import AsyncClient, Capture, Engine
+from omni.workloads import Job, time_jobs
+
+PEER_SECONDS = 100  # transformers gets this long, so that the whole run fits in ten minutes
+
+
+def make_jobs(count: int, longest: int, vocab_size: int) -> list[Job]:
+    """The same lengths each time, and new tokens."""
+    lengths = random.Random(0)
+    sizes = [
+        (lengths.randint(min(100, longest), longest), lengths.randint(min(100, longest), longest)) for _ in range(count)
+    ]
+    return [Job(random.choices(range(vocab_size), k=prompt), new) for prompt, new in sizes]
+
+
+async def time_ours(address: str, arguments: argparse.Namespace) -> dict[str, float]:
+    async with AsyncClient(address) as client:
+        info = await client.info()
+        # In the model's own 16 bits, as a consumer that wants speed would ask.
+        dtype = None if info.dtype == "float32" else info.dtype
+        captures = {"bare": None, "captured": Capture([2, info.num_layers // 2, info.num_layers - 3], dtype=dtype)}
+        await time_jobs(client, make_jobs(8, 100, info.vocab_size), capture=captures["captured"])
+        times: dict[str, list[float]] = {name: [] for name in captures}
+        for _ in range(arguments.rounds):
+            for name, capture in captures.items():
+                jobs = make_jobs(arguments.requests, arguments.longest, info.vocab_size)
+                times[name].append(await time_jobs(client, jobs, capture=capture))
+        short, long = [await time_jobs(client, [Job([count] * 100, count)]) for count in (16, 272)]
+    return {name: statistics.median(each) for name, each in times.items()} | {"step": (long - short) / 256}
+
+
+def time_transformers(folder: Path, device: str, jobs: list[Job], answer: Any) -> None:
+    """In a process of its own, since the batching thread never ends by itself."""
+    from transformers import ContinuousBatchingConfig, GenerationConfig
+
+    model = transformers_twin(folder, device, torch.bfloat16)
+    sizes = {} if device == "cuda" else {"num_blocks": 64, "max_batch_tokens": 256}
+    manager = model.init_continuous_batching(
+        generation_config=GenerationConfig(do_sample=False, eos_token_id=-1, pad_token_id=0),
+        continuous_batching_config=ContinuousBatchingConfig(**sizes),
+    )
+    manager.start()
+    for batch in ([Job([1] * 100, 8)] * 8, jobs):
+        start = time.perf_counter()
+        for job in batch:
+            manager.add_request(job.prompt, max_new_tokens=job.max_tokens)
+        made = sum(len(manager.get_result(timeout=600).generated_tokens) for _ in batch)
+        assert made == sum(job.max_tokens for job in batch)
+        answer.send(time.perf_counter() - start)
+
+
+def peer_seconds(folder: Path, device: str, jobs: list[Job]) -> float | None:
+    """None if it didn't finish in time."""
+    context = multiprocessing.get_context("spawn")
+    ours, theirs = context.Pipe()
+    process = context.Process(target=time_transformers, args=(folder, device, jobs, theirs))
+    process.start()
+    theirs.close()
+    try:
+        ours.recv()  # warmed up
+        return ours.recv() if ours.poll(PEER_SECONDS) else None
+    finally:
+        process.kill()
+        process.join()
+
+
+def memory_bandwidth(device: str) -> float:
+    """Bytes a second, read and written, of a large copy."""
+    source = torch.ones(1 << (30 if device == "cuda" else 26), dtype=torch.uint8, device=device)
+    target = source.clone()
+    target[0].item()  # waits for the device
+    start = time.perf_counter()
+    for _ in range(20):
+        target.copy_(source)
+    target[0].item()
+    return 20 * 2 * source.nbytes / (time.perf_counter() - start)
+
+
+def report(name: str, folder: Path, arguments: argparse.Namespace) -> None:
+    device = arguments.device
+    with Engine(folder, load_format="dummy", device=device, max_model_len=2048) as engine:
+        ours = asyncio.run(time_ours(engine.address, arguments))
+        captured = capture_rows(engine)
+    jobs = make_jobs(arguments.requests, arguments.longest, SHAPES[name]["vocab_size"])
+    num_tokens = sum(job.max_tokens for job in jobs)
+    print(f"{name}: {num_tokens / ours['bare']:.0f} tokens/s; {num_tokens / ours['captured']:.0f} with three layers")
+    print(f"  capture costs {1 - ours['bare'] / ours['captured']:.1%} of throughput (target: at most 5%)")
+    peer = peer_seconds(folder, device, jobs)
+    ratio = f"{'more than ' * (peer is None)}{(peer or PEER_SECONDS) / ours['captured']:.2f}"
+    print(f"  {ratio}x transformers' continuous batching (target: at least 1.5x)")
+
+    model = transformers_twin(folder, device, torch.bfloat16)
+    step_bytes = sum(each.weight.nbytes for each in model.modules() if isinstance(each, torch.nn.Linear))
+    del model
+    share = step_bytes / ours["step"] / memory_bandwidth(device)
+    print(f"  one request decodes at {share:.0%} of the memory bandwidth (target for 8B: at least 65%)")
+    print(
+        f"  rows err {error_ratio(folder, device, torch.bfloat16, captured):.2f}x as much as transformers' (target: 2x)"
+    )
+    torch.cuda.empty_cache()  # or the next server would find the memory taken
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--shapes", nargs="+", choices=SHAPES, default=["qwen3-0.6b", "llama-3.1-8b"])
+    parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda")
+    parser.add_argument("--requests", type=int, default=256)
+    parser.add_argument("--longest", type=int, default=1024)
+    parser.add_argument("--rounds", type=int, default=1)
+    arguments = parser.parse_args()
+    for name in arguments.shapes:
+        with tempfile.TemporaryDirectory() as folder:
+            report(name, save_config(name, Path(folder)), arguments)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,17 @@
+"""Our server as the benchmarks use it: in its own process, streaming to a client in this one."""
+
+import asyncio
+from collections.abc import Sequence
+
+from omni import AsyncClient, Capture, Engine
+from omni.workloads import Job, time_jobs
+
+THREE_LAYERS = Capture([2, 15, 27])
+
+
+def time_on(engine: Engine, jobs: Sequence[Job], capture: Capture | None = THREE_LAYERS) -> float:
+    async def run() -> float:
+        async with AsyncClient(engine.address) as client:
+            return await time_jobs(client, jobs, capture=capture)
+
+    return asyncio.run(run())
