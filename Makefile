@@ -1,0 +1,41 @@
+VENV := .venv
+BIN := $(VENV)/bin
+PYTHON ?= python3
+
+.PHONY: demo test test-sglang test-gpu lint bench
+
+# Each target installs no more than it needs.
+$(VENV)/.base: pyproject.toml constraints.txt
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable .
+	touch $@
+
+$(VENV)/.dev: $(VENV)/.base
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[dev,harvest,speech]"
+	touch $@
+
+demo: $(VENV)/.base
+	$(BIN)/python examples/demo.py
+
+# One thread a worker: threads that spin while they wait for a busy core slow every test several times over.
+test: $(VENV)/.dev
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile
+
+test-sglang:
+	tests/sglang/run.sh
+
+# Uses the Python on PATH, since a GPU machine usually comes with its own torch.
+test-gpu:
+	$(PYTHON) -m pytest -m gpu
+	$(PYTHON) -m benchmarks.gpu
+
+lint: $(VENV)/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: $(VENV)/.dev
+	benchmarks/build_llama_cpp.sh $(BIN)/python
+	tests/sglang/install.sh .venv-sglang
+	$(BIN)/python -m benchmarks.compare --out build/times.json
