@@ -28,6 +28,7 @@ class Outlet:
         self.watched_id = watched_id
         prompt = accepted.prompt
         self._opening: tuple[list[int], dict[str, str]] | None = prompt.token_ids, accepted.options.metadata
+        self._media_grids = prompt.media_grids or None
         self._splitter = ThoughtSplitter(accepted.thought)
         self._no_rows = None
         if capture is None:
@@ -68,6 +69,7 @@ class Outlet:
             reasoning=reasoning,
         )
         if self._opening is not None:
+            chunk.media_grids = self._media_grids
             (chunk.prompt_token_ids, chunk.metadata), self._opening = self._opening, None
         return chunk
 

@@ -16,9 +16,11 @@ from omni.guided.thoughts import MAX_GAP, Thought
 
 _RULE_CACHE_BYTES = 64 * MB
 _LOG_PREFIX = re.compile(r"\[[\d:]+\] \S+:\d+: (Check failed: .*? is false: )?")
-# Two rules, as xgrammar prints them.
-_WHITESPACE_RULE = re.compile(r"^(whitespace\w* ::= )" + re.escape(r"(([ \n\r\t]))"), re.MULTILINE)
-_BOUNDED_STRING_RULE = re.compile(r"^(\S*_characters\w* ::= )" + re.escape(r"(([^\"\\\r\n]))"), re.MULTILINE)
+_TERMINAL = re.compile(r'"(?:\\.|[^"\\])*"|\[(?:\\.|[^\]\\])*\]')  # a string or a class, in EBNF
+# Two classes, as xgrammar prints them. The second, for strings of bounded length, admits what JSON forbids.
+_WHITESPACE = r"[ \n\r\t]"
+_LOOSE_CHARACTER = r"[^\"\\\r\n]"
+_JSON_CHARACTER = r"[^\"\\\0-\x1f]"  # negated: over a positive class, a bounded repeat compiles far slower
 
 
 class Job(msgspec.Struct, frozen=True):
@@ -42,8 +44,8 @@ class Compiler:
             grammar = self._answer(job.guide)
             if job.thought is not None:
                 grammar = Grammar.concat(_thought(job.thought), grammar)
-            # xgrammar lets raw control characters, which JSON forbids, into a string of bounded length.
-            ebnf = _BOUNDED_STRING_RULE.sub(lambda rule: rule[1] + r"[^\"\\\0-\x1f]", str(grammar))
+            has_json = job.guide.json is not None or job.guide.structural_tag is not None
+            ebnf = _with_class(grammar, _LOOSE_CHARACTER, _JSON_CHARACTER) if has_json else str(grammar)
             return Built(ebnf, self._compiler.compile_grammar(ebnf).serialize_json())
         except RuntimeError as error:
             reason = " ".join(_LOG_PREFIX.sub("", str(error)).split())
@@ -79,8 +81,13 @@ def _json(schema: str, whitespace_pattern: str | None) -> Grammar:
     characters, max_count = parse_whitespace(whitespace_pattern)
     if not max_count:
         return Grammar.from_json_schema(schema, any_whitespace=False, separators=(",", ":"))
-    ebnf = str(Grammar.from_json_schema(schema, max_whitespace_cnt=max_count))
-    return Grammar.from_ebnf(_WHITESPACE_RULE.sub(lambda rule: f"{rule[1]}[{json.dumps(characters)[1:-1]}]", ebnf))
+    grammar = Grammar.from_json_schema(schema, max_whitespace_cnt=max_count)
+    return Grammar.from_ebnf(_with_class(grammar, _WHITESPACE, f"[{json.dumps(characters)[1:-1]}]"))
+
+
+def _with_class(grammar: Grammar, old: str, new: str) -> str:
+    """The grammar as EBNF, with one class of characters in place of another."""
+    return _TERMINAL.sub(lambda terminal: new if terminal[0] == old else terminal[0], str(grammar))
 
 
 def _thought(thought: Thought) -> Grammar:

@@ -11,6 +11,7 @@ from omni.guided.compiler import Built
 from omni.guided.masks import bitmask_of, warm_up
 from omni.guided.tags import format_of
 from omni.guided.thoughts import Thought, ThoughtSplitter
+from omni.guided.utf8 import Utf8Masks
 from omni.guided.validation import check_json
 from scheduling.request import TextStream
 
@@ -23,6 +24,7 @@ class Vocabulary:
         self.size = size
         self.eos_token_ids = frozenset(eos_token_ids)
         self.tokens = TokenizerInfo.from_huggingface(tokenizer, vocab_size=size, stop_token_ids=sorted(eos_token_ids))
+        self.utf8 = Utf8Masks(self.tokens.decoded_vocab, size)
         self.eos_only = bitmask_of(eos_token_ids, size)
         self.special = {
             token_id: token.content
@@ -66,6 +68,7 @@ class Constraint:
         stops = sorted(compiled.vocabulary.eos_token_ids.union(stop_token_ids))
         self._matcher = GrammarMatcher(compiled.grammar, override_stop_tokens=stops)
         self._allowed = compiled.unbanned | bitmask_of(stops, compiled.vocabulary.size)
+        self._well_formed = compiled.vocabulary.utf8.at_start
         self.has_ended = False
 
     def fill(self, bitmask: np.ndarray, row: int) -> None:
@@ -74,7 +77,7 @@ class Constraint:
             bitmask[row] = self.compiled.vocabulary.eos_only
         else:
             self._matcher.fill_next_token_bitmask(bitmask, row)
-            bitmask[row] &= self._allowed
+            bitmask[row] &= self._allowed & self._well_formed
 
     def accept(self, token_id: int) -> bool:
         is_eos = token_id in self.compiled.vocabulary.eos_token_ids
@@ -82,6 +85,7 @@ class Constraint:
             return is_eos
         accepted: bool = self._matcher.accept_token(token_id)
         self.has_ended = is_eos and self._matcher.is_terminated()
+        self._well_formed = self.compiled.vocabulary.utf8.after(token_id)
         return accepted
 
     @property

@@ -3,8 +3,9 @@
 import json
 import re
 import signal
+import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 from jsonschema import Draft202012Validator
@@ -23,11 +24,9 @@ def validator_of(schema: dict[str, Any] | bool) -> Any:
 
 
 def check_json(text: str, layout: dict[str, Any]) -> None:
-    """Raise `ValueError` unless the JSON in `text` is valid. `layout`, a structural-tag format, says where it is.
-
-    For the main thread only.
-    """
-    with _time_limit():
+    """Raise `ValueError` unless the JSON in `text` is valid. `layout`, a structural-tag format, says where it is."""
+    # Signals reach only the main thread, where `omni serve` and `Engine` run their step loop.
+    with _time_limit() if threading.current_thread() is threading.main_thread() else nullcontext():
         _check(text, layout)
 
 

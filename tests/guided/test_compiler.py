@@ -1,0 +1,117 @@
+import re
+
+import numpy as np
+import pytest
+import torch
+
+from omni.guided.masks import apply_bitmask, apply_with_torch, bitmask_of
+from omni.guided.thoughts import Thought
+from omni.guided.validation import check_json
+
+PAIR = {"type": "array", "items": {"const": 1}}
+
+
+def test_choices_are_literal(language):
+    choices = ["a.b", "c++", "(x)", "日本", 'q"\\\n', ""]
+    assert set(language(choice=choices).samples(200)) == set(choices)
+
+
+def test_a_regex_is_matched_whole_and_never_by_a_control_token(language):
+    pattern = r"[a-c]{2}-\d+\"[^a]{20}"
+    assert all(re.fullmatch(pattern.replace("{20}", "+"), text) for text in language(regex=pattern).samples(50))
+
+
+@pytest.mark.parametrize("grammar", ['root ::= "(" root ")" | one-x\none-x ::= "x"', 'start: "(" start ")" | "x"'])
+def test_a_grammar_is_ebnf_or_lark(language, grammar):
+    admitted = language(grammar=grammar)
+    assert "((x))" in admitted
+    assert "((x)" not in admitted
+
+
+@pytest.mark.parametrize(
+    ("pattern", "admitted", "refused"),
+    [
+        (None, "[1, 1]", "[1,  1]"),
+        ("", "[1,1]", "[1, 1]"),
+        ("[ ]?", "[ 1,1]", "[\n1]"),
+        (r"[\n\t ]{0,2}", "[\n\t1]", "[\n\t 1]"),
+        (r"[\n\t ]*", f"[{' ' * 32}1]", "[\r1]"),
+        (r"\s*", "[\r\n1]", f"[{' ' * 33}1]"),
+    ],
+)
+def test_whitespace_follows_its_pattern_and_is_always_bounded(language, pattern, admitted, refused):
+    texts = language(json=PAIR, whitespace_pattern=pattern)
+    assert admitted in texts
+    assert refused not in texts
+
+
+def test_a_structural_tag_in_the_older_form_bounds_whitespace_too(language):
+    texts = language(structural_tag={"triggers": ["<f"], "structures": [{"begin": "<f>", "schema": PAIR, "end": "."}]})
+    assert "so <f>[ 1]. and <f>[]." in texts
+    assert "<f>[2]." not in texts
+    assert f"<f>[{' ' * 33}1]." not in texts
+
+
+def test_a_structural_tag_may_name_a_token(language):
+    constraint = language(structural_tag={"format": {"type": "token", "token": "<|im_start|>"}}).compiled.start()
+    assert not constraint.accept(ord("<"))
+    assert constraint.accept(257)
+
+
+def test_the_constraint_starts_after_the_thought(language):
+    optional = language(Thought("<think>", "</think>"), choice=["yes"])
+    assert all(text in optional for text in ("yes", "<think>no</think>\n\nyes"))
+    assert not any(text in optional for text in ("no</think>yes", "<think>yes", "<think></think>no"))
+    begun = language(Thought("", "</think>"), choice=["yes"])
+    assert "no</think>yes" in begun
+    assert "yes" not in begun
+
+
+@pytest.mark.parametrize(
+    ("fields", "message"),
+    [
+        ({}, "exactly one .* has none"),
+        ({"json": {}, "regex": "a"}, "has json and regex"),
+        ({"regex": ""}, "regex is empty"),
+        ({"choice": []}, "choice is empty"),
+        ({"regex": "(a"}, "doesn't compile"),
+        ({"regex": r"(a)\1"}, "Backreference"),
+        ({"grammar": "root ::= missing"}, "missing"),
+        ({"regex": "a", "whitespace_pattern": ""}, "applies to a JSON Schema"),
+        ({"json": {}, "whitespace_pattern": " {2}"}, "whitespace_pattern"),
+        ({"json": {}, "whitespace_pattern": "[x]*"}, "whitespace_pattern"),
+        ({"structural_tag": {"format": {"type": "tag"}}}, "invalid at format.tag.begin"),
+        ({"structural_tag": {"structures": [{}]}}, "needs triggers"),
+        ({"structural_tag": {"format": {"type": "token", "token": "<none>"}}}, "token '<none>'"),
+        ({"structural_tag": {"format": {"type": "json_schema", "json_schema": {"not": {}}}}}, "not at #"),
+    ],
+)
+def test_a_bad_guide_is_refused(language, fields, message):
+    with pytest.raises(ValueError, match=message):
+        language(**fields)
+
+
+@pytest.mark.parametrize("apply", [apply_bitmask, apply_with_torch])
+def test_a_bitmask_keeps_exactly_its_tokens(apply):
+    rows = [range(70), [], [0, 31, 32, 63, 69], range(32, 64)]
+    logits = torch.randn(len(rows), 70)
+    expected = [
+        [value if i in kept else -np.inf for i, value in enumerate(row)]
+        for row, kept in zip(logits.tolist(), rows, strict=True)
+    ]
+    apply(logits, torch.from_numpy(np.stack([bitmask_of(row, 70) for row in rows])))
+    assert logits.tolist() == expected
+
+
+def test_json_between_tags_is_validated():
+    content = {"type": "json_schema", "json_schema": {"minProperties": 2}}
+    layout = {"type": "triggered_tags", "tags": [{"begin": "<f>", "content": content}]}
+    check_json('a <f>{"a": "<f>", "b": 1} b', layout)
+    with pytest.raises(ValueError, match="enough properties"):
+        check_json('<f>{"a": 1, "b": 1} <f>{"a": 1, "a": 1}', layout)
+
+
+def test_validation_gives_up_on_a_pattern_that_backtracks(monkeypatch):
+    monkeypatch.setattr("omni.guided.validation._LIMIT_SECONDS", 0.05)
+    with pytest.raises(TimeoutError, match="simplify"):
+        check_json(f'"{"a" * 64}c"', {"type": "json_schema", "json_schema": {"pattern": "^((a*)*b|a*c)$"}})
