@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Sequence
 from copy import deepcopy
+from typing import Any
 
 import numpy as np
 import torch
@@ -36,7 +37,7 @@ def load(
 
 def as_qwen3(text_config: PreTrainedConfig) -> PreTrainedConfig:
     """But for its experts and its multimodal RoPE, this language model is a Qwen3."""
-    config = deepcopy(text_config)
+    config: Any = deepcopy(text_config)
     config.model_type = "qwen3"
     config.layer_types = ["full_attention"] * config.num_hidden_layers
     config.tie_word_embeddings = False

@@ -44,7 +44,7 @@ class Harness:
         budgets = Budgets(
             max_num_seqs=8, max_num_batched_tokens=max_rows, num_blocks=64, block_size=16, state_cache_bytes=0
         )
-        host = Host(ServerConfig(), self._outputs.extend, lambda: None)
+        host = Host(ServerConfig(), self._outputs.extend, lambda: None, share_bytes=MB)
         self._loop = StepLoop(host, None, None, Scheduler(budgets), runner, overlap=overlap)
 
     def encode(self, pieces):

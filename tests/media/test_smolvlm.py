@@ -3,6 +3,7 @@
 import base64
 
 import numpy as np
+import openai
 import pytest
 import torch
 from PIL import Image, ImageDraw
@@ -11,6 +12,7 @@ from transformers import AutoConfig, AutoProcessor, Idefics3ForConditionalGenera
 from omni import Capture, Engine, RequestError
 from omni.checkpoint import Checkpoint
 from omni.config import ServerConfig
+from omni.http.gateway import Gateway
 from omni.media.video import decode_video
 from tests.media.files import audio_file, chat, image_file, part, picture, tone, video_file
 from tests.tiny_models import assert_rows_match
@@ -122,6 +124,23 @@ def test_media_positions_are_the_rows_of_the_images(engine):
     positions = np.flatnonzero(np.array(whole.prompt_token_ids) == IMAGE_TOKEN_ID)
     assert media.positions.tolist() == positions.tolist() != []
     assert_rows_match(media.hidden[1], whole.hidden[1][positions])
+
+
+def test_http_takes_a_data_url_and_never_a_path(engine, tmp_path):
+    (path := tmp_path / "private.png").write_bytes(image_file(picture(7)))
+    url = "data:image/png;base64," + base64.b64encode(path.read_bytes()).decode()
+    options = {"max_tokens": 3, "temperature": 0}
+    expected = engine.generate(chat(part("image", path), "Hm?"), media_options={"split": False}, **options)
+    options |= {"model": engine.info().model, "extra_body": {"media_options": {"split": False}}}
+    with Gateway(ServerConfig(port=0)) as gateway:
+        gateway.connect(engine.address, engine.info())
+        with openai.OpenAI(base_url=f"{gateway.url}/v1", api_key="none", max_retries=0) as client:
+            reply = client.chat.completions.create(messages=chat(part("image_url", {"url": url}), "Hm?"), **options)
+            for kind, cause in ("image_url", "reads no local file"), ("image", "part of type 'image'"):
+                with pytest.raises(openai.BadRequestError, match=cause):
+                    client.chat.completions.create(messages=chat(part(kind, str(path))), **options)
+    assert reply.choices[0].message.content == expected.text
+    assert reply.usage.prompt_tokens == len(expected.prompt_token_ids)
 
 
 def test_video_is_read_as_its_frames(engine, reference):

@@ -82,7 +82,9 @@ def test_every_layer_of_an_encoder_matches_transformers(tmp_path, model_type, li
 
 
 def start(folder, **options):
-    return load_backend(Host(ServerConfig(model=str(folder), device="cpu", **options), print, print))
+    return load_backend(
+        Host(ServerConfig(model=str(folder), device="cpu", **options), print, print, share_bytes=1 << 20)
+    )
 
 
 @pytest.mark.parametrize(

@@ -75,7 +75,8 @@ def _prepare_runner(
     config: ServerConfig, model: Model, device: torch.device, dtype: torch.dtype, max_model_len: int
 ) -> tuple[ModelRunner, Budgets]:
     decoder, on_gpu = model.decoder, device.type == "cuda"
-    encoder = model.media_encoder and EncoderCache(model.media_encoder, int(config.encoder_cache_mb * MB))
+    cache_bytes = int(config.encoder_cache_mb * MB)
+    encoder = None if model.media_encoder is None else EncoderCache(model.media_encoder, cache_bytes)
     if config.static_decode and on_gpu and not decoder.graph_safe:
         raise LaunchError(f"--static-decode: {config.model} routes experts or runs through transformers: no CUDA graph")
     max_rows = config.max_num_batched_tokens or _STEP_ROWS[device.type]
@@ -89,7 +90,7 @@ def _prepare_runner(
 
     num_tokens = devices.kv_cache_tokens(config, device, decoder.kv_bytes_per_token, max_model_len)
     if on_gpu and encoder and config.kv_cache_tokens is None:
-        num_tokens -= int((config.encoder_cache_mb + _ENCODER_WORK_MB) * MB) // decoder.kv_bytes_per_token
+        num_tokens -= (cache_bytes + _ENCODER_WORK_MB * MB) // decoder.kv_bytes_per_token
     num_blocks = -(-num_tokens // BLOCK_SIZE)
     if num_blocks < 1:
         raise LaunchError(f"no memory is left for the KV cache: raise --gpu-memory-utilization, or {_SMALLER_STEPS}")
