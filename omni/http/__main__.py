@@ -11,6 +11,7 @@ from typing import Any
 
 import msgspec
 import uvicorn
+import uvloop
 
 from omni.client.async_client import AsyncClient
 from omni.config import ServerConfig
@@ -61,6 +62,7 @@ def main(settings: dict[str, Any], ready: Callable[[None], None]) -> None:
                     log_config=None,
                     access_log=False,
                     lifespan="off",
+                    http="httptools",
                     ws="none",
                     backlog=BACKLOG,
                     timeout_keep_alive=_KEEP_ALIVE_SECONDS,
@@ -82,7 +84,7 @@ def main(settings: dict[str, Any], ready: Callable[[None], None]) -> None:
             return
         address, info = msgspec.json.decode(link.makefile("rb").read(), type=tuple[str, Info])
     config = ServerConfig.from_options(settings["config"])
-    asyncio.run(serve(config, address, info, socket.socket(fileno=descriptors[0])))
+    uvloop.run(serve(config, address, info, socket.socket(fileno=descriptors[0])))
 
 
 run_child(main)
