@@ -48,7 +48,7 @@ def main(address: str) -> None:
     # The server applies the probe, so one number a request crosses the wire.
     probe = Capture([LAYER], positions="last_prompt", project=weights[:, None])
     texts, labels = labelled(PAIRS[NUM_TRAINING_PAIRS:])
-    scores = {}
+    scores: dict[str, float] = {}
     with Client(address) as monitor, monitor.watch(probe, lossless=True, topic="reviews") as chunks:
         with Client(address) as application:  # it asks for no states, and knows nothing of the probe
             request_ids = [result.request_id for result in application.map(texts, max_tokens=1, topic="reviews")]

@@ -75,7 +75,8 @@ def _read_csv(path: Path, column: str | None) -> Iterator[Record]:
     fitting = (each for each in _DELIMITERS if _candidates(next(csv.reader([first], delimiter=each)), column))
     usual = "\t" if ".tsv" in path.name.lower() else ","
     delimiter = min(fitting, key=lambda each: each != usual, default=usual)
-    reader = csv.reader(_lines(path), delimiter=delimiter, strict=True)
+    is_padded = f"{delimiter} " in first  # else a cell's leading space is part of its text
+    reader = csv.reader(_lines(path), delimiter=delimiter, skipinitialspace=is_padded, strict=True)
     try:
         # A lone "" is how writers mark an empty cell in a table of one column.
         rows = (cells for cells in reader if "".join(cells).strip() or cells == [""])

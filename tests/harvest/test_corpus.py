@@ -46,6 +46,7 @@ def test_compressed_files_are_read(read, name):
 
 def test_spreadsheet_exports_are_read(read):
     assert read("a.csv", 'id; Text \r\n1;one, two\r\n;\r\n2;"three\r\nfour";\r\n') == ["one, two", "three\nfour"]
+    assert read("a.csv", 'id, text\n1, one\n2, "two, three"\n') == ["one", "two, three"]
     assert read("a.tsv", "body\tid\none, two\t1\n", "BODY") == ["one, two"]
 
 

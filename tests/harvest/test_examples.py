@@ -16,5 +16,5 @@ def test_the_probe_classifies_held_out_reviews_from_a_watch(smollm):
 
 def test_the_steering_vector_turns_the_reply_each_way(smollm):
     down, plain, up = (line.split(maxsplit=2) for line in output_of("steering.py", smollm).splitlines()[2:])
-    assert float(down[1]) < 0 < float(plain[1]) < float(up[1]) - 1
-    assert down[2] != plain[2] != up[2]
+    assert float(down[1]) + 1 < float(plain[1]) < float(up[1]) - 1
+    assert "terrible" in down[2] and "terrible" not in plain[2] + up[2]

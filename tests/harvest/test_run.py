@@ -7,6 +7,7 @@ import signal
 import subprocess
 import sys
 import tracemalloc
+from collections import Counter
 
 import numpy as np
 import pytest
@@ -17,12 +18,27 @@ from omni.harvest.corpus import Corpus
 from omni.harvest.errors import HarvestError
 from omni.harvest.folder import Folder
 from omni.harvest.manifest import Settings, read_manifest
-from tests.servers import wait_until, wait_until_idle
+from tests.servers import serve_in_thread
 from tests.tiny_models import assert_rows_match
 
+# Dies as it is about to open, rename or remove an output file for the nth time. A timer could miss the run altogether.
+DOOMED = """
+import itertools, os, signal, sys
+from omni.cli import main
 
-def command(server, source, out, *flags):
-    arguments = [sys.executable, "-m", "omni", "harvest", source, "--out", out, "--connect", server.address, *flags]
+moment, out, moments = int(sys.argv.pop(1)), sys.argv[sys.argv.index("--out") + 1], itertools.count()
+
+def watch(event, arguments):
+    if event in ("open", "os.rename", "os.remove") and str(arguments[0]).startswith(out) and next(moments) == moment:
+        os.kill(os.getpid(), signal.SIGKILL)
+
+sys.addaudithook(watch)
+main()
+"""
+
+
+def command(server, source, out, *flags, program=("-m", "omni")):
+    arguments = [sys.executable, *program, "harvest", source, "--out", out, "--connect", server.address, *flags]
     return list(map(str, arguments))
 
 
@@ -30,17 +46,25 @@ def contents(folder):
     return {path.relative_to(folder): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
+@pytest.fixture
+def tiny(tiny_llama):
+    """Not the shared server, which would keep a killed client's requests until their lease ran out."""
+    with serve_in_thread(
+        model=str(tiny_llama), device="cpu", max_num_batched_tokens=64, kv_cache_tokens=8192
+    ) as server:
+        yield server
+
+
 def test_a_harvest_killed_three_times_equals_an_undisturbed_one_and_transformers(
     tiny, tiny_reference, harvest, write_rows, tmp_path
 ):
     chance = random.Random(0)
-    rows = [chance.choices(range(256), k=chance.randint(1, 40)) for _ in range(240)]
-    rows[5] = rows[150] = [999]
-    source, out, flags = write_rows(rows, "input_ids"), tmp_path / "killed", ["--layers", "1,final", "--shard-mb", 0.03]
-    for goal in sorted(chance.sample(range(10, 140), 3)):
-        with subprocess.Popen(command(tiny, source, out, *flags), stderr=subprocess.DEVNULL) as process:
-            wait_until(lambda goal=goal: (out / "manifest.json").exists() and read_manifest(out).num_done >= goal)
-            process.kill()
+    rows = [chance.choices(range(256), k=chance.randint(1, 40)) for _ in range(50)]
+    rows[5] = rows[30] = [999]
+    source, out, flags = write_rows(rows, "input_ids"), tmp_path / "killed", ["--layers", "1,final", "--shard-mb", 0.02]
+    for moment in chance.sample(range(12, 40), 3):
+        killed = subprocess.run(command(tiny, source, out, *flags, program=("-c", DOOMED, moment)), capture_output=True)
+        assert killed.returncode == -signal.SIGKILL, killed.stderr
         with pytest.raises(HarvestError, match="isn't harvested yet"):
             load_states(out)[-1]
     assert "Resuming" in harvest(tiny, source, *flags, out=out).log
@@ -48,14 +72,13 @@ def test_a_harvest_killed_three_times_equals_an_undisturbed_one_and_transformers
     resumed, whole = load_states(out), load_states(harvest(tiny, source, *flags).out)
     assert resumed.manifest == whole.manifest
     assert contents(out).keys() == contents(tmp_path / "out").keys()
-    assert resumed.failures == whole.failures and list(resumed.failures) == [5, 150]
-    for row in set(range(len(rows))) - {5, 150}:
+    assert resumed.failures == whole.failures and list(resumed.failures) == [5, 30]
+    for row in set(range(len(rows))) - {5, 30}:
         result, expected = resumed[row], tiny_reference.states(rows[row])
         assert (result.prompt_token_ids, result.positions.tolist()) == (rows[row], list(range(len(rows[row]))))
         for layer in (1, "final"):
             assert_rows_match(result.hidden[layer], expected[layer])
             assert_rows_match(result.hidden[layer], whole[row].hidden[layer])
-    wait_until_idle(tiny)
 
 
 @pytest.mark.parametrize("format_name", ["omni", "speculators", "specforge", "saelens"])
@@ -108,6 +131,24 @@ def test_losing_the_server_stops_the_harvest_and_fails_no_row(fake, write_rows, 
     assert 0 < read_manifest(tmp_path / "out").num_done < 300
     manifest = run.harvest(fake, corpus, tmp_path / "out", settings)
     assert (manifest.num_done, manifest.num_failed) == (300, 0)
+
+
+def test_a_failed_step_costs_only_the_row_that_fails_again_and_so_does_an_overflow(fake, write_rows, tmp_path):
+    faults = Counter(bystander=1, culprit=2)
+
+    class Faulty(Client):
+        def map(self, prompts, **options):
+            for outcome in super().map(prompts, **options):
+                text = bytes(outcome.prompt_token_ids).decode()
+                outcome.hidden[1][0, 0] = np.inf if text == "huge" else 0
+                faults[text] -= 1
+                yield ServerError("the step failed") if faults[text] >= 0 else outcome
+
+    with Faulty(fake.address) as client:
+        corpus = Corpus(write_rows(["bystander", "culprit", "huge", "fine"]))
+        run.harvest(client, corpus, tmp_path / "out", Settings(layers=[1]))
+    reasons = load_states(tmp_path / "out").failures
+    assert reasons == {1: "the step failed", 2: "layer 1 holds NaN or infinity in float32"}
 
 
 def test_failed_rows_are_reported_by_number_and_the_rest_go_on(fake, harvest, write_rows):
@@ -199,10 +240,10 @@ def test_a_folder_with_other_files_or_another_writer_is_refused(fake, harvest, w
 
 
 def test_memory_does_not_grow_with_the_corpus(write_rows, tmp_path):
-    source = write_rows(f"{row:0100}" for row in range(600))
+    source = write_rows(f"{row:0100}" for row in range(400))
     with Engine("fake", backend="fake", max_num_seqs=4) as engine:
         tracemalloc.start()
-        run.harvest(engine, Corpus(source), tmp_path / "out", Settings(layers=["all"]), shard_bytes=1 << 19)
+        run.harvest(engine, Corpus(source), tmp_path / "out", Settings(layers=["all"]), shard_bytes=1 << 18)
         _, peak = tracemalloc.get_traced_memory()
         tracemalloc.stop()
     assert peak < sum(map(len, contents(tmp_path / "out").values())) / 6

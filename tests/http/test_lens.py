@@ -54,13 +54,13 @@ def unlock(page, server):
 
 def cells(page):
     """`[layers, tokens]`, from layer 0 up."""
-    rows = page.locator("tbody tr").all()[::-1]
-    return [row.locator("td").all_text_contents() for row in rows]
+    texts = "rows => rows.map(row => [...row.querySelectorAll('td')].map(cell => cell.textContent))"
+    return page.locator("tbody tr").evaluate_all(texts)[::-1]
 
 
 def test_the_map_shows_what_transformers_predicts_from_each_layer(page, smollm, smollm_reference):
     with Gateway(ServerConfig(port=0, api_key="", log_interval_s=0)) as gateway:
-        gateway.connect(smollm.address)
+        gateway.connect(smollm.address, smollm.info())
         page.goto(f"{gateway.url}/lens")
         page.evaluate("""() => {
             window.widths = new Set();

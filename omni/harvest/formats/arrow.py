@@ -19,7 +19,7 @@ def write_table(folder: Path, index: int, table: Any) -> None:
 
 
 def write_index(folder: Path, num_shards: int, recipe: Recipe, tensor_type: str | None = None) -> None:
-    state = {
+    state: dict[str, Any] = {
         "_data_files": [{"filename": _file_name(index)} for index in range(num_shards)],
         "_fingerprint": uuid.uuid5(uuid.NAMESPACE_OID, repr(recipe)).hex,  # keys the caches that `datasets` keeps
         "_format_columns": None,

@@ -38,7 +38,7 @@ class Speculators(Format):
             save_tensors(self.folder / f"hs_{sample.row}.safetensors", tensors)
         # The trainer pairs files with rows by number, so a failed row keeps its place, with no tokens.
         token_ids = [each.token_ids if isinstance(each, Sample) else [] for each in shard]
-        masks = [each.loss_mask if isinstance(each, Sample) else [] for each in shard]
+        masks = [each.loss_mask if isinstance(each, Sample) else np.empty(0, bool) for each in shard]
         columns = {
             "input_ids": pyarrow.array(token_ids, pyarrow.list_(pyarrow.int64())),
             "loss_mask": pyarrow.array(masks, pyarrow.list_(pyarrow.bool_())),
