@@ -1,0 +1,200 @@
+"""configs/voice.yaml with its real models, launched as a user would."""
+
+import base64
+import difflib
+import io
+import re
+import socket
+import subprocess
+import sys
+import wave
+
+import numpy as np
+import openai
+import pytest
+from huggingface_hub import hf_hub_download
+from typer.testing import CliRunner
+
+from omni import Client, RequestError
+from omni.cli import app
+from omni.config import ServerConfig
+from omni.media.audio import decode_audio
+from tests.media.files import audio_file, chat, part
+from tests.servers import ROOT, launch, wait_until_idle
+
+RATE = 22_050
+QUESTION = "What is the capital of France?"
+STORY = [
+    "The train left the station early in the morning, and the children watched the fields go by.",
+    "Their grandmother was waiting at the other end with a basket of apples.",
+    "In the afternoon they walked along the river until they came to an old stone bridge.",
+    "A fisherman told them that the water had never been so low.",
+    "When the sun went down, they went home and made a fire in the kitchen.",
+    "Everyone agreed that it had been the best day of the summer.",
+    "The next morning it began to rain, and it did not stop for a week.",
+    "So they stayed inside and read every book in the house.",
+]
+
+
+@pytest.fixture(scope="module")
+def server():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    with launch("--config", ROOT / "configs/voice.yaml", "--port", port) as process:
+        process.url = f"http://127.0.0.1:{port}"
+        yield process
+
+
+@pytest.fixture(scope="module")
+def client(server):
+    with Client(server.address) as client:
+        yield client
+        wait_until_idle(client)
+
+
+@pytest.fixture(scope="module")
+def api(server):
+    with openai.OpenAI(base_url=f"{server.url}/v1", api_key="none", max_retries=0) as api:
+        yield api
+
+
+@pytest.fixture(scope="module")
+def speech():
+    """Piper with its noise off, so that the recordings are the same on every run."""
+    from piper import PiperVoice, SynthesisConfig
+
+    name = "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"
+    voice = PiperVoice.load(*(hf_hub_download("rhasspy/piper-voices", name + suffix) for suffix in ("", ".json")))
+    still = SynthesisConfig(noise_scale=0, noise_w_scale=0, volume=0.8)
+    return {text: next(iter(voice.synthesize(text, still))).audio_float_array for text in (QUESTION, *STORY)}
+
+
+@pytest.fixture(scope="module")
+def question(speech):
+    return audio_file(np.pad(speech[QUESTION], RATE // 2), RATE)  # a recording doesn't begin inside its first sound
+
+
+def hear(api, file):
+    return api.audio.transcriptions.create(model="whisper-1", file=("sound", file)).text
+
+
+def likeness(first, second):
+    return difflib.SequenceMatcher(None, *(re.sub(r"[^a-z]", "", text.lower()) for text in (first, second))).ratio()
+
+
+def test_batched_transcripts_match_transformers_past_30_seconds_too(client, speech):
+    import transformers
+
+    model = transformers.WhisperForConditionalGeneration.from_pretrained("openai/whisper-tiny")
+    processor = transformers.WhisperProcessor.from_pretrained("openai/whisper-tiny")
+    story = np.concatenate([np.pad(speech[line], (0, RATE // 2)) for line in STORY])
+    assert len(story) > 33 * RATE
+    files = [audio_file(samples, RATE) for samples in (speech[QUESTION], story)]
+    results = list(client.map([chat(part("audio", file)) for file in files], stages=["ears"]))
+    for file, result in zip(files, results, strict=True):
+        samples = decode_audio(file, 16_000, ServerConfig())
+        is_long = len(samples) > 30 * 16_000
+        whole = {"truncation": False, "padding": "longest"} if is_long else {}
+        inputs = processor(samples, sampling_rate=16_000, return_tensors="pt", return_attention_mask=True, **whole)
+        tokens = model.generate(**inputs, task="transcribe", return_timestamps=is_long)
+        assert result.text == processor.decode(tokens[0], skip_special_tokens=True).lstrip()
+    assert likeness(results[1].text, " ".join(STORY)) > 0.95
+
+
+def test_every_format_gives_the_same_transcript(client, question):
+    formats = [
+        (16_000, "wav", "pcm_s16le", "mono"),
+        (48_000, "wav", "pcm_s16le", "stereo"),
+        (8_000, "wav", "pcm_s16le", "mono"),
+        (44_100, "mp3", "libmp3lame", "stereo"),
+        (48_000, "flac", "flac", "mono"),
+        (48_000, "ogg", "libopus", "mono"),
+        (48_000, "webm", "libopus", "stereo"),
+        (44_100, "ipod", "aac", "mono"),
+    ]
+    files = [audio_file(decode_audio(question, rate, ServerConfig()), rate, *rest) for rate, *rest in formats]
+    results = client.map([chat(part("audio", file)) for file in files], stages=["ears"])
+    assert [result.text for result in results] == [QUESTION] * len(formats)
+
+
+def test_spoken_question_gets_a_spoken_answer(api, question):
+    spoken = {"type": "input_audio", "input_audio": {"data": base64.b64encode(question).decode(), "format": "wav"}}
+    options = {"model": "any", "temperature": 0, "max_tokens": 24}
+    audio = {"modalities": ["text", "audio"], "audio": {"voice": "alloy", "format": "wav"}}
+    reply = api.chat.completions.create(messages=chat(spoken), **options, **audio)
+    typed = api.chat.completions.create(messages=chat(QUESTION), **options)
+    answer = reply.choices[0].message.audio
+    assert "Paris" in answer.transcript
+    assert (answer.transcript, reply.usage) == (typed.choices[0].message.content, typed.usage)
+    assert typed.choices[0].message.audio is None
+    assert likeness(hear(api, base64.b64decode(answer.data)), answer.transcript) > 0.85
+
+
+def test_streamed_reply_is_pcm_at_24_khz(api):
+    options = {"model": "any", "temperature": 0, "max_tokens": 24, "modalities": ["text", "audio"], "stream": True}
+    events = api.chat.completions.create(messages=chat(QUESTION), audio={"voice": "ash", "format": "pcm16"}, **options)
+    deltas = [event.choices[0].delta.to_dict()["audio"] for event in events]
+    samples = np.frombuffer(b"".join(base64.b64decode(delta["data"]) for delta in deltas), "<i2") / np.float32(2**15)
+    assert likeness(hear(api, audio_file(samples, 24_000)), "".join(delta["transcript"] for delta in deltas)) > 0.85
+    assert "expires_at" in deltas[-1]
+
+
+def test_speech_comes_clause_by_clause_with_its_text_and_tokens(client):
+    prompt, options = "One. Two. Three. Four.", {"max_tokens": 5}
+    chunks, text_only = list(client.stream(prompt, **options)), client.generate(prompt, modalities=["text"], **options)
+    assert len(chunks) > 1
+    assert "".join(chunk.text for chunk in chunks) == text_only.text
+    assert [token for chunk in chunks for token in chunk.token_ids] == text_only.token_ids
+    assert [chunk.finish_reason for chunk in chunks] == [None] * (len(chunks) - 1) + ["length"]
+    assert [chunk.prompt_token_ids for chunk in chunks] == [text_only.prompt_token_ids] + [None] * (len(chunks) - 1)
+    for chunk in chunks:
+        assert (chunk.sample_rate, chunk.data["audio"].dtype, chunk.data["audio"].ndim) == (RATE, np.float32, 1)
+    assert (text_only.stage, text_only.data) == ("thinker", {})
+
+
+def test_speech_route_speaks_its_input(api):
+    text = "Good morning. The weather is fine today."
+    sound = api.audio.speech.create(model="tts-1", voice="alloy", input=text)
+    assert sound.response.headers["content-type"] == "audio/mpeg"
+    events = list(api.audio.transcriptions.create(model="any", file=sound.content, language="en", stream=True))
+    assert "".join(event.delta for event in events[:-1]) == events[-1].text
+    assert likeness(events[-1].text, text) > 0.85
+    fast = api.audio.speech.create(model="tts-1", voice="alloy", input=text, speed=4, response_format="pcm")
+    assert 0 < len(fast.content) / 2 < 0.8 * len(decode_audio(sound.content, 24_000, ServerConfig()))
+
+
+def test_bad_audio_requests_are_refused_by_name(api, client, question):
+    speak = {"model": "any", "voice": "alloy", "input": "Hello."}
+    talk = {"model": "any", "messages": chat("Hi"), "audio": {"voice": "alloy", "format": "wav"}}
+    for create, fields, words in [
+        (api.audio.speech.create, speak | {"voice": "nobody"}, "speaker 'nobody' is unknown"),
+        (api.audio.speech.create, speak | {"input": " "}, "not empty"),
+        (api.audio.speech.create, speak | {"input": "a" * 5000}, "limit is 4096"),
+        (api.audio.speech.create, speak | {"speed": 9}, "speed"),
+        (api.audio.speech.create, speak | {"instructions": "Shout."}, "instructions is not supported"),
+        (api.audio.transcriptions.create, {"model": "any", "file": question[:5000]}, "truncated"),
+        (api.audio.transcriptions.create, {"model": "any", "file": question, "language": "xx"}, "language 'xx'"),
+        (api.audio.transcriptions.create, {"model": "any", "file": question, "response_format": "srt"}, "'srt'"),
+        (api.chat.completions.create, talk, "needs modalities"),
+        (api.chat.completions.create, talk | {"modalities": ["text", "audio"], "stream": True}, "pcm16"),
+    ]:
+        with pytest.raises(openai.BadRequestError, match=words):
+            create(**fields)
+    with pytest.raises(RequestError, match="none of the stages"):
+        client.generate("no sound", stages=["ears"])
+
+
+def test_omni_run_takes_a_recording_and_saves_the_reply(server, question, tmp_path):
+    (tmp_path / "in.wav").write_bytes(question)
+    files = ["--audio", str(tmp_path / "in.wav"), "--out", str(tmp_path / "out.wav")]
+    result = CliRunner().invoke(app, ["run", "--connect", server.address, "--max-tokens", "8", *files])
+    assert "Paris" in result.output
+    with wave.open(io.BytesIO((tmp_path / "out.wav").read_bytes())) as reply:
+        assert f"audio: ({reply.getnframes()},) float32" in result.output
+        assert reply.getframerate() == RATE
+
+
+def test_probe_guard_example_stops_the_reply_about_food(smollm):
+    output = subprocess.check_output([sys.executable, ROOT / "examples/probe_guard.py", smollm.address], text=True)
+    assert re.findall(r"\((\w+)\)$", output, re.MULTILINE)[1:] == ["content_filter"]
+    assert output.count("content_filter") == 1
