@@ -1,0 +1,17 @@
+# Text, sound and images in; text and speech out. See docs/qwen3-omni.md.
+stages:
+  - name: thinker
+    type: omni.pipeline.Generate
+    options:
+      model: &model Qwen/Qwen3-Omni-30B-A3B-Instruct
+      capture: {layers: [0, 24]}    # the embeddings, and the checkpoint's accept_hidden_layer
+      gpu_memory_utilization: 0.85  # the rest is for the two stages below
+  - name: talker
+    type: omni.qwen3_omni.stages.Talker
+    options:
+      model: *model
+      voice: {speaker: ethan}
+  - name: vocoder
+    type: omni.qwen3_omni.stages.Vocoder
+    options:
+      model: *model
