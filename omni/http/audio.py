@@ -19,7 +19,6 @@ from omni.http.fields import parse, read_fields
 from omni.http.replies import Events, Json
 from omni.http.service import service_of
 from omni.http.writer import new_id
-from omni.media.encoding import FORMATS, AudioEncoder
 from omni.transport.messages import Info
 
 router = APIRouter()
@@ -113,11 +112,11 @@ class SpokenReply:
 
     def __init__(self, audio: ChatAudio | None, *, stream: bool) -> None:
         name = (audio and audio.format) or ("pcm16" if stream else "wav")
-        self._encoder = AudioEncoder(name.removesuffix("16"))
+        self._encoder = _Encoder(name.removesuffix("16"))
         self._id = new_id("audio")
 
     async def write(self, chunk: Chunk) -> dict[str, Any]:
-        data = base64.b64encode(await _encode(self._encoder, chunk)).decode()
+        data = base64.b64encode(await self._encoder.push(chunk)).decode()
         expiry = {} if chunk.finish_reason is None else {"expires_at": int(time.time())}  # nothing is stored
         return {"id": self._id, "data": data, "transcript": chunk.text, **expiry}
 
@@ -128,10 +127,10 @@ class _Sound(Response):
     def __init__(self, stream: AsyncStream, format_name: str) -> None:
         super().__init__()
         self._stream = stream
-        self._format_name = format_name
+        self._encoder = _Encoder(format_name)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        headers = [(b"content-type", FORMATS[self._format_name].media_type.encode())]
+        headers = [(b"content-type", self._encoder.media_type.encode())]
         async with self._stream:
             pieces = self._pieces()
             first = await anext(pieces, b"")
@@ -142,15 +141,21 @@ class _Sound(Response):
         await send({"type": "http.response.body"})
 
     async def _pieces(self) -> AsyncIterator[bytes]:
-        encoder = AudioEncoder(self._format_name)
         async for chunk in self._stream:
-            if piece := await _encode(encoder, chunk):
+            if piece := await self._encoder.push(chunk):
                 yield piece
 
 
-async def _encode(encoder: AudioEncoder, chunk: Chunk) -> bytes:
-    last = chunk.finish_reason is not None
-    return await asyncio.to_thread(encoder.push, chunk.data.get("audio"), chunk.sample_rate, last=last)
+class _Encoder:
+    def __init__(self, format_name: str) -> None:
+        from omni.media.encoding import FORMATS, AudioEncoder  # FFmpeg would slow every gateway's start
+
+        self.media_type = FORMATS[format_name].media_type
+        self._encoder = AudioEncoder(format_name)
+
+    async def push(self, chunk: Chunk) -> bytes:
+        last = chunk.finish_reason is not None
+        return await asyncio.to_thread(self._encoder.push, chunk.data.get("audio"), chunk.sample_rate, last=last)
 
 
 def _speaker(voice: str | None) -> str | None:

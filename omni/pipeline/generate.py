@@ -13,7 +13,7 @@ from omni.client.chunks import Chunk
 from omni.config import HTTP_SETTINGS, PRIVATE, ServerConfig
 from omni.errors import RequestError
 from omni.pipeline.config import hint
-from omni.pipeline.stage import ORDINARY_ENDS, Request, Stage
+from omni.pipeline.stage import Request, Stage, await_prompt
 from omni.process import Child
 from omni.transport import framing
 from omni.transport.messages import PIPELINE_OPTIONS, Options, Prompt, Submit
@@ -76,18 +76,14 @@ class Generate(Stage):
             self._server.stop()
 
     async def process(self, request: Request, chunks: AsyncIterator[Chunk]) -> AsyncIterator[Chunk]:
-        prompt = request.prompt
-        async for chunk in chunks:
-            if chunk.finish_reason not in (None, *ORDINARY_ENDS):  # a stage above has ended the request
-                yield chunk
-                return
-            if chunk.prompt is not None:
-                prompt = chunk.prompt
-                break
+        opening = await await_prompt(request, chunks)
+        if opening.finish_reason is not None:
+            yield opening
+            return
         asked = {name: value for name, value in request.options.items() if name not in _NOT_FOR_A_MODEL}
         options = self._defaults | asked | request.stage_options
         options["capture"] = await self._capture_for(request, as_capture(options.get("capture")))
-        async with self.model.stream(self._with_system(prompt), **options) as stream:
+        async with self.model.stream(self._with_system(opening.prompt), **options) as stream:
             async for chunk in stream:
                 yield chunk
 

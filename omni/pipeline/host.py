@@ -75,7 +75,8 @@ class StageService(Service):
             return await model.detokenize(call.token_ids, call.skip_special_tokens)
         if isinstance(call, TokenBytes):
             return await model.token_bytes(call.token_ids)
-        return await model.tokenize(call.prompt, **RequestOptions.of(call.options))
+        prompt: Any = call.prompt
+        return await model.tokenize(prompt, **RequestOptions.of(call.options))
 
     def tick(self) -> bool:
         cutoff = time.monotonic() - _LATE_READER_SECONDS
@@ -151,6 +152,7 @@ async def _serve(entry: StageConfig, config: ServerConfig, ready: Callable[[str]
     finally:
         service.listener.close("the stage shut down")
         await stage.stop()
+        gc.unfreeze()  # or native libraries report what is frozen as leaked
 
 
 def main(settings: dict[str, Any], ready: Callable[[str], None]) -> None:

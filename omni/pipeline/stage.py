@@ -104,3 +104,16 @@ class Stage:
     def process(self, request: Request, chunks: AsyncIterator[Chunk]) -> AsyncIterator[Chunk]:
         """An async generator, called once a request. Many run at once, so slow work belongs on a thread."""
         raise NotImplementedError
+
+
+async def await_prompt(request: Request, chunks: AsyncIterator[Chunk]) -> Chunk:
+    """A chunk with the first `prompt` from above, or else the request's.
+
+    If a stage above has ended the request, it is that stage's last chunk, and only then has it a `finish_reason`.
+    """
+    async for chunk in chunks:
+        if chunk.finish_reason not in (None, *ORDINARY_ENDS):
+            return chunk
+        if chunk.prompt is not None:
+            return Chunk(prompt=chunk.prompt)
+    return Chunk(prompt=request.prompt)

@@ -12,7 +12,7 @@ from omni.config import ServerConfig
 from omni.errors import RequestError
 from omni.media.parts import kind_of, media_parts
 from omni.pipeline.batcher import Batcher
-from omni.pipeline.stage import Request, Stage
+from omni.pipeline.stage import Request, Stage, await_prompt
 
 _LIMITS = ("allowed_media_hosts", "max_media_items", "max_media_s")
 
@@ -54,9 +54,13 @@ class Transcribe(Stage):
         return any(kind_of(part) == "audio" for part in media_parts(request.prompt))
 
     async def process(self, request: Request, chunks: AsyncIterator[Chunk]) -> AsyncIterator[Chunk]:
+        opening = await await_prompt(request, chunks)
+        if opening.finish_reason is not None:
+            yield opening
+            return
         language = self._whisper.language_token(request.read_stage_options(_Asked).language) or self._language
         transcripts: list[str] = []
-        for samples in await asyncio.to_thread(self._recordings, request):
+        for samples in await asyncio.to_thread(self._recordings, opening.prompt):
             transcript = ""
             async for text in self._listen(samples, language):
                 if text := text if transcript else text.lstrip():
@@ -64,13 +68,13 @@ class Transcribe(Stage):
                     transcript += text
             transcripts.append(transcript)
         if request.readers:
-            yield Chunk(prompt=_in_words(request.prompt, iter(transcripts)), finish_reason="stop")
+            yield Chunk(prompt=_in_words(opening.prompt, iter(transcripts)), finish_reason="stop")
 
-    def _recordings(self, request: Request) -> list[np.ndarray]:
+    def _recordings(self, prompt: object) -> list[np.ndarray]:
         from omni.media.audio import prompt_audio
 
         # Only the audio: the other media are for a later stage to fetch, under its own limits.
-        parts = [part for part in media_parts(request.prompt) if kind_of(part) == "audio"]
+        parts = [part for part in media_parts(prompt) if kind_of(part) == "audio"]
         try:
             return prompt_audio([{"content": parts}], self._whisper.sample_rate, self._limits)
         except ValueError as error:
