@@ -17,7 +17,7 @@ class FakeServer:
 
     def __init__(self, max_model_len: int = 4096, **settings: Any) -> None:
         defaults = {"model": "fake", "zmq": "tcp://127.0.0.1:*", "port": 0, "log_interval_s": 0, "api_key": ""}
-        self._settings = defaults | settings | {"backend": "fake", "max_model_len": max_model_len}
+        self._settings: dict[str, Any] = defaults | settings | {"backend": "fake", "max_model_len": max_model_len}
         self._config = ServerConfig.from_options(self._settings)
         self._final_calls: Counter[str] | None = None
 

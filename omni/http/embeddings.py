@@ -37,7 +37,7 @@ async def create_embeddings(request: Request) -> Response:
         raise RequestError(f"input has {len(prompts)} items, and the limit is {MAX_INPUTS}: split it")
     if body.dimensions is not None and not 1 <= body.dimensions <= info.hidden_size:
         raise RequestError(f"dimensions is {body.dimensions}: this model's embeddings allow 1 to {info.hidden_size}")
-    options = embedding_options(info, body.layer) | {
+    options: dict[str, Any] = embedding_options(info, body.layer) | {
         "add_special_tokens": body.add_special_tokens,
         "truncate_prompt_tokens": body.truncate_prompt_tokens,
         "cache_salt": body.cache_salt,

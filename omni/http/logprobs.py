@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from itertools import chain
 from typing import Any
 
+from omni.errors import ServerError
 from omni.http.vocabulary import Vocabulary
 from scheduling.batch import Logprobs
 
@@ -73,6 +74,8 @@ class LogprobWriter:
         return [items(token_id, entry) if entry else None for token_id, entry in zip(token_ids, entries, strict=True)]
 
     async def _spell(self, token_ids: Sequence[int], entries: Sequence[Logprobs | None]) -> Mapping[int, bytes]:
+        if len(token_ids) != len(entries):
+            raise ServerError(f"a stage passed on {len(token_ids)} tokens, but {len(entries)} log-probabilities")
         return await self._vocabulary.spell(chain(token_ids, *filter(None, entries)))
 
     def _ranked(self, entry: Logprobs, top_count: int, *kept_ids: int) -> list[tuple[int, float]]:

@@ -4,6 +4,7 @@ from fastapi import Request
 
 from omni.client.async_client import AsyncClient
 from omni.config import ServerConfig
+from omni.errors import LaunchError
 from omni.harvest.online import StatesFolder
 from omni.http.metrics import Metrics
 from omni.http.tools import Tools
@@ -13,6 +14,8 @@ from omni.transport.messages import Info
 
 class Service:
     def __init__(self, config: ServerConfig, client: AsyncClient, info: Info) -> None:
+        if config.states_dir and info.stages:
+            raise LaunchError("--states-dir saves one model's states, and this config is a pipeline")
         self.config = config
         self.client = client
         self.info = info

@@ -10,7 +10,7 @@ import pytest
 from omni import Capture, Engine
 from omni.testing import FakeServer
 from tests.http.support import CHAT, Http, events_in, gateway_for
-from tests.servers import wait_until, wait_until_idle
+from tests.servers import ROOT, wait_until, wait_until_idle
 
 COMPLETIONS = "/v1/completions"
 # Far more bytes than the sockets between the server and the reader hold.
@@ -115,3 +115,7 @@ def test_the_fake_server_counts_calls_and_keeps_the_counts():
     assert server.calls == {COMPLETIONS: 2, "/v1/chat/completions": 1}
     with pytest.raises(ConnectionRefusedError):
         http.send("/health")
+
+
+def test_the_docs_fake_server_example_runs():
+    exec((ROOT / "docs/http.md").read_text().split("```python\n")[-1].split("```")[0], {})

@@ -57,6 +57,11 @@ def test_leaving_loopback_needs_a_key_or_consent(monkeypatch):
         Gateway(ServerConfig(host="0.0.0.0", port=0))
 
 
+def test_an_unknown_tool_call_parser_is_named_at_once():
+    with pytest.raises(LaunchError, match="'xml' is unknown"):
+        Gateway(ServerConfig(port=0, tool_call_parser="xml"))
+
+
 def test_sigterm_closes_the_port_and_lets_streams_finish():
     with launch(*FAKE, "--log-interval-s", 0.05) as process, Client(process.address) as client:
         http = http_of(process)

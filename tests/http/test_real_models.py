@@ -90,12 +90,19 @@ def test_n_probs_comes_from_the_models_distribution_whatever_top_k(tiny_http, ti
     assert_entry(top, tiny_reference.logprobs(list(b"abc"))[-1], 50)
 
 
-@pytest.mark.parametrize(("num_bytes", "text"), [(8, "😀\ufffda"), (2, "\ufffd")])
-def test_characters_split_over_tokens_come_once(tiny_http, num_bytes, text):
-    request = {"prompt": "x", "max_tokens": num_bytes, "logprobs": 0, "guided_choice": ["😀\ufffda"], "stream": True}
+def test_characters_split_over_tokens_come_once_even_if_broken_or_cut(tiny_http):
+    request = {"prompt": "x", "n": 16, "max_tokens": 100, "temperature": 10, "seed": 0, "logprobs": 0, "stream": True}
+    request |= {"logit_bias": dict.fromkeys("😀\ufffd".encode(), 1000), "return_token_ids": True}
     choices = [event["choices"][0] for event in tiny_http.post(COMPLETIONS, **request)[:-1]]
-    assert "".join(choice["text"] for choice in choices) == text
-    assert [token for choice in choices for token in choice["logprobs"]["tokens"]][:2] == ["bytes:\\xf0", "bytes:\\x9f"]
+    outputs = []
+    for index in range(16):
+        parts = [choice for choice in choices if choice["index"] == index]
+        outputs.append(bytes(token_id for part in parts for token_id in part["token_ids"]))
+        assert "".join(part["text"] for part in parts) == outputs[-1].decode(errors="replace")
+        assert parts[0]["logprobs"]["tokens"][0] == f"bytes:\\x{outputs[-1][0]:x}"
+    assert any(max(output.decode(errors="ignore"), default="") > "\uffff" for output in outputs)
+    assert any("\ufffd".encode() in output for output in outputs)
+    assert any(output.endswith(b"\xf0") for output in outputs)
 
 
 def test_the_end_token_stops_a_reply_unless_ignored(tiny_http):
