@@ -19,8 +19,8 @@ class Guide(msgspec.Struct, kw_only=True, forbid_unknown_fields=True, omit_defau
 
     def __post_init__(self) -> None:
         if isinstance(self.json, type):
-            is_pydantic = hasattr(self.json, "model_json_schema")
-            self.json = self.json.model_json_schema() if is_pydantic else msgspec.json.schema(self.json)
+            from_pydantic = getattr(self.json, "model_json_schema", None)
+            self.json = from_pydantic() if from_pydantic else msgspec.json.schema(self.json)
 
     def checked(self) -> "Guide":
         """A copy that holds plain JSON values only, with JSON text parsed. Raises `ValueError`."""

@@ -176,7 +176,7 @@ class _Rewriter:
         return {"type": kind} | node
 
     def _object(self, node: Schema, path: str) -> Schema:
-        others = node.get("additionalProperties", node.get("unevaluatedProperties", True))
+        others: Any = node.get("additionalProperties", node.get("unevaluatedProperties", True))
         patterns, required = node.get("patternProperties", {}), node.get("required", [])
         declared = node.get("properties", {})
         properties = {}
@@ -189,7 +189,7 @@ class _Rewriter:
             if False not in parts or name in required:
                 whole = parts[0] if len(parts) == 1 else {"allOf": parts}
                 properties[name] = self._rewrite(whole, f"{path}/properties/{name}")
-        result = {key: node[key] for key in ("minProperties", "maxProperties") if key in node}
+        result: Schema = {key: node[key] for key in ("minProperties", "maxProperties") if key in node}
         result |= {"properties": properties, "required": required, "additionalProperties": False}
         if patterns and "propertyNames" in node:
             raise _refusal("propertyNames", path, "beside patternProperties")
@@ -222,7 +222,7 @@ class _Rewriter:
 
 
 def _string(node: Schema, path: str) -> Schema:
-    name = node.pop("format", None)
+    name = node.pop("format", "")
     if name == "regex":
         raise _refusal("format 'regex'", path)
     if (name := _ASCII_FORMATS.get(name, name)) in _FORMATS:  # the standard makes any other name an annotation
