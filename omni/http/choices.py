@@ -87,12 +87,13 @@ class Choices:
 
 
 async def _merge(streams: Sequence[AsyncStream]) -> AsyncGenerator[tuple[int, Chunk], None]:
-    for item in [(index, await anext(stream)) for index, stream in enumerate(streams)]:
-        yield item
     if len(streams) == 1:
         async for chunk in streams[0]:
             yield 0, chunk
         return
+    # Together, so that the last one's refusal doesn't wait for the others to run.
+    for first in enumerate(await asyncio.gather(*map(anext, streams))):
+        yield first
     # Bounded, so that a slow HTTP reader parks its requests and doesn't fill this process.
     arrivals: asyncio.Queue[tuple[int, Chunk] | Exception | None] = asyncio.Queue(len(streams))
 

@@ -63,6 +63,14 @@ def test_a_client_that_leaves_aborts_all_its_requests(fake_http, fake_zmq, path,
     wait_until_idle(fake_zmq)
 
 
+def test_a_refused_prompt_does_not_wait_for_the_others(fake_http, fake_zmq):
+    with fake_zmq.watch(Capture("all"), lossless=True):  # unread, so it holds the valid prompts back
+        assert "token id -1" in fake_http.refusal(COMPLETIONS, {"prompt": ["x" * 1000] * 4 + [[-1]]})
+        wait_until(lambda: fake_zmq.stats().parked == 0, 3)
+        assert fake_zmq.stats().watchers == 1  # it was not dropped for stalling
+    wait_until_idle(fake_zmq)
+
+
 def test_a_slow_reader_is_parked_and_loses_nothing(fake_http, fake_zmq):
     with fake_http.begin(COMPLETIONS, HEAVY) as connection:
         response = connection.getresponse()

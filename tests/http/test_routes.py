@@ -217,6 +217,7 @@ LONG = "x" * 1999
         (CHATS, {"messages": CHAT, "web_search_options": {}}, "web_search_options"),
         (CHATS, {"messages": [{"role": "user", "content": [{"type": "image", "image": __file__}]}]}, "type 'image'"),
         ("/tokenize", {"messages": [{"role": "user", "content": [{"type": "audio", "audio": __file__}]}]}, "'audio'"),
+        ("/tokenize", {"messages": CHAT, "chat_template_kwargs": {"messages": 1}}, "can't set 'messages'"),
         ("/tokenize", {"prompt": "a", "content": "a"}, "exactly one"),
         ("/detokenize", {"tokens": [-1]}, "token id -1"),
         ("/completion", {"prompt": LONG + "xx"}, "exceeds the available context size"),
