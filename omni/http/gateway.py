@@ -33,7 +33,7 @@ class Gateway:
         with contextlib.ExitStack() as resources:
             self._port = resources.enter_context(_listen(config.host, config.port))
             path = resources.enter_context(tempfile.TemporaryDirectory(prefix="omni-")) + "/handover"
-            self._handover = resources.enter_context(socket.create_server(path, family=socket.AF_UNIX))  # type: ignore[arg-type]
+            self._handover = resources.enter_context(socket.create_server(path, family=socket.AF_UNIX))
             settings = {"config": msgspec.structs.replace(config, api_key=api_key), "handover": path}
             self._child = Child("omni.http", settings)
             self._until_connected = resources.pop_all()
