@@ -102,7 +102,7 @@ def test_a_full_queue_is_a_429_and_a_lost_server_ends_streams_with_an_error():
     }
     with Engine(**options) as engine, gateway_for(engine) as http:
         with pytest.raises(openai.RateLimitError, match="max-waiting-requests"):
-            http.openai.completions.create(model="fake", prompt="a", n=1000, max_tokens=200)
+            http.openai.completions.create(model="fake", prompt="a", n=100, max_tokens=1000)
         wait_until_idle(engine)
         with http.begin(COMPLETIONS, HEAVY) as connection:
             response = connection.getresponse()
