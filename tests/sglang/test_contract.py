@@ -10,7 +10,7 @@ import pytest
 
 from omni import Capture, Client, Guide
 from tests.sglang.servers import BUFFERED_MB, LAYERS, assert_states, prompt_of, wait_until
-from tests.tiny_models import VOCAB_SIZE, assert_rows_match
+from tests.tiny_models import EOS_TOKEN_ID, VOCAB_SIZE, assert_rows_match
 
 EVERYTHING = Capture(LAYERS)
 
@@ -95,6 +95,17 @@ def test_stop_token_ends_the_tokens_and_the_rows(client, tiny_reference, include
     assert_states(result, tiny_reference, range(10 + count - 1 + include_last))
 
 
+@pytest.mark.parametrize(
+    ("options", "num_tokens", "num_rows"),
+    [({}, 1, 3), ({"capture": Capture([3], include_last=True)}, 1, 4), ({"ignore_eos": True}, 4, 6)],
+)
+def test_end_of_sequence(client, tiny_reference, options, num_tokens, num_rows):
+    options = {"max_tokens": 4, "logit_bias": {EOS_TOKEN_ID: 100}, "capture": Capture([3]), **options}
+    result = client.generate([1, 2, 3], **options)
+    assert result.token_ids == [EOS_TOKEN_ID] * num_tokens
+    assert_states(result, tiny_reference, range(num_rows))
+
+
 def test_stop_string_is_left_out_of_the_text(client, tiny_reference):
     letters = {"logit_bias": dict.fromkeys(range(ord("a"), ord("z") + 1), 100.0), "max_tokens": 20}
     text = client.generate("stop here", **letters).text
@@ -156,8 +167,9 @@ def test_sampled_tokens_stay_within_the_cut(client, tiny_reference, cut, num_kep
 def test_preempted_request_receives_each_position_once(client, tiny_reference, temperature):
     before = client.stats().preemptions
     prompts = [prompt_of(40, f"preempted {temperature} {index}") for index in range(4)]
-    options = {"max_tokens": 130, "temperature": temperature, "ignore_eos": True, "capture": Capture([1, 4, "final"])}
-    for result in list(client.map(prompts, **options)):
+    # Not `ignore_eos`, for which SGLang would set aside enough cache.
+    options = {"max_tokens": 130, "temperature": temperature, "logit_bias": {EOS_TOKEN_ID: -100}}
+    for result in list(client.map(prompts, capture=Capture([1, 4, "final"]), **options)):
         assert_states(result, tiny_reference, range(169))
     assert client.stats().preemptions > before
 

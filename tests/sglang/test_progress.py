@@ -1,6 +1,7 @@
 """Rows and tokens come by different sockets, so the join must hold for every interleaving of the two."""
 
 import random
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -18,7 +19,7 @@ from scheduling.request import Request
 def start(capture, prompt_length, max_tokens):
     reader = Reader(capture, (1,), capture.select(prompt_length))
     request = Request("r", [0] * prompt_length, Options(max_tokens=max_tokens), [reader])
-    outputs, order = OutputProcessor(), order_for(request, 1000)
+    outputs, order = OutputProcessor(), order_for(request, SimpleNamespace(vocab_size=1000, stop_token_ids=[]))
     outputs.track(request)
     return Progress(request, order), outputs, order
 

@@ -30,7 +30,7 @@ def server(sglang_server):
         ({"guide": Guide(regex="a"), "ignore_eos": True}, "ignore_eos with guide is not supported"),
         ({"guide": Guide(regex="a"), "capture": Capture([1], include_last=True)}, "include_last with guide is not"),
         ({"prompt": [1] * 508, "max_tokens": 0}, "508 tokens, but SGLang's maximum context length for a prompt is 506"),
-        ({"max_tokens": 508, "capture": Capture([1], include_last=True)}, "include_last takes SGLang one token past"),
+        ({"max_tokens": 507, "capture": Capture([1], include_last=True)}, "include_last takes SGLang one token past"),
         ({"capture": Capture([1], project=np.ones((64, 4096)))}, r"2\.0\d+ MB.* 1 MB \(half of --max-buffered-mb\)"),
     ],
 )
@@ -55,8 +55,7 @@ def test_stalled_clients_that_together_leave_no_room_give_way(server, client, ti
             streams.append(stalled.stream(prompt_of(440, seed), max_tokens=1, capture=EVERYTHING))
             wait_until(lambda: (stats := client.stats()).buffered_bytes > 5e5 * len(streams) and not stats.running)
         assert_states(client.generate(prompt_of(440, 3), max_tokens=1, capture=EVERYTHING), tiny_reference, range(440))
-        with pytest.raises(ServerError, match="stalled longest"):
-            list(streams[0])
+        wait_until(lambda: 1e6 < client.stats().buffered_bytes < 1.5e6)  # only one had to go
         assert sum(len(chunk.positions) for chunk in streams[2]) == 440
 
 

@@ -67,7 +67,7 @@ class SGLangBackend:
         if outputs:
             self._host.publish(outputs)
         for request in self._admission.admit(_ADMITTED_PER_SLOT * self.info.max_num_seqs - len(self._admitted)):
-            order = order_for(request, self.info.vocab_size)
+            order = order_for(request, self._limits)
             self._admitted[request.request_id] = Progress(request, order)
             self._link.send(order)
         return False  # each event wakes the engine

@@ -69,16 +69,20 @@ class Runtime:
     def limits(self, device: str) -> Limits:
         from sglang.srt.runtime_context import get_schedule
 
-        model = self._manager.model_config
+        model, tokenizer = self._manager.model_config, self._manager.tokenizer
+        stops = set(model.hf_eos_token_id or ())
+        if tokenizer is not None:
+            stops |= {tokenizer.eos_token_id, *(tokenizer.additional_stop_token_ids or ())}
         pool_tokens = self._engine._scheduler_init_result.scheduler_infos[0]["max_total_num_tokens"]
         return Limits(
             num_layers=model.num_hidden_layers,
             hidden_size=model.hidden_size,
             vocab_size=model.vocab_size,
             context_length=model.context_len,
-            # It pads the prompt to a page and keeps another free, and would cut a longer reply short without a word.
-            kv_cache_tokens=pool_tokens - 2 * get_schedule().page_size,
+            # It pads a prompt to whole pages and keeps some free. A longer request is cut short, or waits for ever.
+            kv_cache_tokens=pool_tokens - 3 * get_schedule().page_size,
             max_prompt_tokens=self._manager.max_req_input_len,
+            stop_token_ids=sorted(stops - {None}),
             dtype=str(model.dtype).removeprefix("torch."),
             device=device,
         )

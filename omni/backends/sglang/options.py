@@ -59,8 +59,8 @@ def check_layers(layers: Sequence[int], available: Sequence[int], num_layers: in
             )
 
 
-def order_for(request: Request, vocab_size: int) -> Generate:
-    options = request.sampling
+def order_for(request: Request, limits: Limits) -> Generate:
+    options, vocab_size = request.sampling, limits.vocab_size
     assert isinstance(options, Options)
     wanted = _wanted(request)
     # SGLang computes no row of a cached prefix, which may be all but the last prompt token.
@@ -71,10 +71,10 @@ def order_for(request: Request, vocab_size: int) -> Generate:
     return Generate(
         request.request_id,
         request.token_ids,
-        _sampling_params(request),
+        _sampling_params(request, limits),
         salt,
         wanted,
-        logprobs=min(options.logprobs or 0, vocab_size) if options.wants_logprobs else None,
+        logprobs=min(options.logprobs or 0, vocab_size) if options.wants_logprobs and options.max_tokens else None,
         prompt_logprobs=None if options.prompt_logprobs is None else min(options.prompt_logprobs, vocab_size),
         logprob_token_ids=options.logprob_token_ids,
     )
@@ -89,13 +89,16 @@ def _wanted(request: Request) -> Wanted | None:
     return Wanted(tuple(layers), min(rows[0] for _, rows in owed), max(rows[-1] for _, rows in owed) + 1)
 
 
-def _sampling_params(request: Request) -> dict[str, Any]:
+def _sampling_params(request: Request, limits: Limits) -> dict[str, Any]:
     options = request.sampling
+    stops_alike = all(token_id in request.stop_token_ids for token_id in limits.stop_token_ids)
     is_seeded = options.seed is not None and options.temperature > 0
     return {
         # A token for each row from the prompt's last on. The one after an include_last row is thrown away.
         "max_new_tokens": request.end_position - request.num_prompt_tokens + 1 if options.max_tokens else 0,
-        "ignore_eos": True,  # the request decides every stop
+        # The request decides every stop, so SGLang must not end it sooner. But SGLang sets aside cache for all of the
+        # tokens of a request that ignores its stops, and then runs fewer at once.
+        "ignore_eos": request.readers[0].include_last or not stops_alike,
         "temperature": options.temperature,
         "top_k": (options.top_k or -1) if options.top_p else 1,
         "top_p": options.top_p or 1.0,
