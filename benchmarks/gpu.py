@@ -64,16 +64,21 @@ def time_transformers(folder: Path, device: str, jobs: list[Job], answer: Any) -
         answer.send(time.perf_counter() - start)
 
 
-def peer_seconds(folder: Path, device: str, jobs: list[Job]) -> float | None:
-    """None if it didn't finish in time."""
+def speedup_over_peer(folder: Path, device: str, jobs: list[Job], our_seconds: float) -> str:
     context = multiprocessing.get_context("spawn")
     ours, theirs = context.Pipe()
     process = context.Process(target=time_transformers, args=(folder, device, jobs, theirs))
     process.start()
     theirs.close()
     try:
-        ours.recv()  # warmed up
-        return ours.recv() if ours.poll(PEER_SECONDS) else None
+        if not ours.poll(PEER_SECONDS):
+            return "unknown, since it didn't warm up in time"
+        ours.recv()
+        if not ours.poll(PEER_SECONDS):
+            return f"more than {PEER_SECONDS / our_seconds:.2f}x"
+        return f"{ours.recv() / our_seconds:.2f}x"
+    except EOFError:
+        return "unknown, since it failed"
     finally:
         process.kill()
         process.join()
@@ -100,9 +105,8 @@ def report(name: str, folder: Path, arguments: argparse.Namespace) -> None:
     num_tokens = sum(job.max_tokens for job in jobs)
     print(f"{name}: {num_tokens / ours['bare']:.0f} tokens/s; {num_tokens / ours['captured']:.0f} with three layers")
     print(f"  capture costs {1 - ours['bare'] / ours['captured']:.1%} of throughput (target: at most 5%)")
-    peer = peer_seconds(folder, device, jobs)
-    ratio = f"{'more than ' * (peer is None)}{(peer or PEER_SECONDS) / ours['captured']:.2f}"
-    print(f"  {ratio}x transformers' continuous batching (target: at least 1.5x)")
+    speedup = speedup_over_peer(folder, device, jobs, ours["captured"])
+    print(f"  speed over transformers' continuous batching: {speedup} (target: at least 1.5x)")
 
     model = transformers_twin(folder, device, torch.bfloat16)
     step_bytes = sum(each.weight.nbytes for each in model.modules() if isinstance(each, torch.nn.Linear))

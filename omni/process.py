@@ -8,6 +8,7 @@ import socket
 import subprocess
 import sys
 import threading
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -16,6 +17,10 @@ import msgspec
 from omni.errors import LaunchError
 
 _STOP_SECONDS = 5
+
+# A child stops when its link closes, so a forked worker must not hold one open.
+_links: weakref.WeakSet[socket.socket] = weakref.WeakSet()
+os.register_at_fork(after_in_child=lambda: [link.close() for link in _links])
 
 
 class Child:
@@ -28,6 +33,7 @@ class Child:
             raise LaunchError(f"a setting is not plain data: {error}") from None
         self._module = module
         self._link, theirs = socket.socketpair()
+        _links.add(self._link)
         with theirs:
             self._process = subprocess.Popen(
                 [sys.executable, "-P", "-m", module, str(theirs.fileno())],

@@ -26,7 +26,7 @@ class Channel:
         self.next_seq = 0
         self.idle_since = clock()  # when it was last acknowledged, or last had nothing to acknowledge
         self.blocked_since: float | None = None  # when it began to hold a request back
-        self._window_bytes = window_bytes
+        self.window_bytes = window_bytes
         self.share = share
         self.total = total
         self._clock = clock
@@ -36,7 +36,7 @@ class Channel:
     def credit(self, row_bytes: int) -> int:
         """How many more rows fit. An empty window admits one, so no reader depends on another to make progress."""
         share, total = self.share, self.total
-        free = min(self._window_bytes - self.used, share.limit - share.used, total.limit - total.used)
+        free = min(self.window_bytes - self.used, share.limit - share.used, total.limit - total.used)
         num_rows = free // (row_bytes or 1)
         return num_rows if num_rows > 0 else int(not self.used)
 

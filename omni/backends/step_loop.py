@@ -51,14 +51,24 @@ class _Step:
 
 class StepLoop:
     def __init__(
-        self, host: Host, info: Info, tokenizer: Tokenizer, scheduler: Scheduler, runner: Runner, *, overlap: bool
+        self,
+        host: Host,
+        info: Info,
+        tokenizer: Tokenizer,
+        scheduler: Scheduler,
+        runner: Runner,
+        *,
+        overlap: bool,
+        check_device: Callable[[], object] = lambda: None,
     ) -> None:
+        """`check_device` raises if a fault has left the device unusable."""
         self.info = info
         self.tokenizer = tokenizer
         self._publish = host.publish
         self._scheduler = scheduler
         self._runner = runner
         self._overlap = overlap
+        self._check_device = check_device
         self._outputs = OutputProcessor()
         self._previous: _Step | None = None
 
@@ -71,7 +81,7 @@ class StepLoop:
         self._publish_previous_step()  # on the host, while the device runs this one
         self._run(step, self._runner.sample)
         self._previous = step
-        if not self._overlap:
+        if step.fault or not self._overlap:  # the next step must not be planned on tokens that will never come
             self._publish_previous_step()
         return True
 
@@ -125,4 +135,5 @@ class StepLoop:
             for work in step.plan.work:
                 if not work.request.finished:
                     self.finish(work.request, "error", step.fault)
+            self._check_device()
         return True

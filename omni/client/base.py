@@ -66,6 +66,7 @@ class BaseClient:
         prompt = with_media_bytes(prompt, self.reads_files)
         request_id, frames, capture = _submission(prompt, options)
         exchange = Queued(request_id, frames)
+        exchange.named_by_caller = request_id == options.get("request_id")
         self._start(exchange, prompt)
         return exchange, capture
 
@@ -73,6 +74,7 @@ class BaseClient:
         prompt = with_media_bytes(prompt, self.reads_files)
         request_id, frames, capture = _submission(prompt, options)
         exchange = Awaited(request_id, frames)
+        exchange.named_by_caller = request_id == options.get("request_id")
         exchange.retries = retries
         self._start(exchange, prompt)
         return Pending(exchange, capture)

@@ -122,7 +122,9 @@ class Connection:
         """Use the present socket until its connection breaks or the session is lost."""
         dealer, secret = self._dealer, self._secret
         self._attempt += 1
-        received = {request_id: exchange.num_received for request_id, exchange in self._exchanges.items()}
+        # Until a chunk comes, the server's stream of a reused id may be the earlier one, whose last ack was lost.
+        certain = [each for each in self._exchanges.values() if each.num_received or not each.named_by_caller]
+        received = {each.request_id: each.num_received for each in certain}
         dealer.send(framing.encode(Hello(secret, self._attempt, received)))
         poller = zmq.Poller()
         for source in (dealer.socket, dealer.monitor, self._mailbox.fileno()):

@@ -26,6 +26,7 @@ class Exchange:
         self.complete = False  # its last chunk has come
         self.aborted = False
         self.acks_on_receipt = True
+        self.named_by_caller = False  # then an earlier request may have had the same id
         self.retries = False  # whether an overloaded server is asked again
         self.moves = 0  # how many more times it may go to another replica
 

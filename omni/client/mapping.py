@@ -48,7 +48,8 @@ class MapWindow:
             if "prompt" not in options and "prompt_embeds" not in options:
                 raise RequestError(f'an item that is a dict needs a "prompt": this one has only {list(options)}')
             prompt = options.pop("prompt", None)
-            size = self._estimate_bytes(options.get("prompt_embeds", prompt), options)
+            given = {name: value for name, value in options.items() if value is not None}
+            size = self._estimate_bytes(given.get("prompt_embeds", prompt), given)
             pending = self._submit(prompt, options, retries=True)
         except RequestError as error:
             refused = Awaited("", [])

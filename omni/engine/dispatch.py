@@ -60,7 +60,7 @@ class Dispatch:
     def abort(self, stream: ServerStream) -> None:
         if stream in self.requests:
             self._backend.finish(self.requests[stream], "abort")
-        elif not stream.ended:  # a watch, or a request still in intake
+        elif stream in self.watches:
             self.drop(stream)
             self._streams.put(stream, WireChunk("", 0, finish_reason="abort"))
 
@@ -100,11 +100,15 @@ class Dispatch:
 
     def fail_stalled_watches(self, stall_s: float) -> None:
         cutoff = time.monotonic() - stall_s
-        for stream in list(self.watches):
-            blocked_since = stream.channel.blocked_since
+        for stream, watch in list(self.watches.items()):
+            channel, blocked_since = stream.channel, stream.channel.blocked_since
             if blocked_since is not None and blocked_since < cutoff:
                 reason = f"this lossless watch held requests back for {stall_s:g} s (--watch-stall-s)"
                 self._streams.fail(stream, ServerError(f"{reason}: read faster, or watch with lossless=False"))
+            elif not watch.lossless and channel.used > channel.window_bytes + channel.total.limit / 8:
+                # Each request's tokens and end are kept for a lossy watch, and must not crowd out other streams.
+                reason = "this lossy watch fell so far behind that its unread tokens passed an eighth of the buffer"
+                self._streams.fail(stream, ServerError(f"{reason} (--max-buffered-mb)"))
 
     def _detach(self, reader: Reader) -> None:
         self._outlets.pop(reader, None)

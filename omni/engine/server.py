@@ -38,7 +38,7 @@ class Server:
         self._config = config
         self._inbox: SimpleQueue[Callable[[], None]] = SimpleQueue()
         self._intake: Intake | None = None
-        self._in_intake: set[ServerStream] = set()
+        self._in_intake: dict[ServerStream, bool] = {}  # and whether each has been aborted
         self._drain_deadline: float | None = None
         self._goodbye = "the server shut down"
         self._resources = contextlib.ExitStack()
@@ -61,6 +61,7 @@ class Server:
         self.info = self._backend.info
         signal.signal(signal.SIGTERM, lambda *_: self.drain())
         gc.freeze()  # a full collection over the libraries' objects would pause every stream
+        self._resources.callback(gc.unfreeze)  # or libraries report leaks at exit
 
     def __enter__(self) -> Self:
         return self
@@ -137,8 +138,10 @@ class Server:
             case Ack():
                 self._streams.acknowledge(session, message)
             case Abort():
-                if stream := self._streams.find(session, message.request_id):
-                    self._in_intake.discard(stream)
+                stream = self._streams.find(session, message.request_id)
+                if stream in self._in_intake:
+                    self._in_intake[stream] = True  # its one chunk needs the prompt's ids and the capture's shape
+                elif stream is not None:
                     self._dispatch.abort(stream)
             case GetStats():
                 self._listener.send(session, Reply(message.request_id, self.stats()))
@@ -172,7 +175,7 @@ class Server:
         if stream is None:
             accepted.cancel()
             return
-        self._in_intake.add(stream)
+        self._in_intake[stream] = False
         if accepted.done():
             self._start(stream, accepted)
         else:
@@ -184,12 +187,14 @@ class Server:
             raise RequestError(f"{limit} requests are waiting (--max-waiting-requests): try again", retryable=True)
 
     def _start(self, stream: ServerStream, accepted: Future[Accepted]) -> None:
-        if stream in self._in_intake:  # else aborted meanwhile
-            self._in_intake.remove(stream)
+        if stream in self._in_intake:  # else its client is gone
+            aborted = self._in_intake.pop(stream)
             if error := accepted.exception():
                 self._streams.fail(stream, error)
             else:
                 self._dispatch.start(stream, accepted.result())
+                if aborted:
+                    self._dispatch.abort(stream)
 
     def _open_watch(self, session: Session, watch: Watch, intake: Intake) -> None:
         def check() -> None:
@@ -201,5 +206,5 @@ class Server:
             self._dispatch.watch(stream, watch)
 
     def _drop(self, stream: ServerStream) -> None:
-        self._in_intake.discard(stream)
+        self._in_intake.pop(stream, None)
         self._dispatch.drop(stream)

@@ -102,21 +102,22 @@ class Streams:
     def welcome(self, session: Session, hello: Hello, info: Info) -> None:
         """Begin a session, or resume it: send what the client lacks, and drop the streams that it no longer lists."""
         client = self._clients.setdefault(session, _Client(self.outbox.new_share()))
-        missing: list[WireChunk] = []
-        for stream in list(client.streams.values()):
-            chunks = stream.channel.chunks_from(hello.received.get(stream.request_id, -1))
-            if chunks is None:
-                self._close(stream)
-            else:
-                missing += chunks
+
+        def missing(stream: ServerStream) -> list[WireChunk] | None:
+            return stream.channel.chunks_from(hello.received.get(stream.request_id, -1))
+
+        # First, since dropping a request adds a chunk to the watches of it.
+        for stream in [each for each in client.streams.values() if missing(each) is None]:
+            self._close(stream)
         self._unsent.pop(session, None)
         self._listener.send(
             session, Welcome(info, self._listener.max_message_bytes, client.welcomed, list(client.streams))
         )
         client.welcomed = True
         # One each, so that a link that keeps breaking still makes progress.
-        for chunk in missing:
-            self._listener.send(session, Chunks([chunk]))
+        for stream in client.streams.values():
+            for chunk in missing(stream) or ():
+                self._listener.send(session, Chunks([chunk]))
 
     def end_session(self, session: Session) -> None:
         for stream in list(self._clients[session].streams.values()):

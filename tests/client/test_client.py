@@ -51,6 +51,15 @@ def test_another_thread_can_abort_a_stream(engine):
     assert list(stream)[-1].finish_reason == "abort"
 
 
+def test_a_request_aborted_at_once_still_has_every_key_and_its_prompt(engine):
+    for _ in range(30):
+        stream = engine.stream("x" * 2000, capture=Capture([1]))
+        stream.abort()
+        chunks = list(stream)
+        assert len(chunks[0].prompt_token_ids) == 2000
+        assert (chunks[-1].finish_reason, chunks[-1].hidden[1].shape) == ("abort", (0, 32))
+
+
 def test_a_request_id_is_refused_while_in_use_and_free_afterwards(engine):
     stream = engine.stream("x", max_tokens=100, capture=ALL, request_id="one")
     with pytest.raises(RequestError, match="already in use"):
@@ -116,9 +125,9 @@ def test_an_engine_reports_why_it_cannot_start():
         Engine(tp=2)
 
 
-def test_an_engines_server_dies_with_its_owner():
-    code = "import omni; engine = omni.Engine(backend='fake'); print(engine.pid, flush=True); input()"
+def test_an_engines_server_dies_with_its_owner_even_if_a_forked_worker_lives():
+    code = "import omni, os; engine = omni.Engine(backend='fake'); os.fork() and print(engine.pid, flush=True); input()"
     with subprocess.Popen([sys.executable, "-c", code], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as owner:
         server = psutil.Process(int(owner.stdout.readline()))
         owner.kill()
-    wait_until(lambda: not server.is_running() or server.status() == psutil.STATUS_ZOMBIE)
+        wait_until(lambda: not server.is_running() or server.status() == psutil.STATUS_ZOMBIE)

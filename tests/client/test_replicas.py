@@ -48,6 +48,9 @@ def test_when_a_replica_dies_untouched_requests_move_and_the_rest_fail(replicas)
 
 
 def test_replicas_of_different_models_are_refused():
-    with Engine("a", backend="fake") as a, Engine("b", backend="fake") as b:
-        with pytest.raises(ServerError, match="different models"):
-            Client([a.address, b.address])
+    with (
+        Engine("a", backend="fake") as a,
+        Engine("b", backend="fake") as b,
+        pytest.raises(ServerError, match="different models"),
+    ):
+        Client([a.address, b.address])

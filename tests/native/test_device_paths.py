@@ -137,3 +137,16 @@ def test_launch_and_sample_never_read_a_value_from_the_device(tiny_llama, monkey
     sampled = [runner.sample(runner.launch(scheduler.next_plan())) for _ in ("prefill", "decode")]
     with pytest.raises(TypeError, match="meta"):
         runner.collect(sampled[0])
+
+
+def test_a_failed_launch_under_overlap_does_not_spread_to_the_queue(tiny_llama, monkeypatch):
+    launch, calls = ModelRunner.launch, []
+    with serve_in_thread(model=str(tiny_llama), max_num_batched_tokens=8, **GPU_SHAPED) as client:
+
+        def fail_the_fifth(runner, plan):
+            calls.append(len(plan.computed))
+            return out_of_memory() if len(calls) == 5 else launch(runner, plan)
+
+        monkeypatch.setattr(ModelRunner, "launch", fail_the_fifth)
+        results = list(client.map([[1, 2, 3]] * 50, return_exceptions=True, max_tokens=4, ignore_eos=True))
+    assert sum(isinstance(each, ServerError) for each in results) == calls[4]

@@ -12,6 +12,7 @@ class CuttingProxy:
     def __init__(self, target, cut_after=lambda: None):
         self.num_cuts = 0
         self.refusing = False
+        self.swallowing = False  # what the client sends
         self._target = ("127.0.0.1", int(target.rpartition(":")[2]))
         self._cut_after = cut_after
         self._listener = socket.create_server(("127.0.0.1", 0))
@@ -42,4 +43,5 @@ class CuttingProxy:
                             client.sendall(data[:allowance])
                             return
                         allowance -= len(data)
-                    (client if source is server else server).sendall(data)
+                    if source is server or not self.swallowing:
+                        (client if source is server else server).sendall(data)

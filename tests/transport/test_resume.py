@@ -32,6 +32,22 @@ def test_streams_watches_and_calls_survive_a_link_that_keeps_breaking(server):
         wait_until_idle(server)
 
 
+def test_a_reused_id_never_gets_the_stream_whose_last_ack_was_lost(server):
+    with closing(CuttingProxy(server.address)) as proxy, Client(proxy.address) as client:
+        watch = client.watch(None, lossless=False)
+        first = client.stream("first", max_tokens=1, request_id="same")
+        assert next(watch).finish_reason == "length"
+        proxy.swallowing = True
+        assert len(list(first)) == 1
+        second = client.stream("second", max_tokens=3, request_id="same")
+        proxy.refusing = True
+        time.sleep(0.2)
+        proxy.refusing = proxy.swallowing = False
+        assert_same(second, expected := server.generate("second", max_tokens=3))
+        assert next(watch).prompt_token_ids == expected.prompt_token_ids
+    wait_until_idle(server)
+
+
 def test_a_break_that_outlasts_the_lease_fails_explicitly_and_the_client_goes_on(server):
     with closing(CuttingProxy(server.address)) as proxy, Client(proxy.address, reconnect_s=30) as client:
         stream = client.stream("x", max_tokens=500, capture=ALL)

@@ -83,6 +83,15 @@ def test_a_lossy_watcher_holds_nothing_back_and_counts_what_it_missed(server, wa
         assert "".join(chunk.text for chunk in chunks) == result.text
 
 
+def test_a_lossy_watch_that_is_never_read_fails_before_it_crowds_others_out():
+    with Engine(backend="fake", allow_watch=True, max_buffered_mb=2) as engine, Client(engine.address) as idle:
+        watch = idle.watch(None, lossless=False)
+        for index in range(120):
+            engine.generate(str(index) + "x" * 3000, max_tokens=1)
+        with pytest.raises(ServerError, match="lossy watch fell so far behind"):
+            list(watch)
+
+
 def test_watchers_only_observe_and_need_permission(watcher):
     with pytest.raises(RequestError, match="watchers only observe"):
         watcher.watch(Capture([1], include_last=True), lossless=True)

@@ -74,7 +74,7 @@ class FakeRunner:
         contexts = []
         context = self._cache[slot(positions.start - 1)] if positions.start else 0
         for position in positions:
-            # The token is missing only if the step that was to sample it failed, and then no one reads this row.
+            # The token is missing only if the request ended before it was collected, and then no one reads this row.
             token_id = request.token_ids[position] if position < len(request.token_ids) else 0
             self._cache[slot(position)] = context = (context * 1_000_003 + token_id + 1) % (2**31 - 1)
             contexts.append(context)

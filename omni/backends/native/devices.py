@@ -7,7 +7,7 @@ import psutil
 import torch
 
 from omni.config import MB, ServerConfig
-from omni.errors import LaunchError
+from omni.errors import LaunchError, ServerError
 
 # More would only hold old prefixes: a CPU can't serve enough requests at once to need it.
 _CPU_KV_TOKENS = 32_768
@@ -51,6 +51,15 @@ def kv_cache_tokens(config: ServerConfig, device: torch.device, bytes_per_token:
         needed = config.kv_cache_tokens * bytes_per_token // MB
         raise LaunchError(f"the KV cache needs {needed} MB, and {available // MB} MB are free: lower --kv-cache-tokens")
     return config.kv_cache_tokens
+
+
+def check(device: torch.device) -> None:
+    """Some CUDA errors break every later call. Then the server must end, so that clients go elsewhere."""
+    if device.type == "cuda":
+        try:
+            torch.cuda.synchronize(device)
+        except RuntimeError as error:
+            raise ServerError(f"{device} can't be used again: {str(error).splitlines()[0]}") from None
 
 
 @contextmanager

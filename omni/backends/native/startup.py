@@ -1,5 +1,7 @@
 """Loads a model, and sizes everything around it."""
 
+from functools import partial
+
 import psutil
 import torch
 
@@ -68,7 +70,9 @@ def load(host: Host) -> StepLoop:
         normalizes=model.pooling.normalizes,
     )
     overlap = device.type == "cuda" if config.overlap is None else config.overlap
-    return StepLoop(host, info, tokenizer, Scheduler(budgets), runner, overlap=overlap)
+    return StepLoop(
+        host, info, tokenizer, Scheduler(budgets), runner, overlap=overlap, check_device=partial(devices.check, device)
+    )
 
 
 def _prepare_runner(
