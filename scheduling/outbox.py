@@ -40,6 +40,11 @@ class Channel:
         num_rows = free // (row_bytes or 1)
         return num_rows if num_rows > 0 else int(not self.used)
 
+    @property
+    def is_half_full(self) -> bool:
+        share, total = self.share, self.total
+        return 2 * self.used > self.window_bytes or 2 * share.used > share.limit or 2 * total.used > total.limit
+
     def charge(self, num_bytes: int) -> None:
         self.used += num_bytes
         self.share.used += num_bytes

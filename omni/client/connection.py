@@ -87,7 +87,10 @@ class Connection:
             exchange.on_error(ServerError("the client is closed"))
 
     def acknowledge(self, exchange: Exchange, num_chunks: int) -> None:
-        self._mailbox.post(partial(self._acknowledge, exchange, num_chunks))
+        """An ack wakes as many threads as a chunk does, so it waits for the next tick unless the server needs it."""
+        exchange.num_consumed = num_chunks
+        if exchange.acks_soon:
+            self._mailbox.post(partial(self._acknowledge, exchange))
 
     def abort(self, exchange: Exchange, *, discard: bool) -> None:
         self._mailbox.post(partial(self._abort, exchange, discard))
@@ -146,6 +149,7 @@ class Connection:
             if now >= next_tick:
                 next_tick = now + _TICK_SECONDS
                 self._check_deadlines(now)
+                self._acknowledge_all()
                 self._retry_refused()
 
     def _note_break(self, in_handshake: bool) -> None:
@@ -212,8 +216,9 @@ class Connection:
             return  # a repeat; or a gap, which means that the connection broke and a resume follows
         exchange.num_received += 1
         exchange.complete, exchange.frames = chunk.ends_stream, []
-        if exchange.acks_on_receipt:
-            self._acknowledge(exchange, exchange.num_received)
+        exchange.acks_soon = chunk.ack_soon or exchange.complete
+        if exchange.acks_soon:
+            self._acknowledge(exchange)
         exchange.on_chunk(chunk)
 
     def _receive_failure(self, exchange: Exchange, failure: Failure) -> None:
@@ -235,7 +240,7 @@ class Connection:
         held = set(welcome.streams)
         for exchange in list(self._exchanges.values()):
             if exchange.request_id in held:
-                self._acks[exchange.request_id] = exchange.num_consumed
+                self._acks[exchange.request_id] = exchange.num_acknowledged
                 if exchange.aborted:
                     self._send(Abort(exchange.request_id))
             elif exchange.num_received:
@@ -273,18 +278,24 @@ class Connection:
         for exchange in refused:
             self._submit(exchange)
 
-    def _acknowledge(self, exchange: Exchange, num_chunks: int) -> None:
-        if self._exchanges.get(exchange.request_id) is exchange:
-            exchange.num_consumed = self._acks[exchange.request_id] = max(num_chunks, exchange.num_consumed)
-            if exchange.complete and num_chunks == exchange.num_received:
+    def _acknowledge(self, exchange: Exchange) -> None:
+        count = exchange.num_received if exchange.acks_on_receipt else exchange.num_consumed
+        if count > exchange.num_acknowledged and self._exchanges.get(exchange.request_id) is exchange:
+            exchange.num_acknowledged = self._acks[exchange.request_id] = count
+            if exchange.complete and count == exchange.num_received:
                 del self._exchanges[exchange.request_id]
+
+    def _acknowledge_all(self) -> None:
+        for exchange in [each for each in self._exchanges.values() if each.num_received > each.num_acknowledged]:
+            self._acknowledge(exchange)
+        self._flush_acks()
 
     def _abort(self, exchange: Exchange, discard: bool) -> None:
         if self._exchanges.get(exchange.request_id) is exchange:
             if not exchange.complete:
                 self._send(Abort(exchange.request_id))
             if discard:
-                self._acknowledge(exchange, exchange.num_received)
+                self._acknowledge(exchange)
 
     def _fail(self, exchange: Exchange, error: OmniError) -> None:
         del self._exchanges[exchange.request_id]

@@ -23,10 +23,12 @@ class Exchange:
         self.connection: Connection | None = None
         self.num_received = 0
         self.num_consumed = 0
+        self.num_acknowledged = 0
         self.complete = False  # its last chunk has come
         self.aborted = False
         self.acks_on_receipt = True
         self.named_by_caller = False  # then an earlier request may have had the same id
+        self.acks_soon = False  # whether the server is waiting for them
         self.retries = False  # whether an overloaded server is asked again
         self.moves = 0  # how many more times it may go to another replica
 

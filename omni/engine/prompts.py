@@ -23,7 +23,15 @@ _ROWS_PER_INSERT = 16
 _CHAT_OPTIONS = ("add_generation_prompt", "chat_template_kwargs", "media_options")
 # Arguments of transformers' own, which a template never sees. One of them would run a request's text as a template.
 _RESERVED_TEMPLATE_KEYS = frozenset(
-    ("chat_template", "tokenize", "add_generation_prompt", "conversation", "return_assistant_tokens_mask")
+    (
+        "chat_template",
+        "tokenize",
+        "add_generation_prompt",
+        "conversation",
+        "messages",
+        "self",
+        "return_assistant_tokens_mask",
+    )
 )
 
 

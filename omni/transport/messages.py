@@ -99,6 +99,7 @@ class WireChunk(msgspec.Struct, omit_defaults=True, gc=False):
     sample_rate: int | None = None
     prompt: Prompt | None = None
     media_grids: list[MediaGrid] | None = None  # with `prompt_token_ids`
+    ack_soon: bool = False  # credit is running low
 
     @property
     def ends_stream(self) -> bool:

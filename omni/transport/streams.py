@@ -74,6 +74,7 @@ class Streams:
         chunk.request_id, chunk.seq = stream.request_id, stream.channel.next_seq
         size = _size_of(chunk)
         stream.channel.put(chunk, size)
+        chunk.ack_soon = stream.channel.is_half_full
         stream.ended = chunk.ends_stream
         self.streamed_bytes += size
         self._unsent.setdefault(stream.session, []).append(chunk)
