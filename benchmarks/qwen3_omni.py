@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 from uuid import uuid4
 
+import torch
 import transformers
 
 from omni.pipeline import Pipeline
@@ -60,6 +61,7 @@ def compare(pipeline: Pipeline, reference: OmniReference, arguments: argparse.Na
             start = time.perf_counter()
             samples[name] = run()
             seconds[name].append(time.perf_counter() - start)
+        print("round:", *(f"{times[-1]:.2f} s" for times in seconds.values()), flush=True)
 
     ours = statistics.median(seconds["omni, concurrent"])
     print(f"{len(CHATS)} requests of up to {tokens} tokens and {frames} frames; medians of {arguments.rounds} rounds")
@@ -75,7 +77,9 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--tokens", type=int, default=16)
     parser.add_argument("--frames", type=int, default=32)
+    parser.add_argument("--threads", type=int, default=1, help="torch's threads for transformers")
     arguments = parser.parse_args()
+    torch.set_num_threads(arguments.threads)
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     warnings.filterwarnings("ignore", "Passing `repetition_penalty`")

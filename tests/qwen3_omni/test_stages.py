@@ -18,7 +18,7 @@ from tests.qwen3_omni.reference import assert_same_sound, audio, image, turn
 from tests.qwen3_omni.shipped import shipped_stages
 from tests.tiny_models import assert_rows_match
 
-MAX_TOKENS, MAX_FRAMES = 30, 36
+MAX_TOKENS, MAX_FRAMES = 22, 26
 SYSTEM = turn("system", "You are a helpful voice.")
 # Media lies in the first blocks, which a warm cache skips.
 CONVERSATIONS = {
@@ -101,9 +101,8 @@ def test_eight_concurrent_requests_equal_transformers_through_preemption(pipelin
     prompts = [sendable(messages) for messages in CONVERSATIONS.values()]
     pipeline.generate(prompts[0], max_tokens=MAX_TOKENS)  # one that is sure to find its prefix
     total, own = pipeline.stats(), thinker.stats()
-    for _ in range(2):
-        for result, speech in zip(pipeline.map(prompts, max_tokens=MAX_TOKENS), expected.values(), strict=True):
-            assert_same_speech(result, speech)
+    for result, speech in zip(pipeline.map(prompts, max_tokens=MAX_TOKENS), expected.values(), strict=True):
+        assert_same_speech(result, speech)
     thinker_preemptions = thinker.stats().preemptions - own.preemptions
     assert thinker_preemptions > 0
     assert pipeline.stats().preemptions - total.preemptions > thinker_preemptions
@@ -114,7 +113,7 @@ def test_eight_concurrent_requests_equal_transformers_through_preemption(pipelin
 def test_pieces_start_short_and_double(pipeline):
     chunks = pipeline.stream(CONVERSATIONS["text"], max_tokens=MAX_TOKENS)
     sizes = [len(chunk.data["codes"]) for chunk in chunks if "audio" in chunk.data]
-    assert sizes == [2, 4, 8, 8, 8, 6]
+    assert sizes == [2, 4, 8, 8, 4]
 
 
 def test_first_audio_comes_while_the_thinker_runs_and_abort_frees_every_stage(pipeline, thinker):

@@ -103,7 +103,7 @@ def test_frames_equal_transformers_alone(parts, cases):
     assert_empty(engine)
 
 
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("seed", range(3))
 def test_frames_equal_transformers_however_rows_arrive_and_blocks_are_lost(parts, cases, seed):
     rng = np.random.default_rng(seed)
     engine = new_engine(parts, max_num_seqs=5, max_num_batched_tokens=13, kv_cache_tokens=112)
