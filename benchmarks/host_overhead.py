@@ -37,6 +37,8 @@ class InstantRunner:
     def launch(self, plan: Plan) -> StepResult:
         if plan.num_rows == len(plan.computed) == NUM_RUNNING:
             self.launches.append((time.perf_counter(), time.process_time()))
+        else:
+            time.sleep(0.02)  # or the first requests would be over before the last have come
         tapped = [self._rows[:, : len(tap.positions)] for tap in plan.taps]
         return StepResult([65 for span, _ in plan.computed if span.samples], tapped=tapped)
 

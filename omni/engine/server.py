@@ -15,6 +15,7 @@ import msgspec
 from omni.backends import load_backend
 from omni.backends.interface import Host
 from omni.config import ServerConfig
+from omni.engine.allocator import keep_freed_memory
 from omni.engine.dispatch import Dispatch
 from omni.engine.intake import Accepted, Intake
 from omni.errors import RequestError
@@ -60,6 +61,7 @@ class Server:
         self.local_address = self._listener.local_address
         self.info = self._backend.info
         signal.signal(signal.SIGTERM, lambda *_: self.drain())
+        keep_freed_memory()
         gc.freeze()  # a full collection over the libraries' objects would pause every stream
         self._resources.callback(gc.unfreeze)  # or libraries report leaks at exit
 
