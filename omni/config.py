@@ -51,7 +51,7 @@ class ServerConfig(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fie
     state_cache_mb: Annotated[NonNegative | None, "Memory for the rows of cached prefixes."] = None
     gpu_memory_utilization: Annotated[float, Meta(gt=0, le=1), "Share of the GPU's memory to fill."] = 0.9
     overlap: Annotated[bool | None, "Launch a step before the last is collected. Default: on a GPU."] = None
-    static_decode: Annotated[bool | None, "Decode in padded static buffers: CUDA graphs. Default: on a GPU."] = None
+    static_decode: Annotated[bool | None, "Replay decode steps, as CUDA graphs on a GPU. Default: if possible."] = None
 
     zmq: Annotated[str, "Address to serve on: tcp:// or ipc://."] = DEFAULT_ADDRESS
     zmq_keys: Annotated[str | None, "Folder of CURVE keys, made by `omni keygen`."] = None

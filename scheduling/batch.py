@@ -10,7 +10,7 @@ from scheduling.capture import Layer
 Logprobs = dict[int, float]
 
 
-class Span(msgspec.Struct, frozen=True):
+class Span(msgspec.Struct, frozen=True, gc=False):
     """One request's rows in a packed batch."""
 
     request_id: str

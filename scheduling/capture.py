@@ -1,6 +1,5 @@
 """Which hidden states a consumer wants."""
 
-import sys
 from collections.abc import Sequence
 
 import msgspec
@@ -10,6 +9,7 @@ Layer = int | str
 
 FINAL = "final"
 MAX_LENS = 64
+_ENDLESS = 2**30 - 1  # past any context, and still one of Python's fast small integers
 _POSITION_NAMES = ("all", "prompt", "generated", "last_prompt", "media")
 _DTYPES = ("float32", "float16", "bfloat16")
 
@@ -92,9 +92,9 @@ def select_positions(positions: Sequence[int] | str, prompt_length: int, media: 
         absolute = {position + prompt_length if position < 0 else position for position in positions}
         return sorted(position for position in absolute if position >= 0)
     return {
-        "all": range(sys.maxsize),
+        "all": range(_ENDLESS),
         "prompt": range(prompt_length),
-        "generated": range(prompt_length, sys.maxsize),
+        "generated": range(prompt_length, _ENDLESS),
         "last_prompt": range(prompt_length - 1, prompt_length),
         "media": media,
     }[positions]

@@ -75,8 +75,7 @@ class Channel:
         kept = self._unacknowledged
         newly = min(len(kept), num_chunks - (self.next_seq - len(kept)))
         if newly > 0:
-            for _ in range(newly):
-                self.charge(-kept.popleft()[1])
+            self.charge(-sum([kept.popleft()[1] for _ in range(newly)]))
             self.idle_since, self.blocked_since = self._clock(), None
             self._wake()
 

@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from scheduling.reader import Reader
 
 
-class Output(msgspec.Struct):
+class Output(msgspec.Struct, gc=False):
     request_id: str
     reader: "Reader"
     token_ids: Sequence[int] = ()

@@ -7,7 +7,7 @@ from scheduling.request import Request
 from scheduling.tap import Tap
 
 
-class Work(msgspec.Struct):
+class Work(msgspec.Struct, gc=False):
     """One request's part in a step."""
 
     request: Request

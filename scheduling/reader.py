@@ -51,10 +51,10 @@ class Reader:
 
     def _count_below(self, stop: int, low: int) -> int:
         positions = self._positions
-        if low >= len(positions) or positions[low] >= stop:
-            return low
-        # Positions are distinct, which bounds the search: one probe for a decode step, however long the list.
-        return bisect_left(positions, stop, low + 1, min(len(positions), low + stop - positions[low]))
+        distance = stop - positions[low] if low < len(positions) else 0
+        if distance <= 1:  # as in every decode step
+            return low + (distance == 1)
+        return bisect_left(positions, stop, low + 1, min(len(positions), low + distance))
 
     def affordable(self, stop: int) -> int:
         """How far toward position `stop` this reader's credit lets the request run; 0 if it has none."""
@@ -65,7 +65,7 @@ class Reader:
             self.channel.note_blocked()
             return 0
         first_unpaid = self._num_claimed + num_rows
-        if self.row_bytes and first_unpaid < len(self._positions):
+        if self.row_bytes and first_unpaid < stop and first_unpaid < len(self._positions):
             return min(stop, self._positions[first_unpaid])
         return stop
 
@@ -119,7 +119,7 @@ class Reader:
 
     def close(self) -> None:
         self.reserve(-self._reserved_bytes)
-        self.closed, self.channel, self._positions = True, None, ()
+        self.closed, self.channel, self._positions, self._held = True, None, (), None
 
     def reserve(self, num_bytes: int) -> None:
         if self.channel is not None:

@@ -84,14 +84,16 @@ class Scheduler:
     def complete(self, plan: Plan, result: StepResult | None) -> None:
         """Account for a step that the output processor has seen. `result` is None if the step failed."""
         self._completed_step = plan.step
+        block_size = self.budgets.block_size
         for span, work in plan.computed:
-            request = work.request
+            request, end = work.request, span.first_position + span.num_rows
             prefix = self._prefixes.get(request)
             if prefix is not None and result is not None and request.request_id not in result.errors:
                 if work.keep is not None and work.keep.index is not None:
                     prefix.keep(work.keep.positions[0], result.tapped[work.keep.index])
-                prefix.publish(span.end_position)
-            if request in self._led_hashes and span.end_position >= request.num_prompt_tokens:
+                if end % block_size < span.num_rows:  # it filled a block
+                    prefix.publish(end)
+            if request in self._led_hashes and end >= request.num_prompt_tokens:
                 self._stop_leading(request)
         for work in plan.work:
             if work.request.finished:

@@ -8,7 +8,7 @@ import numpy as np
 from scheduling.capture import Layer
 
 
-class Tap(msgspec.Struct):
+class Tap(msgspec.Struct, gc=False):
     """Reads as `[layers, positions, width]`: summed to one row if `pool`, then multiplied by `project`."""
 
     positions: Sequence[int]

@@ -74,6 +74,9 @@ class Kernels(Protocol):
     def add_rms_norm(self, residual: Tensor, update: Tensor | None, weight: Tensor, eps: float) -> Tensor:
         """Add `update` to `residual` in place, and return the RMS norm of the sum."""
 
+    def record(self, run: Callable[[], object]) -> Callable[[], object]:
+        """Call `run`, and return what repeats its work on the same memory without its Python: a CUDA graph."""
+
     def allocate_cache(self, num_blocks: int, spec: AttentionSpec) -> KVCache: ...
 
     def attention(

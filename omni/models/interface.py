@@ -42,7 +42,7 @@ class Decoder(Protocol):
     vocab_size: int
     max_positions: int  # the longest sequence that this implementation computes correctly
     kv_bytes_per_token: int
-    graph_safe: bool  # whether `forward` can be captured in a CUDA graph
+    graph_safe: bool  # whether `forward` can be recorded and replayed, as by a CUDA graph
 
     def allocate_cache(self, num_blocks: int) -> None:
         """Make the KV cache, in place of any earlier one."""

@@ -12,6 +12,7 @@ import numpy as np
 from omni.transport.messages import Message
 
 VERSION = 1
+_SMALL_BYTES = 1 << 14
 
 _DTYPE_NAMES = ("float32", "float16", "bfloat16", "float64", "int64", "int32", "int16", "uint8", "bool")
 _ENVELOPE = msgspec.msgpack.Decoder(tuple[int, msgspec.Raw])
@@ -54,16 +55,18 @@ class _Named(msgspec.Struct):
 
 def encode(message: Message | Mapping[str, Any]) -> list[bytes]:
     """The frames share no memory with the message."""
-    arrays: list[np.ndarray] = []
+    arrays: list[bytes | memoryview] = []
     size = 0
 
     def plain(value: Any) -> Any:
         nonlocal size
         if isinstance(value, np.ndarray):
             name = _name_of(value.dtype)
-            arrays.append(value.ravel().view(np.uint8))
-            size += value.nbytes
-            return name, value.shape, size - value.nbytes
+            offset, num_bytes = size, value.nbytes
+            size += num_bytes
+            # A decode step has many small arrays, for which a copy is cheaper than a view.
+            arrays.append(value.tobytes() if num_bytes < _SMALL_BYTES else value.ravel().view(np.uint8).data)
+            return name, value.shape, offset
         if isinstance(value, np.generic):
             return value.item()
         if isinstance(value, range):
@@ -71,7 +74,7 @@ def encode(message: Message | Mapping[str, Any]) -> list[bytes]:
         raise TypeError(f"a {type(value).__name__} can't be sent")
 
     header = msgspec.msgpack.encode((VERSION, message), enc_hook=plain)
-    return [header, b"".join(arrays)] if size else [header]  # type: ignore[arg-type]
+    return [header, b"".join(arrays)] if size else [header]
 
 
 def decode(frames: Sequence[bytes | memoryview], expected: Any) -> Any:

@@ -3,6 +3,7 @@
 import random
 
 import pytest
+import torch
 
 from omni import Capture, Engine
 from tests.conftest import SMOLLM
@@ -20,7 +21,7 @@ def mixed_requests(num_layers, vocab_size):
     return [
         {
             "prompt": rng.choice([*stems, []]) + rng.choices(range(vocab_size), k=rng.randint(1, 14)),
-            "max_tokens": rng.choice([1, 6, 26, 26]),
+            "max_tokens": rng.choice([1, 6, 48, 48]),  # two long ones never fit the cache together
             "capture": Capture(layer_choices[index % 4], include_last=index % 3 == 0),
         }
         for index in range(16)
@@ -62,7 +63,7 @@ def test_distilgpt2_matches_transformers():
 
 
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
-@pytest.mark.parametrize("mode", [{}, GPU_SHAPED], ids=["eager", "padded-overlapped"])
+@pytest.mark.parametrize("mode", [{"static_decode": False}, GPU_SHAPED], ids=["eager", "padded-overlapped"])
 def test_architecture_matches_transformers(architecture, mode, tmp_path):
     folder = save_tiny_model(architecture, tmp_path)
     with serve_in_thread(model=str(folder), **PRESSURE, **mode) as client:
@@ -77,3 +78,11 @@ def test_sixteen_long_prompts_at_once_give_every_row(tiny_llama, tiny_reference)
     for prompt, result in zip(prompts, results, strict=True):
         assert result.positions.tolist() == list(range(1500))
         assert_rows_match(result.hidden[2], tiny_reference.states(prompt)[2])
+
+
+def test_a_replayed_step_follows_a_context_as_it_grows(tiny_llama, tiny_reference, monkeypatch):
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 2)  # so that attention shares out a long context
+    prompt = list(range(250))
+    with serve_in_thread(model=str(tiny_llama), device="cpu", static_decode=True) as client:
+        result = client.generate(prompt, max_tokens=280, ignore_eos=True, capture=Capture(["final"]))
+    assert_rows_match(result.hidden["final"], tiny_reference.states(prompt + result.token_ids[:-1])["final"])

@@ -25,6 +25,9 @@ class ReferenceKernels:
         self.device = torch.device(device)
         self.dtype = dtype
 
+    def record(self, run):
+        return run
+
     def _widen(self, parameter: Tensor) -> Tensor:
         return parameter.detach().to(self.device, self.dtype).float()
 

@@ -122,7 +122,7 @@ def test_launch_and_sample_never_read_a_value_from_the_device(tiny_llama, monkey
     model = load_decoder(Checkpoint.open(str(tiny_llama)), ShapesOnly(meta, torch.bfloat16), **options)
     runner = ModelRunner(model, meta, torch.bfloat16, max_rows=32)
     runner.allocate_cache(16)
-    runner.prepare_static_decode(4, 64)
+    runner.prepare_static_decode(4, 64, lambda run: run)
     scheduler = Scheduler(
         Budgets(max_num_seqs=4, max_num_batched_tokens=32, num_blocks=16, block_size=16, state_cache_bytes=1000)
     )

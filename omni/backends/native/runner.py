@@ -12,7 +12,7 @@ from omni.backends.native.encoder_cache import EncoderCache
 from omni.backends.native.inputs import pack_inputs
 from omni.backends.native.logprobs import Scores
 from omni.backends.native.sampler import Sampler
-from omni.backends.native.static_decode import StaticDecode
+from omni.backends.native.static_decode import Recorder, StaticDecode
 from omni.backends.native.steering import edits_for
 from omni.backends.native.taps import Slab
 from omni.backends.native.transfers import Download, Transfers
@@ -77,9 +77,11 @@ class ModelRunner:
         self._padding_block = num_blocks
 
     @torch.inference_mode()
-    def prepare_static_decode(self, max_rows: int, max_model_len: int) -> None:
+    def prepare_static_decode(self, max_rows: int, max_model_len: int, record: Recorder) -> None:
         """After the last `allocate_cache`: a graph keeps the cache's address."""
-        self._static = StaticDecode(self._model, self._slab, max_rows, max_model_len, self._padding_block, self._like)
+        self._static = StaticDecode(
+            self._model, self._slab, max_rows, max_model_len, self._padding_block, self._like, record
+        )
 
     @torch.inference_mode()
     def launch(self, plan: Plan) -> Step:

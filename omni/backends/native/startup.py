@@ -17,7 +17,7 @@ from omni.checkpoint import Checkpoint
 from omni.config import MB, ServerConfig
 from omni.errors import LaunchError
 from omni.kernels import kernels_for
-from omni.kernels.interface import BLOCK_SIZE
+from omni.kernels.interface import BLOCK_SIZE, Kernels
 from omni.models import checkpoint_dtype, load_model
 from omni.models.interface import Model
 from omni.tokenizer.pretrained import PretrainedTokenizer
@@ -28,6 +28,7 @@ from scheduling.scheduler import Budgets, Scheduler
 _STEP_ROWS = {"cpu": 256, "cuda": 4096}
 _STATE_CACHE_MB = {"cpu": 256, "cuda": 4096}
 _CPU_WARM_UP_ROWS = 4
+_CPU_STATIC_ROWS = 4  # past this, padding rows cost a CPU more than a replay saves
 _ENCODER_WORK_MB = 1024  # left free on a GPU for a media encoder, which the warm-up doesn't run
 _SMALLER_STEPS = "lower --max-num-batched-tokens or --max-num-seqs"
 
@@ -37,10 +38,11 @@ def load(host: Host) -> StepLoop:
     checkpoint = Checkpoint.open(config.model)
     device = devices.choose_device(config.device)
     dtype = devices.choose_dtype(config.dtype, device, checkpoint_dtype(checkpoint))
+    kernels = kernels_for(device, dtype)
     with out_of_memory("loading the weights", "use a 16-bit --dtype, or several GPUs with --backend sglang --tp N"):
         model = load_model(
             checkpoint,
-            kernels_for(device, dtype),
+            kernels,
             dummy=config.load_format == "dummy",
             trust_remote_code=config.trust_remote_code,
             max_model_len=config.max_model_len,
@@ -52,7 +54,7 @@ def load(host: Host) -> StepLoop:
     decoder = model.decoder
     max_model_len = config.max_model_len or decoder.max_positions
     prepare = _prepare_runner if model.causal else _prepare_encoder_runner
-    runner, budgets = prepare(config, model, device, dtype, max_model_len)
+    runner, budgets = prepare(config, model, kernels, max_model_len)
     info = Info(
         model=config.served_model_name or config.model,
         revision="dummy" if config.load_format == "dummy" else checkpoint.revision,
@@ -76,8 +78,9 @@ def load(host: Host) -> StepLoop:
 
 
 def _prepare_runner(
-    config: ServerConfig, model: Model, device: torch.device, dtype: torch.dtype, max_model_len: int
+    config: ServerConfig, model: Model, kernels: Kernels, max_model_len: int
 ) -> tuple[ModelRunner, Budgets]:
+    device, dtype = kernels.device, kernels.dtype
     decoder, on_gpu = model.decoder, device.type == "cuda"
     cache_bytes = int(config.encoder_cache_mb * MB)
     encoder = None if model.media_encoder is None else EncoderCache(model.media_encoder, cache_bytes)
@@ -100,9 +103,11 @@ def _prepare_runner(
         raise LaunchError(f"no memory is left for the KV cache: raise --gpu-memory-utilization, or {_SMALLER_STEPS}")
     with out_of_memory("allocating the KV cache", "lower --kv-cache-tokens or --gpu-memory-utilization"):
         runner.allocate_cache(num_blocks)
-    if config.static_decode or (config.static_decode is None and on_gpu and decoder.graph_safe):
+    if config.static_decode or (config.static_decode is None and decoder.graph_safe):
+        largest = min(config.max_num_seqs, max_rows, max_rows if on_gpu or config.static_decode else _CPU_STATIC_ROWS)
+        record = kernels.record if decoder.graph_safe else lambda run: run
         with out_of_memory("capturing CUDA graphs", "lower --gpu-memory-utilization or --max-num-seqs"):
-            runner.prepare_static_decode(min(config.max_num_seqs, max_rows), max_model_len)
+            runner.prepare_static_decode(largest, max_model_len, record)
 
     state_cache_mb = config.state_cache_mb
     if state_cache_mb is None:
@@ -117,8 +122,9 @@ def _prepare_runner(
 
 
 def _prepare_encoder_runner(
-    config: ServerConfig, model: Model, device: torch.device, dtype: torch.dtype, max_model_len: int
+    config: ServerConfig, model: Model, kernels: Kernels, max_model_len: int
 ) -> tuple[ModelRunner, Budgets]:
+    device, dtype = kernels.device, kernels.dtype
     for name in ("kv_cache_tokens", "state_cache_mb", "static_decode"):
         if getattr(config, name):
             raise LaunchError(f"--{name.replace('_', '-')} applies to decoders, and {config.model} is an encoder")

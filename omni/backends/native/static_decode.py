@@ -1,4 +1,4 @@
-"""Decode steps padded to a few sizes and run from fixed buffers. On a GPU, each size is a CUDA graph."""
+"""Decode steps padded to a few sizes and replayed from fixed buffers. On a GPU, each size is a CUDA graph."""
 
 from bisect import bisect_left
 from collections.abc import Callable, Mapping
@@ -12,6 +12,8 @@ from omni.backends.native.visitor import StepVisitor
 from omni.kernels.interface import BLOCK_SIZE, PagedBatch
 from omni.models.interface import Decoder
 
+Recorder = Callable[[Callable[[], object]], Callable[[], object]]
+
 _MAX_ROWS = 512  # past this, a step is long enough to hide its launches
 
 
@@ -19,7 +21,14 @@ class StaticDecode:
     """Steered steps have graphs of their own, captured when first needed, so that other steps pay nothing."""
 
     def __init__(
-        self, model: Decoder, slab: Slab, max_rows: int, max_model_len: int, padding_block: int, like: Tensor
+        self,
+        model: Decoder,
+        slab: Slab,
+        max_rows: int,
+        max_model_len: int,
+        padding_block: int,
+        like: Tensor,
+        record: Recorder,
     ) -> None:
         """`like` has the model's dtype and device."""
         largest = min(max_rows, _MAX_ROWS)
@@ -38,7 +47,7 @@ class StaticDecode:
         self._context_lens = ints(1, largest)
         self._tables = ints(padding_block, largest, -(-max_model_len // BLOCK_SIZE))
         self._edits: dict[int, Edit] = {}  # for every layer that was ever steered
-        self._pool = torch.cuda.graph_pool_handle() if like.is_cuda else None
+        self._record = record
         # Largest first: the smaller graphs then fit in its memory.
         self._plain = {size: self._capture(size, {}) for size in reversed(self._sizes)}
         self._steered: dict[int, Callable[[], object]] = {}
@@ -92,14 +101,4 @@ class StaticDecode:
         )
         # A replay runs no Python, so it can't choose layers: it copies them all, a few rows each.
         visitor = StepVisitor(self._slab, self._slab.layers, edits)
-
-        def run() -> Tensor:
-            return visitor.run(self._model, inputs, batch)
-
-        if self._pool is None:
-            return run
-        run()  # compiles the kernels, which can't happen during capture
-        graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph, pool=self._pool):
-            run()
-        return graph.replay
+        return self._record(lambda: visitor.run(self._model, inputs, batch))

@@ -7,6 +7,7 @@ however rows are batched and whichever threads compute the chunks.
 """
 
 import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -16,6 +17,7 @@ from torch import Tensor
 from omni.errors import LaunchError
 from omni.kernels.cpu.memory import Arena
 from omni.kernels.cpu.norm import rms_norm
+from omni.kernels.cpu.recording import perform
 from omni.kernels.cpu.simd import (
     LANES,
     LOG2_E,
@@ -352,13 +354,6 @@ def attention(qkv: Tensor, cache: KVCache, batch: PagedBatch, spec: AttentionSpe
     if not num_rows:
         return out
 
-    # Too few queries to give each thread its own: the threads share out the chunks of their contexts instead.
-    num_chunks = 1
-    if num_rows * num_kv_heads < 4 * torch.get_num_threads():
-        num_chunks = min(max(0, *batch.positions.tolist()), table_width * BLOCK_SIZE) // CHUNK + 1
-    summary_size = _VALUES + head_dim + -head_dim % BLOCK_SIZE
-    chunk_summaries = qkv.new_empty(num_rows * num_heads * num_chunks * summary_size) if num_chunks > 1 else None
-
     cos_sin, query_norm, key_norm = (rotary.cos_sin, rotary.query_norm, rotary.key_norm) if rotary else (None,) * 3
     max_positions = _UNLIMITED if cos_sin is None else cos_sin.shape[0]
     key_shape, value_shape = _page_shapes(num_blocks, spec)
@@ -374,9 +369,9 @@ def attention(qkv: Tensor, cache: KVCache, batch: PagedBatch, spec: AttentionSpe
         address("cos_sin", cos_sin, (max_positions, head_dim)),
         address("query_norm", query_norm, (head_dim,)),
         address("key_norm", key_norm, (head_dim,)),
-        0 if chunk_summaries is None else chunk_summaries.data_ptr(),
-        num_chunks,
-        summary_size,
+        0,
+        1,
+        _VALUES + head_dim + -head_dim % BLOCK_SIZE,
         num_rows,
         num_sequences,
         table_width,
@@ -390,13 +385,39 @@ def attention(qkv: Tensor, cache: KVCache, batch: PagedBatch, spec: AttentionSpe
         spec.softcap or 0.0,
         rotary.eps if rotary else 0.0,
     )
-    # Writing one key touches a cache line for each of its floats.
-    if not write_pages(job, work=num_rows * num_kv_heads * head_dim * 64):
-        raise ValueError(
-            f"the batch's rows, positions, slots and block tables disagree, or reach past the cache's {num_blocks} "
-            "blocks or the RoPE table"
-        )
-    attend(job, work=num_rows * num_heads * head_dim * CHUNK)
-    if chunk_summaries is not None:
-        merge_chunks(job, work=chunk_summaries.numel())
+    perform(_AttentionCall(job, batch.positions.numpy()))
     return out
+
+
+class _AttentionCall:
+    """Chooses how to share out the work each time it runs, since a replay meets longer contexts."""
+
+    def __init__(self, job: _Attention, positions: np.ndarray) -> None:
+        self._job = job
+        # Too few queries to give each thread its own: the threads share out the chunks of their contexts instead.
+        self._positions = positions if job.num_rows * job.num_kv_heads < 4 * torch.get_num_threads() else None
+        # Writing one key touches a cache line for each of its floats.
+        self._write = write_pages.prepare(job, work=job.num_rows * job.num_kv_heads * job.head_dim * 64)
+        self._num_chunks = 0
+        self._calls: list[Callable[[], bool]] = []
+
+    def __call__(self) -> None:
+        if not self._write():
+            raise ValueError(
+                "the batch's rows, positions, slots and block tables disagree, or reach past the cache's "
+                f"{self._job.num_blocks} blocks or the RoPE table"
+            )
+        num_chunks = 1 if self._positions is None else max(self._positions.tolist()) // CHUNK + 1
+        if num_chunks != self._num_chunks:
+            self._share_out(num_chunks)
+        for call in self._calls:
+            call()
+
+    def _share_out(self, num_chunks: int) -> None:
+        job, merges = self._job, []
+        if num_chunks > 1:
+            self._summaries = np.empty(job.num_rows * job.num_heads * num_chunks * job.summary_size, np.float32)
+            job = job._replace(chunk_summaries=self._summaries.ctypes.data, num_chunks=num_chunks)
+            merges = [merge_chunks.prepare(job, work=self._summaries.size)]
+        self._calls = [attend.prepare(job, work=job.num_rows * job.num_heads * job.head_dim * CHUNK), *merges]
+        self._num_chunks = num_chunks

@@ -1,10 +1,12 @@
 """The `Kernels` interface on a CPU."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
 from omni.errors import LaunchError
-from omni.kernels.cpu import attention, linear, norm
+from omni.kernels.cpu import attention, linear, norm, recording
 from omni.kernels.cpu.memory import Arena
 from omni.kernels.interface import AttentionSpec, KVCache, Linear, PagedBatch, Rotary
 
@@ -32,6 +34,9 @@ class CpuKernels:
 
     def add_rms_norm(self, residual: Tensor, update: Tensor | None, weight: Tensor, eps: float) -> Tensor:
         return norm.add_rms_norm(residual, update, weight, eps)
+
+    def record(self, run: Callable[[], object]) -> Callable[[], object]:
+        return recording.record(run)
 
     def allocate_cache(self, num_blocks: int, spec: AttentionSpec) -> KVCache:
         return attention.allocate_cache(num_blocks, spec)

@@ -7,6 +7,7 @@ import ctypes
 import hashlib
 import struct
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -15,6 +16,7 @@ from numba import cfunc, types
 from numba.extending import intrinsic
 from torch import Tensor
 
+from omni.kernels.cpu.recording import perform
 from omni.kernels.cpu.simd import Pointer, instruction, routine
 
 # The types of a job's fields, beside int and float. Python gives an address, and the kernel sees a pointer.
@@ -60,11 +62,18 @@ class Kernel:
             self._compiled = cfunc(self._signature, error_model="numpy")(self._function)
         self._entry = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(self._compiled.address)
 
-    def __call__(self, job: tuple[Any, ...], work: int) -> bool:
-        """Run a job of roughly `work` multiply-adds. False if the kernel refused it."""
+    def __call__(self, job: tuple[Any, ...], work: int) -> None:
+        perform(self.prepare(job, work))
+
+    def prepare(self, job: tuple[Any, ...], work: int) -> Callable[[], bool]:
+        """A call that runs a job of roughly `work` multiply-adds, and gives False if the kernel refused it."""
         threads = torch.get_num_threads() if work >= _MIN_SHARED_WORK else 1
         team = self._buffer_type()
         self._layout.pack_into(team, 0, 0, threads, 0, *job)
+        return partial(self._run, team, threads)
+
+    def _run(self, team: Any, threads: int) -> bool:
+        team[_CLAIMED] = team[_REFUSED] = 0
         if threads > 1 and _run_on_threads is not None:
             _run_on_threads(self._entry, team, threads, 0)
         else:

@@ -4,7 +4,8 @@ Every call can be captured in a CUDA graph once it has run eagerly, and replayed
 come from tensor shapes and `max_query_len` alone. What is compiled depends on the model, never on the batch's size.
 """
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from functools import partial
 
 import torch
@@ -24,6 +25,7 @@ class CudaKernels:
 
     device: torch.device
     dtype: torch.dtype
+    _graphs: list[torch.cuda.CUDAGraph] = field(default_factory=list, compare=False)  # the first, which owns the pool
 
     def linear(self, weight: Tensor, bias: Tensor | None = None) -> Linear:
         return partial(F.linear, weight=self._place(weight), bias=None if bias is None else self._place(bias))
@@ -41,6 +43,15 @@ class CudaKernels:
     def add_rms_norm(self, residual: Tensor, update: Tensor | None, weight: Tensor, eps: float) -> Tensor:
         with torch.cuda.device_of(residual):
             return add_rms_norm(residual, update, weight, eps)
+
+    def record(self, run: Callable[[], object]) -> Callable[[], object]:
+        run()  # compiles the kernels, which can't happen during capture
+        graph = torch.cuda.CUDAGraph()
+        # Graphs never run at the same time, and keep nothing between runs, so they share their memory.
+        with torch.cuda.graph(graph, pool=self._graphs[0].pool() if self._graphs else None):
+            run()
+        self._graphs[:] = self._graphs or [graph]
+        return graph.replay
 
     def allocate_cache(self, num_blocks: int, spec: AttentionSpec) -> KVCache:
         if spec.head_dim > MAX_HEAD_DIM:
