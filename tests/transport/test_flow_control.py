@@ -92,11 +92,13 @@ def test_memory_is_flat_over_10000_requests():
 
 def test_a_full_queue_refuses_with_a_retryable_error_that_map_handles():
     with Engine(backend="fake", max_num_seqs=2, max_waiting_requests=1) as engine:
-        streams = [engine.stream("x", max_tokens=4000) for _ in range(4)]
+        crowd = [engine.stream("x", max_tokens=4000) for _ in range(8)]
         with pytest.raises(RequestError, match="--max-waiting-requests") as refusal:
-            list(streams[-1])
+            for stream in crowd:
+                next(stream)
         assert refusal.value.retryable
-        streams.clear()
+        for stream in crowd:
+            stream.close()
         prompts = [str(number) for number in range(12)]
         assert [bytes(each.prompt_token_ids).decode() for each in engine.map(prompts, max_tokens=50)] == prompts
 
