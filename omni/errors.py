@@ -21,5 +21,9 @@ class ServerError(OmniError):
     """The server failed or went away."""
 
 
+class UnavailableError(ServerError):
+    """The server is starting, stopping or gone, which is no fault of the request."""
+
+
 class LaunchError(ServerError):
     """The server can't start. The message is one line that names the cause."""

@@ -10,7 +10,7 @@ from functools import partial
 import zmq
 
 from omni.client.exchange import Exchange
-from omni.errors import OmniError, RequestError, ServerError
+from omni.errors import OmniError, RequestError, ServerError, UnavailableError
 from omni.transport import framing
 from omni.transport.dealer import Dealer
 from omni.transport.failures import error_from
@@ -46,7 +46,8 @@ class Connection:
         timeout: float,
         reconnect_s: float,
         curve: Mapping[int, bytes],
-        on_lost: Callable[[Exchange, ServerError], None],
+        is_right_model: Callable[[Info], bool],
+        on_lost: Callable[[Exchange, OmniError], None],
     ) -> None:
         self.address = address
         self.first_welcome: Future[Info] = Future()
@@ -55,6 +56,7 @@ class Connection:
         self._timeout = timeout
         self._reconnect_s = min(reconnect_s, timeout)
         self._curve = curve
+        self._is_right_model = is_right_model
         self._on_lost = on_lost
         self._exchanges: dict[str, Exchange] = {}
         self._arriving: set[Exchange] = set()  # started, and still in the mailbox
@@ -181,7 +183,7 @@ class Connection:
         lost, self._exchanges, self._refused = self._exchanges, {}, []
         for exchange in lost.values():
             if not exchange.complete:
-                self._on_lost(exchange, ServerError(reason))
+                self._on_lost(exchange, UnavailableError(reason))
 
     def _receive(self, frames: list[memoryview]) -> None:
         try:
@@ -228,7 +230,7 @@ class Connection:
         elif failure.kind == "unavailable":
             self.is_accepting = False
             del self._exchanges[exchange.request_id]
-            self._on_lost(exchange, ServerError(failure.message))
+            self._on_lost(exchange, error)
         else:
             self._fail(exchange, error)
 
@@ -263,6 +265,10 @@ class Connection:
 
     def _submit(self, exchange: Exchange) -> None:
         if self._welcome is None:
+            return
+        if not self._is_right_model(info := self._welcome.info):  # it may have come back with another
+            del self._exchanges[exchange.request_id]
+            self._on_lost(exchange, UnavailableError(f"{self.address} now serves another model, {info.model}"))
             return
         size, limit = sum(map(len, exchange.frames)), self._welcome.max_message_bytes
         if size > limit:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from omni.client.connection import Connection
 from omni.client.exchange import Exchange
-from omni.errors import ServerError
+from omni.errors import OmniError, ServerError
 from omni.transport import security
 from omni.transport.messages import Info
 
@@ -29,9 +29,15 @@ class Replicas:
         self.connections: list[Connection] = []
         try:
             for address in addresses:
-                self.connections.append(
-                    Connection(address, timeout=timeout, reconnect_s=reconnect_s, curve=curve, on_lost=self._move)
+                connection = Connection(
+                    address,
+                    timeout=timeout,
+                    reconnect_s=reconnect_s,
+                    curve=curve,
+                    is_right_model=self._is_right_model,
+                    on_lost=self._move,
                 )
+                self.connections.append(connection)
         except BaseException:
             self.close()
             raise
@@ -41,24 +47,46 @@ class Replicas:
 
     def usable(self) -> list[Connection]:
         """The replicas that take requests, and serve the model that this client first met."""
-        if not self.connected.done() or self.connected.exception():
-            return []
-        model = _identity(self.connected.result())
-        return [each for each in self.connections if each.is_accepting and each.info and _identity(each.info) == model]
+        return [each for each in self._alike() if each.is_accepting]
 
     def start(self, exchange: Exchange, affinity: Callable[[], bytes]) -> None:
         """`affinity` gives the prompt as bytes, if there is a choice to make."""
         exchange.moves = len(self.connections) - 1
-        self._choose(affinity).start(exchange)
+        if len(self.connections) == 1:
+            self.connections[0].start(exchange)
+        elif self.connected.done():
+            self._place(exchange, affinity)
+        else:
+            self.connected.add_done_callback(lambda _: self._place(exchange, affinity))
 
     def close(self) -> None:
         for connection in self.connections:
             connection.close()
 
+    @property
+    def _model(self) -> Info | None:
+        """The one that this client first met."""
+        return self.connected.result() if self.connected.done() and not self.connected.exception() else None
+
+    def _is_right_model(self, info: Info) -> bool:
+        """A lone server is no replica, and may restart with any model."""
+        return len(self.connections) == 1 or (model := self._model) is None or _identity(info) == _identity(model)
+
+    def _alike(self) -> list[Connection]:
+        if self._model is None:
+            return []
+        return [each for each in self.connections if each.info and self._is_right_model(each.info)]
+
+    def _place(self, exchange: Exchange, affinity: Callable[[], bytes]) -> None:
+        if error := self.connected.exception():
+            exchange.on_error(ServerError(str(error)))
+        else:
+            self._choose(affinity).start(exchange)
+
     def _choose(self, affinity: Callable[[], bytes]) -> Connection:
-        candidates = self.usable() if len(self.connections) > 1 else []
-        if not candidates:
-            return self.connections[0]
+        if not (candidates := self.usable()):
+            # It may come back in time. Whatever it then serves, a connection sends nothing to the wrong model.
+            return (self._alike() or self.connections)[0]
         prompt = affinity()
         hashes = [hash(prompt[:length]) for length in _PREFIX_LENGTHS if length <= len(prompt)]
         with self._lock:
@@ -76,7 +104,7 @@ class Replicas:
                 seen.popitem(last=False)
         return chosen
 
-    def _move(self, exchange: Exchange, error: ServerError) -> None:
+    def _move(self, exchange: Exchange, error: OmniError) -> None:
         """Only a request that has delivered nothing can start again without repeating a row."""
         others = [each for each in self.usable() if each is not exchange.connection]
         if others and exchange.moves and not exchange.num_received:
@@ -92,7 +120,7 @@ class Replicas:
         wait(pending, _STRAGGLER_SECONDS)
         infos = {each.address: each.info for each in self.connections if each.info}
         if len({_identity(info) for info in infos.values()}) > 1:
-            models = ", ".join(f"{address} has {info.model}" for address, info in infos.items())
+            models = ", ".join(f"{address} has {_identity(info)}" for address, info in infos.items())
             self.connected.set_exception(ServerError(f"the replicas serve different models: {models}"))
         elif infos:
             self.connected.set_result(next(iter(infos.values())))
@@ -100,5 +128,6 @@ class Replicas:
             self.connected.set_exception(ServerError("; ".join(str(each.exception()) for each in welcomes)))
 
 
-def _identity(info: Info) -> tuple[str, int, int]:
-    return info.model, info.num_layers, info.hidden_size
+def _identity(info: Info) -> str:
+    name = info.model if info.revision is None else f"{info.model} at {info.revision}"
+    return f"{name} ({info.dtype}, {info.num_layers} layers, {info.hidden_size} wide)"

@@ -1,6 +1,6 @@
 """Errors as they cross the wire."""
 
-from omni.errors import OmniError, PromptTooLongError, RequestError, ServerError
+from omni.errors import OmniError, PromptTooLongError, RequestError, ServerError, UnavailableError
 from omni.transport.messages import Failure
 
 
@@ -18,4 +18,6 @@ def error_from(failure: Failure) -> OmniError:
         return PromptTooLongError(failure.message)
     if failure.kind in ("invalid", "overloaded"):
         return RequestError(failure.message, retryable=failure.kind == "overloaded")
+    if failure.kind == "unavailable":
+        return UnavailableError(failure.message)
     return ServerError(failure.message)

@@ -1,7 +1,11 @@
+import asyncio
+
+import msgspec
 import psutil
 import pytest
 
-from omni import Client, Engine, ServerError
+from omni import AsyncClient, Client, Engine, ServerError
+from omni.client.replicas import _identity
 from tests.servers import wait_until
 from tests.transport.results import ALL, assert_same
 
@@ -11,6 +15,19 @@ def replicas():
     options = {"backend": "fake", "stream_window_mb": 0.02}
     with Engine(**options) as first, Engine(**options) as second:
         yield first, second
+
+
+def unawaited(servers, count):
+    """Requests that are made before the client has met any replica."""
+
+    async def ask():
+        client = AsyncClient([each.address for each in servers])
+        try:
+            return await asyncio.gather(*(client.generate(str(n), max_tokens=4) for n in range(count)))
+        finally:
+            await client.close()
+
+    return asyncio.run(ask())
 
 
 def test_requests_spread_by_load_and_shared_prefixes_stay_together(replicas):
@@ -27,6 +44,10 @@ def test_requests_spread_by_load_and_shared_prefixes_stay_together(replicas):
         streams = [client.stream(f"{'a' * 320} {n}", capture=ALL) for n in range(40)]
         wait_until(lambda: client.stats().parked == len(streams))
         assert min(each.stats().parked for each in replicas) >= 14
+
+    before = [each.stats().generated_tokens for each in replicas]
+    assert [len(result.token_ids) for result in unawaited(replicas, 40)] == [4] * 40
+    assert all(each.stats().generated_tokens > count for each, count in zip(replicas, before, strict=True))
 
 
 def test_when_a_replica_dies_untouched_requests_move_and_the_rest_fail(replicas):
@@ -47,10 +68,21 @@ def test_when_a_replica_dies_untouched_requests_move_and_the_rest_fail(replicas)
         assert_same(late.stream("x", capture=ALL), expected)
 
 
-def test_replicas_of_different_models_are_refused():
-    with (
-        Engine("a", backend="fake") as a,
-        Engine("b", backend="fake") as b,
-        pytest.raises(ServerError, match="different models"),
-    ):
-        Client([a.address, b.address])
+def test_a_replica_of_another_model_gets_no_request(tmp_path):
+    late = f"ipc://{tmp_path}/late"
+    with Engine("a", backend="fake") as a, Client([late, a.address], reconnect_s=0.2) as client:
+        with Engine("b", backend="fake", zmq=late) as b:
+            with pytest.raises(ServerError, match="different models"):
+                Client([a.address, b.address])
+            with pytest.raises(ServerError, match="different models"):
+                unawaited([b, a], 1)
+            wait_until(lambda: b.stats().clients == 2)
+            client.generate("x")
+            psutil.Process(a.pid).kill()
+            for _ in range(2):  # the first may not know of the loss yet
+                with pytest.raises(ServerError):
+                    client.generate("x")
+            assert b.stats().computed_tokens == 0
+        info = client.info()
+    others = [msgspec.structs.replace(info, revision="abc"), msgspec.structs.replace(info, dtype="float16")]
+    assert len(set(map(_identity, [info, *others]))) == 3
