@@ -9,7 +9,7 @@ import numpy as np
 
 from omni.client.chunks import Result
 from omni.client.client import Client
-from omni.errors import OmniError, PromptTooLongError, RequestError, ServerError
+from omni.errors import OmniError, PromptTooLongError, RequestError, ServerError, UnavailableError
 from omni.harvest.corpus import Chat, Row
 from omni.harvest.formats.interface import Sample
 from omni.harvest.loss_mask import LossMasks
@@ -27,7 +27,7 @@ class Collector:
         self._masks = LossMasks(client)
 
     def samples(self, rows: Iterable[Row | RowFailure]) -> Iterator[Sample | RowFailure]:
-        """Raises if the server goes away: that is no fault of a row, and the next run tries it again."""
+        """Raises if the server drains or goes away: that is no fault of a row, and the next run tries it again."""
         waiting: deque[Row | RowFailure] = deque()
 
         def requests() -> Iterator[dict[str, Any]]:
@@ -77,6 +77,8 @@ class Collector:
             token_ids = row.prompt if isinstance(row.prompt[0], int) else self._client.tokenize(row.prompt)
             mask = self._masks.of(row.prompt, token_ids) if row.is_chat else row.loss_mask
         except RequestError as error:
+            if error.retryable:
+                raise
             return RowFailure(row.number, str(error))
         if not (row.is_chat and _has_media(row.prompt)):
             return Row(row.number, token_ids[:limit], mask and mask[:limit])
@@ -96,6 +98,8 @@ class Collector:
             # A failed step fails all its requests, and perhaps only one was to blame.
             self._client.stats()
             (outcome,) = self._client.map([self._request(row)], return_exceptions=True)
+        if isinstance(outcome, UnavailableError):
+            raise outcome
         if isinstance(outcome, ServerError):
             self._client.stats()  # raises unless the server is still there
         if isinstance(outcome, OmniError):

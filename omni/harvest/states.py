@@ -52,8 +52,9 @@ class States(Sequence[Result]):
             raise RequestError(f"row {row} failed: {self.failures[row]}")
         shard = bisect_right(manifest.shard_ends, row)
         path = shard_path(self._folder, shard)
+        first_row = manifest.shard_ends[shard - 1] if shard else 0
         try:
-            return read_row(path, row - (manifest.shard_ends[shard - 1] if shard else 0), manifest.layers)
+            return read_row(path, row - first_row, manifest.layers, manifest.dtype)
         except (OSError, SafetensorError) as error:
             raise HarvestError(f"can't read row {row} from {path}: {error}") from None
 

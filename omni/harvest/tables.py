@@ -1,9 +1,8 @@
 """Input files, read one record at a time."""
 
 import csv
-import itertools
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +12,8 @@ import msgspec
 from omni.harvest.errors import HarvestError, import_extra
 
 MASK_COLUMN = "loss_mask"
-_USUAL_COLUMNS = ("text", "input_ids", "messages", "conversations", "prompt")
+_LIST_COLUMNS = ("input_ids", "messages", "conversations")
+_USUAL_COLUMNS = ("text", *_LIST_COLUMNS, "prompt")
 _DELIMITERS = ",\t;|"
 _BATCH_ROWS = 256
 
@@ -50,21 +50,23 @@ def _read_text(path: Path, column: str | None) -> Iterator[Record]:
 def _read_json_lines(path: Path, column: str | None) -> Iterator[Record]:
     """The first record settles the column. After it, a bad line is one failed row."""
     decode = msgspec.json.Decoder(dict[str, Any] | str).decode
+    settled = column
     lines = ((number, line) for number, line in enumerate(_lines(path), 1) if line.strip())
     for index, (number, line) in enumerate(lines):
         try:
             cells = decode(line)
             if isinstance(cells, str):
-                cells = {column or "text": cells}
-            name = _choose(cells, column)
+                settled, record = settled or "text", Record(cells)
+            else:
+                names = _wanted(list(cells), settled)
+                settled, record = settled or names[0], _record([cells[name] for name in names], names[0], column)
         except ValueError as error:
             if index == 0:
                 hint = "; JSON Lines has one object a line" if isinstance(error, msgspec.DecodeError) else ""
                 raise ValueError(f"line {number}: {error}{hint}") from None
             yield Record(fault=f"line {number}: {error}")
         else:
-            column = column or name
-            yield Record(cells[name], cells.get(MASK_COLUMN))
+            yield record
 
 
 def _read_csv(path: Path, column: str | None) -> Iterator[Record]:
@@ -82,6 +84,8 @@ def _read_csv(path: Path, column: str | None) -> Iterator[Record]:
         rows = (cells for cells in reader if "".join(cells).strip() or cells == [""])
         header = next(rows, [])
         index = header.index(_choose(header, column, "; the first line must name the columns"))
+        if fault := _text_fault(header[index], column):
+            raise ValueError(fault)
         for cells in rows:
             if index < len(cells) and not "".join(cells[len(header) :]).strip():
                 yield Record(cells[index])
@@ -99,7 +103,7 @@ def _read_parquet(path: Path, column: str | None) -> Iterator[Record]:
         features = datasets.Features.from_arrow_schema(file.schema_arrow)
         names = _wanted(list(features), column)
         for batch in file.iter_batches(_BATCH_ROWS, columns=names):
-            yield from _records(features.decode_batch(batch.to_pydict()), names)
+            yield from _records(features.decode_batch(batch.to_pydict()), names, column)
 
 
 def _read_folder(path: Path, column: str | None) -> Iterator[Record]:
@@ -111,7 +115,7 @@ def _read_folder(path: Path, column: str | None) -> Iterator[Record]:
         (table,) = table.values()
     names = _wanted(table.column_names, column)
     for batch in table.with_format(None).select_columns(names).iter(_BATCH_ROWS):
-        yield from _records(batch, names)
+        yield from _records(batch, names, column)
 
 
 def _lines(path: Path) -> Iterator[str]:
@@ -119,12 +123,30 @@ def _lines(path: Path) -> Iterator[str]:
         yield from file
 
 
-def _records(batch: dict[str, list[Any]], names: list[str]) -> Iterator[Record]:
-    return itertools.starmap(Record, zip(*(batch[name] for name in names), strict=True))
+def _records(batch: dict[str, list[Any]], names: list[str], column: str | None) -> Iterator[Record]:
+    return (_record(cells, names[0], column) for cells in zip(*(batch[name] for name in names), strict=True))
+
+
+def _record(cells: Sequence[Any], name: str, column: str | None) -> Record:
+    fault = _text_fault(name, column) if isinstance(cells[0], str) else None
+    return Record(*cells) if fault is None else Record(fault=fault)
+
+
+def _text_fault(name: str, column: str | None) -> str | None:
+    """Text in a column that is named for lists is a list that was printed, unless the user chose that column."""
+    if column or name.strip().casefold() not in _LIST_COLUMNS:
+        return None
+    return (
+        f"the column {name!r} holds text, not lists: save them as lists in JSON Lines or Parquet, "
+        f"or give --column {name.strip()} to harvest the text as it is"
+    )
 
 
 def _wanted(names: list[str], column: str | None) -> list[str]:
-    return [_choose(names, column), *{MASK_COLUMN}.intersection(names)]
+    """The prompts' column, then the loss masks' if there is one."""
+    if len(masks := _candidates(names, MASK_COLUMN)) > 1:
+        raise ValueError(f"the columns {masks} could each be the loss masks: rename one")
+    return [_choose(names, column), *masks]
 
 
 def _candidates(names: Iterable[str], column: str | None) -> list[str]:

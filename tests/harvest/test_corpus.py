@@ -63,6 +63,24 @@ def test_parquet_and_saved_folders_give_chats_without_keys_from_other_messages(t
         Corpus(tmp_path / "two")
 
 
+def test_a_loss_mask_is_found_in_any_case(tmp_path):
+    import datasets
+
+    table = datasets.Dataset.from_dict({"input_ids": [[5, 6]], "Loss_Mask": [[0, 1]]})
+    table.to_parquet(tmp_path / "a.parquet")
+    table.to_json(tmp_path / "a.jsonl")
+    table.save_to_disk(tmp_path / "a")
+    for name in ("a.parquet", "a.jsonl", "a"):
+        assert list(Corpus(tmp_path / name).rows()) == [Row(0, [5, 6], [False, True])]
+
+
+def test_a_printed_list_is_text_only_if_its_column_is_named(read):
+    lines = '{"input_ids": [1]}\n{"input_ids": "[2]"}'
+    assert "holds text, not lists" in read("a.jsonl", lines)[1].reason
+    assert read("a.jsonl", lines, "input_ids") == [[1], "[2]"]
+    assert read("a.csv", "messages\nHi there", "messages") == ["Hi there"]
+
+
 def test_sharegpt_turns_become_messages(read):
     line = '{"conversations": [{"from": "human", "value": "Hi"}, {"from": "gpt", "value": "Ho"}]}'
     assert read("a.jsonl", line) == [[{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Ho"}]]
@@ -90,6 +108,9 @@ def test_a_bad_row_fails_in_its_place(read, name, contents, reason):
     ("name", "contents", "cause"),
     [
         ("a.csv", "Text,TEXT\na,b", "could each be the prompts"),
+        ("a.csv", 'id,Input_IDs\n1,"[1, 2]"', "holds text, not lists.*--column Input_IDs"),
+        ("a.tsv", "messages\n[]", "holds text, not lists"),
+        ("a.jsonl", '{"input_ids": [1], "Loss_Mask": [1], "LOSS_MASK": [0]}', "could each be the loss masks"),
         ("a.csv", "text,text\na,b", "could each be the prompts"),
         ("a.csv", "My reviews\ntext\na", "the first line must name the columns"),
         ("a.csv", 'text\n"never closed\nb', "line 3"),

@@ -133,6 +133,25 @@ def test_losing_the_server_stops_the_harvest_and_fails_no_row(fake, write_rows, 
     assert (manifest.num_done, manifest.num_failed) == (300, 0)
 
 
+def test_a_draining_server_stops_the_harvest_and_fails_no_row(fake, write_rows, tmp_path):
+    corpus, settings = Corpus(write_rows(f"row {row}" for row in range(100))), Settings(layers=[1])
+    with (
+        Engine("fake", backend="fake", max_num_seqs=2, stream_window_mb=0.01) as server,
+        server.stream("unread, so that the drain lasts", max_tokens=1000, capture=Capture("all")),
+    ):
+
+        class Drainer(run.Observer):
+            def on_row(self, outcome):
+                if outcome.row == 20:
+                    os.kill(server.pid, signal.SIGTERM)
+
+        with pytest.raises(ServerError, match="shutting down"):
+            run.harvest(server, corpus, tmp_path / "out", settings, shard_bytes=2000, observer=Drainer())
+    assert 0 < read_manifest(tmp_path / "out").num_done < 100
+    manifest = run.harvest(fake, corpus, tmp_path / "out", settings)
+    assert (manifest.num_done, manifest.num_failed) == (100, 0)
+
+
 def test_a_failed_step_costs_only_the_row_that_fails_again_and_so_does_an_overflow(fake, write_rows, tmp_path):
     faults = Counter(bystander=1, culprit=2)
 
@@ -249,7 +268,7 @@ def test_memory_does_not_grow_with_the_corpus(write_rows, tmp_path):
     assert peak < sum(map(len, contents(tmp_path / "out").values())) / 6
 
 
-def test_loading_states_imports_neither_torch_nor_datasets(fake, harvest, write_rows):
-    out = harvest(fake, write_rows(["a"]), "--layers", 1).out
+def test_a_fresh_process_loads_bfloat16_states_without_torch_or_datasets(fake, harvest, write_rows):
+    out = harvest(fake, write_rows(["a"]), "--layers", 1, "--dtype", "bfloat16").out
     script = "import omni, sys; omni.load_states(sys.argv[1])[0]; print({'torch', 'datasets'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", script, out], text=True).strip() == "set()"

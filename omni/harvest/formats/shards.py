@@ -3,6 +3,7 @@
 from pathlib import Path
 
 import numpy as np
+from numpy.typing import DTypeLike
 from safetensors import safe_open
 
 from omni.client.chunks import Result
@@ -37,13 +38,14 @@ def shard_path(folder: Path, index: int) -> Path:
     return folder / f"shard-{index:05d}.safetensors"
 
 
-def read_row(path: Path, index: int, layers: list[Layer]) -> Result:
+def read_row(path: Path, index: int, layers: list[Layer], dtype: str) -> Result:
+    stored_as = DTYPES[dtype]  # first: safetensors asks numpy for "bfloat16", which it knows only after this
     with safe_open(path, framework="numpy") as shard:
 
-        def field(name: str) -> np.ndarray:
+        def field(name: str, if_empty: DTypeLike = np.int64) -> np.ndarray:
             start, end = shard.get_tensor(f"{name}.offsets")[index : index + 2].tolist()
             tensor = shard.get_slice(name)
-            return tensor[start:end] if start < end else np.empty((0, *tensor.get_shape()[1:]), np.int64)
+            return tensor[start:end] if start < end else np.empty((0, *tensor.get_shape()[1:]), if_empty)
 
         return Result(
             prompt_token_ids=field("prompt_token_ids").tolist(),
@@ -51,7 +53,7 @@ def read_row(path: Path, index: int, layers: list[Layer]) -> Result:
             text=bytes(field("text")).decode(),
             finish_reason=bytes(field("finish_reason")).decode(),
             positions=field("positions"),
-            hidden={layer: field(f"hidden.{layer}").astype(np.float32, copy=False) for layer in layers},
+            hidden={layer: field(f"hidden.{layer}", stored_as).astype(np.float32, copy=False) for layer in layers},
             data={"loss_mask": field("loss_mask")},
             metadata={},
         )
