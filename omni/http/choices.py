@@ -2,7 +2,8 @@
 
 import asyncio
 import time
-from collections.abc import AsyncGenerator, Mapping, Sequence
+from collections import deque
+from collections.abc import AsyncGenerator, AsyncIterator, Mapping, Sequence
 from contextlib import ExitStack, aclosing
 from typing import Any
 
@@ -46,7 +47,7 @@ class Choices:
         }
 
     async def chunks(self) -> AsyncGenerator[tuple[int, Chunk], None]:
-        """Each choice's index and its next chunk. If any choice is refused, that is raised before the first."""
+        """Each choice's index and its next chunk. The first waits for every choice to start, or be refused."""
         metrics, start = self._service.metrics, time.perf_counter()
         unstarted = set(range(self.count))
         with ExitStack() as cleanup:
@@ -54,8 +55,8 @@ class Choices:
             for index in range(self.count):
                 streams.append(self._open(index))
                 cleanup.callback(streams[-1].close)
-            async with aclosing(_merge(streams)) as merged:
-                async for index, chunk in merged:
+            async with aclosing(_merge(streams)) as merged, aclosing(_once_started(merged, self.count)) as arrivals:
+                async for index, chunk in arrivals:
                     if chunk.prompt_token_ids and index % self._n == 0:
                         self.num_prompt_tokens += len(chunk.prompt_token_ids)
                     self.num_generated_tokens += len(chunk.token_ids)
@@ -72,7 +73,7 @@ class Choices:
         async with aclosing(self.chunks()) as chunks:
             async for index, chunk in chunks:
                 collected[index].append(chunk)
-                held += sum(rows.nbytes for rows in chunk.hidden.values())
+                held += _num_bytes(chunk)
                 if held > _MAX_HELD_BYTES:
                     limit = f"{_MAX_HELD_BYTES >> 20} MB"
                     raise RequestError(f"the captured states pass {limit}, the most in one reply: set stream to true")
@@ -86,14 +87,33 @@ class Choices:
         return self._service.client.stream(self.prompt_of(index), request_id=request_id, **options)
 
 
+async def _once_started(
+    arrivals: AsyncIterator[tuple[int, Chunk]], count: int
+) -> AsyncGenerator[tuple[int, Chunk], None]:
+    """Reads on while it waits: the server may have no room for one choice until another has been read."""
+    unstarted, held_bytes = set(range(count)), 0
+    held: deque[tuple[int, Chunk]] = deque()
+    async for index, chunk in arrivals:
+        held.append((index, chunk))
+        unstarted.discard(index)
+        held_bytes += _num_bytes(chunk)
+        if not unstarted or held_bytes > _MAX_HELD_BYTES:
+            break
+    while held:
+        yield held.popleft()
+    async for arrival in arrivals:
+        yield arrival
+
+
+def _num_bytes(chunk: Chunk) -> int:
+    return sum(array.nbytes for array in (*chunk.hidden.values(), *chunk.data.values()))
+
+
 async def _merge(streams: Sequence[AsyncStream]) -> AsyncGenerator[tuple[int, Chunk], None]:
     if len(streams) == 1:
         async for chunk in streams[0]:
             yield 0, chunk
         return
-    # Together, so that the last one's refusal doesn't wait for the others to run.
-    for first in enumerate(await asyncio.gather(*map(anext, streams))):
-        yield first
     # Bounded, so that a slow HTTP reader parks its requests and doesn't fill this process.
     arrivals: asyncio.Queue[tuple[int, Chunk] | Exception | None] = asyncio.Queue(len(streams))
 
