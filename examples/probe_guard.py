@@ -13,7 +13,7 @@ from pathlib import Path
 
 import numpy as np
 
-from omni import Capture, Client, Engine, ServerError
+from omni import Capture, Client, Engine, RequestError, ServerError
 from omni.pipeline import Chunk, Pipeline, Request, Stage
 
 
@@ -32,6 +32,11 @@ class ProbeGuard(Stage):
         held: deque[tuple[Chunk, int]] = deque()  # each with the position just past its last token
         end = cleared = 0
         async for chunk in chunks:
+            if self._layer not in chunk.hidden:
+                if chunk.token_ids or chunk.finish_reason is None:
+                    raise RequestError(f"this guard scores layer {self._layer}: run a Generate that captures it")
+                yield chunk  # a stage above the model has ended the request
+                return
             if chunk.prompt_token_ids:
                 end = cleared = len(chunk.prompt_token_ids)
             end += len(chunk.token_ids)

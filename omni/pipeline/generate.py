@@ -13,13 +13,14 @@ from omni.client.chunks import Chunk
 from omni.config import HTTP_SETTINGS, PRIVATE, ServerConfig
 from omni.errors import RequestError
 from omni.pipeline.config import hint
-from omni.pipeline.stage import Request, Stage, await_prompt
+from omni.pipeline.stage import Ending, Request, Stage, await_prompt
 from omni.process import Child
 from omni.transport import framing
 from omni.transport.messages import PIPELINE_OPTIONS, Options, Prompt, Submit
 from scheduling.capture import Capture
 
 _NOT_FOR_A_MODEL = (*PIPELINE_OPTIONS, "modalities")
+_CHAT_OPTIONS = ("add_generation_prompt", "chat_template_kwargs", "media_options")
 _DEFAULTS = [name for name in Options.__struct_fields__ if name not in _NOT_FOR_A_MODEL]
 _SETTINGS = [name for name in ServerConfig.__struct_fields__ if name not in HTTP_SETTINGS]
 
@@ -47,9 +48,7 @@ class Generate(Stage):
         self._config = ServerConfig.from_options({"zmq": PRIVATE, **settings})
         self._defaults = {name: value for name, value in options.items() if name in _DEFAULTS}
         self._capture = _checked_capture(self._defaults.pop("capture", None))
-        framing.decode(
-            framing.encode({"type": "submit", "request_id": "-", "prompt": "", "options": self._defaults}), Submit
-        )
+        _check_types(self._defaults)
         self._server: Child | None = None
 
     @classmethod
@@ -81,11 +80,19 @@ class Generate(Stage):
             yield opening
             return
         asked = {name: value for name, value in request.options.items() if name not in _NOT_FOR_A_MODEL}
-        options = self._defaults | asked | request.stage_options
+        defaults = self._defaults
+        if not _is_chat(opening.prompt):
+            defaults = _without_chat_options(defaults)
+            if _is_chat(request.prompt):  # they were for the chat, which a stage above has replaced
+                asked = _without_chat_options(asked)
+        options = defaults | asked | _checked_stage_options(request)
         options["capture"] = await self._capture_for(request, as_capture(options.get("capture")))
         async with self.model.stream(self._with_system(opening.prompt), **options) as stream:
-            async for chunk in stream:
-                yield chunk
+            with Ending(chunks, stream.close) as ending:
+                async for chunk in stream:
+                    yield chunk
+                if last := ending.chunk():
+                    yield last
 
     def _with_system(self, prompt: Prompt | None) -> Any:
         first = prompt[0] if prompt else None
@@ -106,6 +113,32 @@ class Generate(Stage):
         num_layers = (await self.model.info()).num_layers
         layers = dict.fromkeys(own.layer_names(num_layers) + asked.layer_names(num_layers))
         return msgspec.structs.replace(own, layers=list(layers))
+
+
+def _is_chat(prompt: Prompt | None) -> bool:
+    return bool(prompt and isinstance(prompt[0], dict))
+
+
+def _without_chat_options(options: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in options.items() if name not in _CHAT_OPTIONS}
+
+
+def _checked_stage_options(request: Request) -> dict[str, Any]:
+    options = request.stage_options
+    for name in options:
+        if name not in _DEFAULTS:
+            raise RequestError(f"stage_options has the unknown option {name!r}: {hint(name, _DEFAULTS)}")
+    try:
+        _checked_capture(options.get("capture"))
+        _check_types({name: value for name, value in options.items() if name != "capture" and value is not None})
+    except (TypeError, ValueError) as error:
+        raise RequestError(f"bad stage_options: {error}") from None
+    return options
+
+
+def _check_types(options: Mapping[str, Any]) -> None:
+    if options:
+        framing.decode(framing.encode({"type": "submit", "request_id": "-", "prompt": "", "options": options}), Submit)
 
 
 def _checked_capture(settings: Mapping[str, Any] | None) -> Capture | None:

@@ -8,6 +8,8 @@ from omni.pipeline.config import StageConfig, hint, import_stage
 from omni.pipeline.stage import Request, RequestOptions
 from omni.transport.messages import Prompt
 
+_NEED_A_MODEL = ("capture", "steer", "guide", "logprobs", "prompt_logprobs", "prompt_embeds")
+
 
 class Place(NamedTuple):
     sources: list[str]
@@ -25,16 +27,26 @@ class Graph:
         for stage in reversed(stages):
             for parent in stage.after:
                 self.below[parent] |= {stage.name, *self.below[stage.name]}
+        # All the stages above, but for those that only make a model's prompt: their chunks go no further.
+        self._guarded: dict[str, set[str]] = {stage.name: set() for stage in stages}
+        models = {name for name, role in self.roles.items() if role == "generate"}
+        for stage in stages:
+            for parent in stage.after:
+                above = self._guarded[parent]
+                self._guarded[stage.name] |= {parent, *(above & models if parent in models else above)}
 
     def plan(self, request_id: str, prompt: Prompt | None, options: RequestOptions) -> dict[str, Place]:
         self._check_names(options)
         chosen = self._types if options.stages is None else options.stages
-        active = [
-            name
-            for name, kind in self._types.items()
-            if name in chosen or (kind.required and any(name in self.below[each] for each in chosen))
-            if kind.wants(Request(request_id, prompt, options, name))
-        ]
+        active: list[str] = []
+        for name, kind in self._types.items():
+            is_called = name in chosen or (kind.required and not self._guarded[name].isdisjoint(active))
+            if is_called and kind.wants(Request(request_id, prompt, options, name)):
+                active.append(name)
+            elif options.stage_options.get(name):
+                bare = Request(request_id, prompt, RequestOptions(options, stage_options={}), name)
+                if not (is_called and kind.wants(bare)):  # else skipping it is what they asked for
+                    raise RequestError(f"stage_options has options for {name!r}, which this request skips: drop them")
         self._check_choice(active, options)
         sources: dict[str, list[str]] = {}
         for name, parents in self._parents.items():
@@ -62,6 +74,10 @@ class Graph:
         if not active:
             names = ", ".join(options.stages or self.roles)
             raise RequestError(f"none of the stages takes this request ({names}): check its prompt and `stages`")
+        if not any(self.roles[name] == "generate" for name in active):
+            for option in _NEED_A_MODEL:
+                if option in options:
+                    raise RequestError(f"{option} needs a Generate stage, and none runs for this request: leave it out")
         if not any(self.roles[name] == "speak" for name in active):
             if "audio" in options.get("modalities", ()):
                 raise RequestError('modalities has "audio", and no stage speaks: add one, such as omni.pipeline.Speak')

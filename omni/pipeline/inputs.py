@@ -8,6 +8,7 @@ from omni.client.chunks import Chunk
 from omni.client.stream import AsyncStream
 from omni.errors import OmniError
 from omni.pipeline.errors import blamed_on
+from omni.pipeline.stage import ends_request
 
 
 class Inputs:
@@ -32,6 +33,8 @@ class Inputs:
             if chunk.finish_reason is not None:
                 self.ends[source] = chunk.finish_reason
                 del self._open[source]
+            if ends_request(chunk):  # even if the source kept the chunk that said so to itself
+                chunk.stage = source
             if chunk.stage is not None:
                 return chunk
             if chunk.finish_reason == "abort":  # the source was cut short, which must not pass for its end

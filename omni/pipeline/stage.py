@@ -1,9 +1,10 @@
 """What a stage's author writes, and what a stage is given."""
 
+import asyncio
 import inspect
-from collections.abc import AsyncIterator, Iterable, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar, TypeVar
+from typing import Any, ClassVar, Self, TypeVar
 
 import msgspec
 
@@ -70,7 +71,7 @@ class Stage:
     """One step of a pipeline. It is built in its own process, with the `options` of its entry in the config."""
 
     role: ClassVar[str] = "custom"  # HTTP looks for "generate", "transcribe" and "speak"
-    required: ClassVar[bool] = False  # if so, a request's `stages` can't leave it out and run a stage above it
+    required: ClassVar[bool] = False  # if so, a request's `stages` can't leave it out and run a stage that it guards
     reads_text: ClassVar[bool] = True  # if not, a request's `stages` can't run it with no stage above it
 
     # Set before `start`.
@@ -106,14 +107,48 @@ class Stage:
         raise NotImplementedError
 
 
+def ends_request(chunk: Chunk) -> bool:
+    return chunk.finish_reason not in (None, *ORDINARY_ENDS)
+
+
 async def await_prompt(request: Request, chunks: AsyncIterator[Chunk]) -> Chunk:
     """A chunk with the first `prompt` from above, or else the request's.
 
     If a stage above has ended the request, it is that stage's last chunk, and only then has it a `finish_reason`.
     """
     async for chunk in chunks:
-        if chunk.finish_reason not in (None, *ORDINARY_ENDS):
+        if ends_request(chunk):
             return chunk
         if chunk.prompt is not None:
             return Chunk(prompt=chunk.prompt)
     return Chunk(prompt=request.prompt)
+
+
+class Ending:
+    """Reads the rest of `chunks` for a stage that has its prompt, since a source may still end the request."""
+
+    def __init__(self, chunks: AsyncIterator[Chunk], on_end: Callable[[], object] = lambda: None) -> None:
+        """`on_end` is called if a source ends the request, or fails."""
+
+        def notify(reading: asyncio.Task[Chunk | None]) -> None:
+            if not reading.cancelled() and (reading.exception() or reading.result()):
+                on_end()
+
+        self._reading = asyncio.create_task(self._read(chunks))
+        self._reading.add_done_callback(notify)
+
+    def chunk(self) -> Chunk | None:
+        """The chunk that ended the request, if one has. Raises a source's failure."""
+        return self._reading.result() if self._reading.done() else None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._reading.cancel()
+
+    async def _read(self, chunks: AsyncIterator[Chunk]) -> Chunk | None:
+        async for chunk in chunks:
+            if ends_request(chunk):
+                return chunk
+        return None

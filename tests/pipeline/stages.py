@@ -103,7 +103,21 @@ class Rewrite(Stage):
     async def process(self, request, chunks):
         if request.prompt == "forbidden":
             yield Chunk(text="No.", finish_reason="content_filter")
-        yield Chunk(prompt=request.prompt.upper())
+        text = (request.prompt if isinstance(request.prompt, str) else request.prompt[-1]["content"]).upper()
+        yield Chunk(prompt=list(text.encode()) if request.stage_options.get("as_ids") else text)
+        if verdict := request.stage_options.get("verdict"):  # a file, which appears when it is time to object
+            while not os.access(verdict, os.F_OK):
+                await asyncio.sleep(0.01)
+            yield Chunk(finish_reason="content_filter")
+
+
+class Swallow(Stage):
+    """Passes on prompts, and nothing else."""
+
+    async def process(self, request, chunks):
+        async for chunk in chunks:
+            if chunk.prompt is not None:
+                yield Chunk(prompt=chunk.prompt)
 
 
 class Pid(Stage):

@@ -8,6 +8,7 @@ import yaml
 
 from omni import Capture, Client, Engine, PromptTooLongError, RequestError
 from omni.pipeline import Pipeline
+from tests.http.support import CHAT, gateway_for
 from tests.media.files import chat, part
 from tests.pipeline.support import stage
 from tests.servers import wait_until, wait_until_idle
@@ -34,6 +35,7 @@ def pipeline(tmp_path_factory):
     (folder / "beside.py").write_text("from tests.pipeline.stages import Relay\n")
     stages = [
         stage("rewrite", "Rewrite"),
+        stage("swallow", "Swallow"),
         stage("thinker", "Generate", backend="fake", capture={"layers": [2]}, temperature=1, seed=5, max_tokens=6),
         stage("norms", "Norms"),
         {"name": "relay", "type": "beside.Relay"},
@@ -86,7 +88,43 @@ def test_request_ended_above_never_reaches_the_model(pipeline):
     before = pipeline.stats().computed_tokens
     result = pipeline.generate("forbidden", stages=["rewrite", "thinker"])
     assert (result.text, result.finish_reason) == ("No.", "content_filter")
+    assert pipeline.generate("forbidden", stages=["rewrite", "swallow", "thinker"]).finish_reason == "content_filter"
     assert pipeline.stats().computed_tokens == before
+
+
+def test_request_ended_above_after_its_prompt_stops_the_model(pipeline, tmp_path):
+    options = {"stages": ["rewrite", "thinker"], "stage_options": {"rewrite": {"verdict": str(tmp_path / "verdict")}}}
+    with pipeline.stream("hi", max_tokens=4000, **options) as stream:
+        next(stream)
+        (tmp_path / "verdict").touch()
+        wait_until(lambda: pipeline.stats().kv_tokens_used == 0)
+        chunks = list(stream)
+    assert chunks[-1].finish_reason == "content_filter"
+    assert sum(len(chunk.token_ids) for chunk in chunks) < 3000
+
+
+def test_http_chat_may_become_text_or_token_ids_on_its_way(pipeline):
+    with gateway_for(pipeline) as http:
+        for as_ids in (False, True):
+            options = {"stage_options": {"rewrite": {"as_ids": as_ids}}, "chat_template_kwargs": {"mood": "calm"}}
+            reply = http.post("/v1/chat/completions", messages=CHAT, return_token_ids=True, **options)
+            assert bytes(reply["prompt_token_ids"]) == b"HELLO"
+    with pytest.raises(RequestError, match="applies to chat messages"):
+        pipeline.generate("hi", add_generation_prompt=True)
+
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [
+        ({"prompt": "x"}, "unknown option 'prompt'"),
+        ({"max_token": 1}, "did you mean 'max_tokens'"),
+        ({"prompt_embeds": [[1], []]}, "bad stage_options"),
+        ({"capture": {"layer": 1}}, "bad stage_options"),
+    ],
+)
+def test_bad_stage_options_are_the_requests_fault(pipeline, options, words):
+    with pytest.raises(RequestError, match=words):
+        pipeline.generate("hi", stage_options={"thinker": options})
 
 
 def test_stage_may_go_on_after_relaying_its_sources_end(pipeline):
@@ -136,7 +174,8 @@ def test_calls_are_answered_by_the_model(pipeline, plain):
     assert pipeline.detokenize([104, 105]) == "hi"
     assert pipeline.token_bytes([233]) == ["é".encode()]
     assert pipeline.info().num_layers == plain.info().num_layers
-    assert pipeline.info().stages == {"rewrite": "custom", "thinker": "generate", "norms": "custom", "relay": "custom"}
+    custom = dict.fromkeys(("rewrite", "swallow", "norms", "relay"), "custom")
+    assert pipeline.info().stages == custom | {"thinker": "generate"}
 
 
 def test_probe_guard_lets_out_exactly_the_text_before_the_flagged_token(plain, probe):

@@ -10,8 +10,12 @@ import random
 import numpy as np
 import pytest
 
-from omni import RequestError, ServerError
+from omni import Guide, RequestError, ServerError, Steer
 from omni.pipeline import Pipeline
+from omni.pipeline.config import StageConfig
+from omni.pipeline.graph import Graph
+from omni.pipeline.stage import RequestOptions
+from tests.media.files import chat, part
 from tests.pipeline.support import stage
 from tests.servers import wait_until, wait_until_idle
 
@@ -144,6 +148,10 @@ def test_requests_ended_at_random_moments_leave_nothing_behind(graph):
         ({"stages": ["lefty"]}, "did you mean 'left'"),
         ({"stages": []}, "none of the stages"),
         ({"stage_options": {"nope": {}}}, "stage_options has the unknown name 'nope'"),
+        ({"stages": CHAIN, "stage_options": {"b": {"at": 1}}}, "options for 'b', which this request skips"),
+        ({"capture": {"layers": [1]}}, "capture needs a Generate"),
+        ({"steer": [Steer(1, np.ones(4))]}, "steer needs a Generate"),
+        ({"guide": Guide(choice=["a"])}, "guide needs a Generate"),
         ({"modalities": ["smell"]}, "'smell'"),
         ({"modalities": ["text", "audio"]}, "no stage speaks"),
         ({"speaker": "ethan"}, "no stage speaks"),
@@ -159,3 +167,30 @@ def test_what_needs_a_model_is_refused(graph):
         graph.tokenize("x")
     with pytest.raises(RequestError, match="can't be watched"):
         graph.watch(None, lossless=True)
+
+
+@pytest.fixture
+def guarded():
+    return Graph(
+        [
+            StageConfig(name="ears", type="omni.pipeline.Transcribe"),
+            StageConfig(name="draft", type="omni.pipeline.Generate", after=["ears"]),
+            StageConfig(name="thinker", type="omni.pipeline.Generate", after=["draft"]),
+            StageConfig(name="relay", type="tests.pipeline.stages.Relay", after=["thinker"]),
+            StageConfig(name="guard", type="examples.probe_guard.ProbeGuard", after=["relay"]),
+        ]
+    )
+
+
+def test_required_stage_joins_unless_all_that_runs_only_makes_a_prompt(guarded):
+    def plan(*stages):
+        return list(guarded.plan("id", chat(part("audio", b"")), RequestOptions(stages=list(stages))))
+
+    assert plan("ears") == ["ears"]
+    for name in ("draft", "thinker", "relay"):
+        assert plan("ears", name) == ["ears", name, "guard"]
+
+
+def test_options_for_a_stage_that_does_not_want_the_request_are_refused(guarded):
+    with pytest.raises(RequestError, match="options for 'ears'"):
+        guarded.plan("id", "no sound", RequestOptions(stage_options={"ears": {"language": "en"}}))
