@@ -82,7 +82,8 @@ class Dispatch:
                 continue
             is_own = outlet.watched_id is None
             try:
-                if output.error is not None and is_own:
+                # A watch outlives a request that ends in an error. An error that ends no request is the watch's own.
+                if output.error is not None and (is_own or output.finish_reason is None):
                     raise ServerError(output.error)
                 self._streams.put(outlet.stream, outlet.chunk_for(output))
             except ServerError as error:

@@ -8,7 +8,7 @@ import numpy as np
 import openai
 import pytest
 
-from omni import Capture, Client, Guide
+from omni import Capture, Client, Guide, ServerError
 from tests.sglang.servers import BUFFERED_MB, LAYERS, assert_states, prompt_of, wait_until
 from tests.tiny_models import EOS_TOKEN_ID, VOCAB_SIZE, assert_rows_match
 
@@ -237,6 +237,48 @@ def test_guided_output_fits_and_comes_with_its_rows(client, tiny_reference):
     schema = {"type": "object", "properties": {"ok": {"type": "boolean"}}, "required": ["ok"]}
     answer = json.loads(client.generate("JSON:", guide=Guide(json=schema | {"additionalProperties": False})).text)
     assert answer in ({"ok": True}, {"ok": False})
+
+
+def test_guides_stay_with_their_requests_in_a_mixed_batch_with_capture(client, tiny_reference):
+    patterns = [r"[0-9]{20}", None, r"[a-f]{9}-[A-F]{9}", None]
+    items = [
+        {"prompt": prompt_of(10 + index, "mixed"), "guide": pattern and Guide(regex=pattern)}
+        for index, pattern in enumerate(patterns)
+    ]
+    options = {"max_tokens": 40, "logit_bias": {EOS_TOKEN_ID: -100}, "capture": Capture([1, "final"])}
+    for _ in range(2):  # the second time the grammars are compiled, so all start together
+        for pattern, item, result in zip(patterns, items, client.map(items, **options), strict=True):
+            if pattern:
+                assert re.fullmatch(pattern, result.text) and result.finish_reason == "stop"
+            else:
+                expected = tiny_reference.logprobs(item["prompt"] + result.token_ids)[len(item["prompt"]) - 1 : -1]
+                assert result.token_ids == expected[:, :EOS_TOKEN_ID].argmax(axis=1).tolist()
+            assert_states(result, tiny_reference, range(len(item["prompt"]) + len(result.token_ids) - 1))
+
+
+@pytest.mark.parametrize("sampling", [{}, {"temperature": 1}, {"temperature": 1e-5, "top_k": 5, "top_p": 0.9}])
+def test_guide_that_allows_no_token_fails_only_its_own_request(client, sampling):
+    other = client.stream([1, 2], max_tokens=100, ignore_eos=True, temperature=1)
+    with pytest.raises(ServerError, match=r"breaks the guide|Grammar|short of its guide"):
+        client.generate("Go:", guide=Guide(grammar='root ::= "a" loop\nloop ::= loop "b"'), **sampling)
+    assert sum(len(chunk.token_ids) for chunk in other) == 100
+    assert client.generate("Go:", guide=Guide(choice=["on"])).text == "on"
+
+
+def test_named_tool_is_called_with_valid_arguments(server, client):
+    parameters = {"properties": {"on": {"type": "boolean"}}, "required": ["on"]}
+    tool = {"type": "function", "function": {"name": "lamp", "parameters": parameters}}
+    with openai.OpenAI(base_url=f"{server.url}/v1", api_key="unused", max_retries=0) as api:
+        (choice,) = api.chat.completions.create(
+            model="tiny",
+            messages=[{"role": "user", "content": "Hi"}],
+            tools=[tool],
+            tool_choice={"type": "function", "function": {"name": "lamp"}},
+            max_tokens=100,
+        ).choices
+    (call,) = choice.message.tool_calls
+    assert call.function.name == "lamp"
+    assert json.loads(call.function.arguments) in ({"on": True}, {"on": False})
 
 
 def test_openai_routes(server, client, tiny_reference):

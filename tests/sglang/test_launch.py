@@ -3,11 +3,12 @@
 import argparse
 from importlib import metadata
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 
 from omni.backends.interface import Host
-from omni.backends.sglang import arguments, internals, load
+from omni.backends.sglang import arguments, internals, load, startup
 from omni.backends.sglang.messages import Launch
 from omni.config import ServerConfig, read_config_file
 from omni.errors import LaunchError
@@ -72,6 +73,14 @@ def test_layer_that_the_model_lacks_is_refused_before_sglang_starts(tiny_llama):
     config = ServerConfig(model=str(tiny_llama), backend="sglang", capture_layers=[1, 5])
     with pytest.raises(LaunchError, match="--capture-layers: layer 5 is out of range"):
         load(Host(config, print, print, 1))
+
+
+def test_random_weights_are_not_reported_as_the_checkpoints(tiny_llama, tmp_path, monkeypatch):
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
+    monkeypatch.setattr(startup, "Link", Mock())
+    monkeypatch.setattr(startup, "_try_one_token", Mock())
+    config = ServerConfig(model=str(tiny_llama), backend="sglang", load_format="dummy")
+    assert load(Host(config, print, print, 1)).info.revision == "dummy"
 
 
 def test_other_version_is_refused_with_the_one_that_works(monkeypatch):

@@ -2,12 +2,13 @@
 
 from collections import Counter, deque
 from collections.abc import Iterator
+from itertools import count
 
 from omni.config import MB
 from omni.transport.framing import DTYPES
 from omni.transport.messages import Info, Options
 from omni.transport.streams import POSITION_BYTES
-from scheduling.outbox import Budget
+from scheduling.outbox import Budget, Channel
 from scheduling.output import Output
 from scheduling.reader import Reader
 from scheduling.request import Request
@@ -34,30 +35,121 @@ def check_size(options: Options, num_layers: int, num_prompt_tokens: int, info: 
 
 def _logprob_bytes(options: Sampling, num_prompt_tokens: int) -> int:
     fixed = 1 + len(options.logprob_token_ids)
-    count = options.max_tokens * (fixed + (options.logprobs or 0)) if options.wants_logprobs else 0
+    number = options.max_tokens * (fixed + (options.logprobs or 0)) if options.wants_logprobs else 0
     if options.prompt_logprobs is not None:
-        count += (num_prompt_tokens - 1) * (fixed + options.prompt_logprobs)
-    return count * _LOGPROB_BYTES
+        number += (num_prompt_tokens - 1) * (fixed + options.prompt_logprobs)
+    return number * _LOGPROB_BYTES
+
+
+class _Claim:
+    """The bytes that a request must reserve. A lossy watcher reserves none: it loses what it has no credit for."""
+
+    def __init__(self, request: Request, arrival: int) -> None:
+        self.request = request
+        self.arrival = arrival
+        logprob_bytes = _logprob_bytes(request.sampling, request.num_prompt_tokens)
+        self._sizes = {
+            reader: len(reader.owed(0, request.end_position)) * reader.row_bytes + logprob_bytes
+            for reader in request.readers
+            if reader.lossless
+        }
+        self.channel = _channel_of(request.readers[0])
+        self.own_bytes = self._sizes[request.readers[0]]
+
+    def sizes(self) -> dict[Reader, int]:
+        """The request's own reader comes first."""
+        return {reader: size for reader, size in self._sizes.items() if not reader.closed}
+
+    def oversized_watchers(self) -> Iterator[tuple[Reader, str]]:
+        """Those with whom it would not fit even an empty buffer, and why."""
+        total = self.channel.total
+        needed = Counter({self.channel.share: self.own_bytes, total: self.own_bytes})
+        for reader, size in list(self.sizes().items())[1:]:
+            share = _channel_of(reader).share
+            room = min(budget.limit - needed[budget] for budget in (share, total))
+            if size <= room:
+                needed.update({share: size, total: size})
+                continue
+            yield (
+                reader,
+                f"this lossless watch needs {size / MB:.4g} MB for one request, which the SGLang backend must reserve "
+                f"at once, but --max-buffered-mb leaves it {room / MB:.4g} MB: capture less, or use lossless=False",
+            )
+
+    def fits_watchers(self) -> bool:
+        needed = Counter({self.channel.share: self.own_bytes})
+        for reader, size in list(self.sizes().items())[1:]:
+            channel = _channel_of(reader)
+            needed[channel.share] += size
+            if channel.share.used + needed[channel.share] > channel.share.limit:
+                channel.note_blocked()  # a watcher that keeps requests waiting is failed in time
+                return False
+        return True
+
+
+class _Queue:
+    """One client's waiting requests. The HTTP gateway is one client, so those that fit must pass those that don't.
+
+    Overtakers together leave room for each request that they passed. So it starts once the requests before it have
+    been read, whatever comes after, and a client that reads in order can't deadlock.
+    """
+
+    def __init__(self, share: Budget) -> None:
+        self.share = share
+        self.claims: dict[Request, _Claim] = {}
+        self._overtakers: set[_Claim] = set()
+
+    def fitting(self) -> Iterator[_Claim]:
+        share = self.share
+        largest_parked = overtaken = 0
+        for claim in list(self.claims.values()):
+            size = claim.own_bytes
+            fits = share.used + size <= share.limit
+            if largest_parked:
+                fits = fits and overtaken + size + largest_parked <= share.limit
+            else:
+                overtaken = self._bytes_that_passed(claim)
+                fits = fits or share.used == overtaken  # their tokens, which no one reserves, can take its room
+            if size and not fits:
+                largest_parked = max(largest_parked, size)
+                continue
+            if not claim.fits_watchers():
+                return
+            if largest_parked:
+                self._overtakers.add(claim)
+                overtaken += size
+            yield claim
+
+    def _bytes_that_passed(self, first: _Claim) -> int:
+        self._overtakers = {
+            each
+            for each in self._overtakers
+            if each.arrival > first.arrival and (each.channel.used or not each.request.finished)
+        }
+        return sum(each.channel.used for each in self._overtakers)
 
 
 class Admission:
     """Clients take turns, each with its own queue, so one that has stopped reading holds back only itself."""
 
     def __init__(self) -> None:
-        self._queues: dict[Budget, dict[Request, None]] = {}  # by the client's share
+        self._queues: dict[Budget, _Queue] = {}  # by the client's share
         self._shares: dict[Request, Budget] = {}
         self._reserved: dict[Reader, int] = {}
         self._total: Budget | None = None
+        self._arrivals = count()
         self.num_parked = 0  # requests that waited for bytes when last tried
 
     def __len__(self) -> int:
         return len(self._shares)
 
-    def add(self, request: Request) -> None:
-        channel = request.readers[0].channel
-        assert channel is not None
-        self._shares[request], self._total = channel.share, channel.total
-        self._queues.setdefault(channel.share, {})[request] = None
+    def add(self, request: Request) -> list[Output]:
+        """Returns an error to publish for each watcher that would keep this request waiting for ever."""
+        claim = _Claim(request, next(self._arrivals))
+        share, self._total = claim.channel.share, claim.channel.total
+        self._shares[request] = share
+        self._queues.setdefault(share, _Queue(share)).claims[request] = claim
+        return [Output(request.request_id, reader, error=error) for reader, error in claim.oversized_watchers()]
 
     def remove(self, request: Request) -> None:
         """Forget a finished request. Its readers gave their reservations back when they closed."""
@@ -70,14 +162,13 @@ class Admission:
         if (total := self._total) is None:
             return
         total.wanted = self.num_parked = 0
-        turns = deque(self._queues)
+        turns = deque((queue, queue.fitting()) for queue in self._queues.values())
         while turns and limit > 0:
-            share = turns.popleft()
-            request = next(iter(self._queues[share]))
-            sizes = _sizes(request)
-            if not _fit_shares(sizes):
-                self.num_parked += len(self._queues[share])
+            queue, fitting = turns.popleft()
+            if (claim := next(fitting, None)) is None:
+                self.num_parked += len(queue.claims)
                 continue
+            sizes = claim.sizes()
             if total.used + sum(sizes.values()) > total.limit:
                 # No one overtakes it, and the outbox fails stalled streams until it fits.
                 total.wanted = sum(sizes.values())
@@ -86,12 +177,12 @@ class Admission:
             for reader, size in sizes.items():
                 reader.reserve(size)
             self._reserved |= sizes
-            self._dequeue(request)
-            if share in self._queues:
-                self._queues[share] = self._queues.pop(share)
-                turns.append(share)
+            self._dequeue(claim.request)
+            if queue.claims:
+                self._queues[queue.share] = self._queues.pop(queue.share)
+                turns.append((queue, fitting))
             limit -= 1
-            yield request
+            yield claim.request
 
     def spend(self, output: Output) -> None:
         """Call before publishing, which charges the chunk itself."""
@@ -104,28 +195,11 @@ class Admission:
 
     def _dequeue(self, request: Request) -> None:
         if (share := self._shares.pop(request, None)) is not None:
-            del self._queues[share][request]
-            if not self._queues[share]:
+            del self._queues[share].claims[request]
+            if not self._queues[share].claims:
                 del self._queues[share]
 
 
-def _sizes(request: Request) -> dict[Reader, int]:
-    """A lossy watcher reserves nothing: it loses the rows that it has no credit for."""
-    logprob_bytes = _logprob_bytes(request.sampling, request.num_prompt_tokens)
-    return {
-        reader: len(reader.owed(0, request.end_position)) * reader.row_bytes + logprob_bytes
-        for reader in request.readers
-        if reader.lossless and not reader.closed
-    }
-
-
-def _fit_shares(sizes: dict[Reader, int]) -> bool:
-    needed: Counter[Budget] = Counter()
-    for reader, size in sizes.items():
-        channel = reader.channel
-        assert channel is not None
-        needed[channel.share] += size
-        if channel.share.used + needed[channel.share] > channel.share.limit:
-            channel.note_blocked()  # a watcher that keeps requests waiting is failed in time
-            return False
-    return True
+def _channel_of(reader: Reader) -> Channel:
+    assert reader.channel is not None
+    return reader.channel

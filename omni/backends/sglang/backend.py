@@ -19,7 +19,9 @@ _ADMITTED_PER_SLOT = 2
 
 
 class SGLangBackend:
-    def __init__(self, host: Host, link: Link, limits: Limits, layers: Sequence[int], tokenizer: Tokenizer) -> None:
+    def __init__(
+        self, host: Host, link: Link, limits: Limits, layers: Sequence[int], tokenizer: Tokenizer, revision: str | None
+    ) -> None:
         config = host.config
         self.info = Info(
             model=config.served_model_name or config.model,
@@ -32,6 +34,7 @@ class SGLangBackend:
             kv_cache_tokens=limits.kv_cache_tokens,
             dtype=limits.dtype,
             device=limits.device,
+            revision=revision,
         )
         self.tokenizer = tokenizer
         self._host = host
@@ -52,7 +55,8 @@ class SGLangBackend:
 
     def add(self, request: Request) -> None:
         self._outputs.track(request)
-        self._admission.add(request)
+        if failures := self._admission.add(request):
+            self._host.publish(failures)
 
     def finish(self, request: Request, reason: str, error: str | None = None) -> None:
         outputs = self._outputs.finish(request.request_id, reason, error)

@@ -38,6 +38,9 @@ def prepare_environment(on_cpu: bool, rendezvous_file: str | None) -> None:
     """Call before SGLang is imported. `rendezvous_file` is for ranks that share a machine, and so need no network."""
     os.environ["SGLANG_RETURN_ORIGINAL_LOGPROB"] = "1"  # before temperature
     os.environ["SGLANG_BLOCK_NONZERO_RANK_CHILDREN"] = "0"  # or `Engine` never returns on the other nodes
+    # A guide that allows no token leaves a row of minus infinity, on which the sampler raises and ends the scheduler.
+    # Made finite, the row gives some token, which the grammar then rejects for that request alone.
+    os.environ["SGLANG_SANITIZE_NAN_LOGITS"] = "1"
     if on_cpu:
         os.environ["SGLANG_USE_CPU_ENGINE"] = "1"
     if rendezvous_file is not None:

@@ -46,7 +46,8 @@ def load(host: Host) -> SGLangBackend:
         if isinstance(error, ServerError):
             raise LaunchError(str(error)) from None
         raise
-    return SGLangBackend(host, link, limits, layers, tokenizer)
+    revision = "dummy" if config.load_format == "dummy" else checkpoint.revision
+    return SGLangBackend(host, link, limits, layers, tokenizer, revision)
 
 
 def _capture_layers(config: ServerConfig, checkpoint: Checkpoint) -> tuple[list[int], list[int]]:
