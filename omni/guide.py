@@ -38,6 +38,11 @@ class Guide(msgspec.Struct, kw_only=True, forbid_unknown_fields=True, omit_defau
             value = _document(kind, value)
         return msgspec.structs.replace(self, **{kind: value})
 
+    def check_size(self, limit_kb: float) -> None:
+        size_kb = len(msgspec.json.encode(self)) / 1024
+        if size_kb > limit_kb:
+            raise ValueError(f"the guide has {size_kb:.0f} KB: the limit is {limit_kb:g} KB (--max-guide-kb)")
+
 
 def _document(kind: str, value: Any) -> dict[str, Any]:
     try:

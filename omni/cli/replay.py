@@ -6,14 +6,20 @@ from typing import Annotated
 import msgspec
 import typer
 
+from omni.config import ServerConfig
 from omni.errors import OmniError
 from omni.guided.recording import Recording
 
+_MAX_GUIDE_KB = ServerConfig().max_guide_kb
 
-def replay(files: Annotated[list[Path], typer.Argument(help="JSON files of recorded generations.")]) -> None:
+
+def replay(
+    files: Annotated[list[Path], typer.Argument(help="JSON files of recorded generations.")],
+    max_guide_kb: Annotated[float, typer.Option(help="The largest grammar, as on the server.")] = _MAX_GUIDE_KB,
+) -> None:
     """Check recorded generations against their grammars, with no weights."""
     recordings = [(path, _read(path)) for path in files]
-    passed = [each for path, recording in recordings for each in _replay(path, recording)]
+    passed = [each for path, recording in recordings for each in _replay(path, recording, max_guide_kb)]
     if not passed:
         raise OmniError(f"no cases in {', '.join(map(str, files))}")
     typer.echo(f"{sum(passed)} of {len(passed)} cases passed")
@@ -28,13 +34,13 @@ def _read(path: Path) -> Recording:
         raise OmniError(f"can't read {path}: {error}") from None
 
 
-def _replay(path: Path, recording: Recording) -> list[bool]:
+def _replay(path: Path, recording: Recording, max_guide_kb: float) -> list[bool]:
     if not recording.cases:
         return []
     from omni.guided.replay import Replayer  # imports torch
 
     try:
-        replayer = Replayer(recording)
+        replayer = Replayer(recording, max_guide_kb)
     except (ValueError, RuntimeError) as error:
         raise OmniError(f"can't replay {path}: {error}") from None
     passed = []
@@ -45,6 +51,8 @@ def _replay(path: Path, recording: Recording) -> list[bool]:
             typer.echo(f"FAIL {name} ({path}): {error}")
             passed.append(False)
         else:
-            typer.echo(f"PASS {name} ({path})")
+            grammar = case.grammar
+            note = "" if grammar.covers_all else f": masks not checked, since coverage is {grammar.coverage!r}"
+            typer.echo(f"PASS {name} ({path}){note}")
             passed.append(True)
     return passed

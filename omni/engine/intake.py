@@ -1,8 +1,8 @@
 """Checks and tokenizes requests on threads of its own, so that a bad or a long one never reaches the step loop."""
 
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import contextmanager
+from concurrent.futures import Future, InvalidStateError, ThreadPoolExecutor
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -45,6 +45,7 @@ class Accepted:
 class Intake:
     def __init__(self, config: ServerConfig, backend: Backend) -> None:
         self._backend = backend
+        self._max_guide_kb = config.max_guide_kb
         self._info = backend.info
         self._tokenizer = backend.tokenizer
         self._prompts = PromptEncoder(config, backend)
@@ -77,15 +78,14 @@ class Intake:
         return (self._media_pool if has_media else self._pool).submit(_refusing()(work), message)
 
     def _guided(self, checked: Future[Accepted]) -> Future[Accepted]:
-        """By callbacks, so that no intake thread waits for a compile."""
+        """By callbacks, so that no intake thread waits for a compile. Cancelling the result withdraws the guide."""
         guided: Future[Accepted] = Future()
-        guided.set_running_or_notify_cancel()
 
         def compile_guide(_: object) -> None:
             with _failing(guided):
                 accepted = checked.result()
                 assert accepted.options.guide is not None
-                compiled = self._grammars.compile(accepted.options.guide, accepted.thought)
+                compiled = self._grammars.compile(accepted.options.guide, accepted.thought, guided)
                 compiled.add_done_callback(partial(constrain, accepted))
 
         def constrain(accepted: Accepted, compiled: "Future[Compiled]") -> None:
@@ -122,6 +122,7 @@ class Intake:
         options.check(self._info.vocab_size)
         if options.guide is not None:
             options.guide = options.guide.checked()
+            options.guide.check_size(self._max_guide_kb)
         for name in PIPELINE_OPTIONS:
             if getattr(options, name):
                 raise ValueError(f"{name} applies to pipelines, and this server runs one model")
@@ -192,7 +193,8 @@ def _failing(future: Future[Any]) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        future.set_exception(error)
+        with suppress(InvalidStateError):  # it was cancelled
+            future.set_exception(error)
 
 
 @contextmanager

@@ -83,6 +83,9 @@ class Constraint:
         is_eos = token_id in self.compiled.vocabulary.eos_token_ids
         if self.has_ended:
             return is_eos
+        word, bit = divmod(token_id, 32)
+        if not (self._allowed[word] & self._well_formed[word]) >> bit & 1:  # a backend's own masks lack these two
+            return False
         accepted: bool = self._matcher.accept_token(token_id)
         self.has_ended = is_eos and self._matcher.is_terminated()
         self._well_formed = self.compiled.vocabulary.utf8.after(token_id)
@@ -107,7 +110,8 @@ class _GuidedText:
     def push(self, token_id: int) -> str:
         if not self._constraint.accept(token_id):
             raise ValueError(
-                f"token {token_id} breaks the guide: no token could go on with it, or logit_bias banned all"
+                f"token {token_id} breaks the guide: no token could go on with it, logit_bias banned all that could, "
+                "or it is a special token or ill-formed UTF-8, which the SGLang backend doesn't mask"
             )
         piece = "" if self._constraint.has_ended else self._text.push(token_id)
         self.stopped = self._text.stopped

@@ -4,7 +4,7 @@ import socket
 import threading
 import time
 from collections import OrderedDict
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from omni.guided.constraint import Compiled, Vocabulary
 
 NUM_WORKERS = 4
+MAX_QUEUED = 128  # different guides that wait for a worker
 CACHE_BYTES = 256 * MB
 
 
@@ -35,6 +36,7 @@ class GrammarPool:
         self._cache_lock = threading.Lock()
         self._cache_bytes = cache_bytes
         self._futures: dict[bytes, Future[Compiled]] = {}
+        self._queued: dict[bytes, list[Future[Any]]] = {}  # those not yet begun, and the requests that wait for each
         self._sizes: OrderedDict[bytes, int] = OrderedDict()  # of the finished ones, least recently used first
 
         self._start_lock = threading.Lock()
@@ -43,17 +45,22 @@ class GrammarPool:
         self._address = ""
         self._closed = False
 
-    def compile(self, guide: Guide, thought: Thought | None = None) -> "Future[Compiled]":
-        """`guide` is checked. A guide that can't be enforced ends in a `RequestError`."""
-        size_kb, limit_kb = len(msgspec.json.encode(guide)) / 1024, self._config.max_guide_kb
-        if size_kb > limit_kb:
-            raise RequestError(f"the guide has {size_kb:.0f} KB: the limit is {limit_kb:g} KB (--max-guide-kb)")
+    def compile(self, guide: Guide, thought: Thought | None, request: Future[Any]) -> "Future[Compiled]":
+        """`guide` is checked. A guide that can't be enforced ends in a `RequestError`.
+
+        It is skipped if every `request` for it is cancelled before its turn.
+        """
         job = msgspec.json.encode({"guide": guide, "thought": thought})
         with self._cache_lock:
             if job in self._sizes:
                 self._sizes.move_to_end(job)
+            if job in self._queued:
+                self._queued[job].append(request)
             if job in self._futures:
                 return self._futures[job]
+            if len(self._queued) >= MAX_QUEUED:
+                raise RequestError(f"{MAX_QUEUED} guides are waiting to be compiled: try again", retryable=True)
+            self._queued[job] = [request]
             self._futures[job] = future = self._threads.submit(self._compile, job, guide, thought)
         future.add_done_callback(partial(self._account, job))
         return future
@@ -66,6 +73,8 @@ class GrammarPool:
 
     def _account(self, job: bytes, future: "Future[Compiled]") -> None:
         with self._cache_lock:
+            if self._futures.get(job) is not future:  # it was skipped
+                return
             if future.cancelled() or future.exception():
                 del self._futures[job]
                 return
@@ -77,6 +86,11 @@ class GrammarPool:
                 excess -= size
 
     def _compile(self, job: bytes, guide: Guide, thought: Thought | None) -> "Compiled":
+        with self._cache_lock:
+            if all(request.cancelled() for request in self._queued.pop(job)):
+                del self._futures[job]  # now, so that no later request joins it
+                raise CancelledError
+
         from omni.guided.compiler import Built
         from omni.guided.constraint import Compiled
 

@@ -9,6 +9,10 @@ class RecordedGrammar(msgspec.Struct):
     format: Any  # a structural tag's
     coverage: str  # "from_token_zero" if it covers the whole generation
 
+    @property
+    def covers_all(self) -> bool:
+        return self.coverage == "from_token_zero"
+
 
 class Case(msgspec.Struct):
     grammar: RecordedGrammar

@@ -15,7 +15,8 @@ from scheduling.sampling import check_token_ids
 
 
 class Replayer:
-    def __init__(self, recording: Recording) -> None:
+    def __init__(self, recording: Recording, max_guide_kb: float) -> None:
+        self._max_guide_kb = max_guide_kb
         check_token_ids("all_stop_token_ids", recording.all_stop_token_ids, recording.vocab_size)
         self._tokenizer = PretrainedTokenizer(Checkpoint.open(recording.model_id))
         self._vocabulary = Vocabulary(self._tokenizer.auto, recording.vocab_size, recording.all_stop_token_ids)
@@ -29,7 +30,7 @@ class Replayer:
         check_token_ids("generation_token_ids", token_ids, self._vocabulary.size)
         self._check_encoding(case.completion, token_ids)
         constraint = self._compile(case.grammar.format)
-        if case.grammar.coverage == "from_token_zero":
+        if case.grammar.covers_all:
             self._check_masks(constraint, token_ids)
 
     def _check_encoding(self, completion: str, token_ids: list[int]) -> None:
@@ -41,6 +42,7 @@ class Replayer:
 
     def _compile(self, layout: Any) -> Constraint:
         guide = Guide(structural_tag={"type": "structural_tag", "format": layout}).checked()
+        guide.check_size(self._max_guide_kb)
         return Compiled(self._vocabulary, guide, None, self._compiler.build(Job(guide))).start()
 
     def _check_masks(self, constraint: Constraint, token_ids: list[int]) -> None:

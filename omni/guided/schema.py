@@ -222,7 +222,7 @@ class _Rewriter:
 
 
 def _string(node: Schema, path: str) -> Schema:
-    name = node.pop("format", "")
+    name: str = node.pop("format", "")
     if name == "regex":
         raise _refusal("format 'regex'", path)
     if (name := _ASCII_FORMATS.get(name, name)) in _FORMATS:  # the standard makes any other name an annotation

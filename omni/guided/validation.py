@@ -1,9 +1,12 @@
 """Checks finished JSON against the schema as its author wrote it, for what a grammar can't express."""
 
+import gc
 import json
+import math
 import re
 import signal
 import threading
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from typing import Any
@@ -14,7 +17,9 @@ from jsonschema.validators import validator_for
 from referencing import Registry
 
 _TAG_LISTS = ("triggered_tags", "tags_with_separator")
-_LIMIT_SECONDS = 2.0
+_LIMIT_SECONDS = 0.1
+_SECONDS_PER_CHARACTER = 2e-5  # on top, since long output takes long even under a plain schema
+_POLL_SECONDS = 0.02
 
 
 def validator_of(schema: dict[str, Any] | bool) -> Any:
@@ -25,8 +30,9 @@ def validator_of(schema: dict[str, Any] | bool) -> Any:
 
 def check_json(text: str, layout: dict[str, Any]) -> None:
     """Raise `ValueError` unless the JSON in `text` is valid. `layout`, a structural-tag format, says where it is."""
+    seconds = _LIMIT_SECONDS + _SECONDS_PER_CHARACTER * len(text)
     # Signals reach only the main thread, where `omni serve` and `Engine` run their step loop.
-    with _time_limit() if threading.current_thread() is threading.main_thread() else nullcontext():
+    with _time_limit(seconds) if threading.current_thread() is threading.main_thread() else nullcontext():
         _check(text, layout)
 
 
@@ -39,13 +45,25 @@ def _check(text: str, layout: dict[str, Any]) -> None:
         _check_tags(text, layout["tags"])
     elif layout["type"] == "or":
         errors = []
-        for element in layout["elements"]:
+        for element in [each for each in layout["elements"] if _may_fit(text, each)]:
             try:
                 return _check(text, element)
             except ValueError as error:
                 errors.append(error)
-        raise errors[0]
+        raise errors[0] if errors else ValueError("it fits no branch of the format")
     return None
+
+
+def _may_fit(text: str, layout: dict[str, Any]) -> bool:
+    """False for a branch that `text` can't have taken: it would find no JSON there, and so pass anything."""
+    match layout:
+        case {"type": "tag", "begin": str(begin)}:
+            return text.lstrip("\n").startswith(begin.lstrip("\n"))  # line breaks after a thought have been cut
+        case {"type": "tags_with_separator", "tags": tags}:
+            return any(_may_fit(text, tag) for tag in tags) if text else not layout["at_least_one"]
+        case {"type": "triggered_tags", "tags": tags, "at_least_one": True}:
+            return any(not isinstance(tag["begin"], str) or tag["begin"].lstrip("\n") in text for tag in tags)
+    return True
 
 
 def _check_tags(text: str, tags: list[dict[str, Any]]) -> None:
@@ -71,15 +89,26 @@ def _check_value(value: Any, layout: dict[str, Any]) -> None:
 
 
 @contextmanager
-def _time_limit() -> Iterator[None]:
+def _time_limit(seconds: float) -> Iterator[None]:
     """A schema's pattern can backtrack for hours, on the step loop, and only a signal interrupts `re`."""
+    deadline = time.thread_time() + seconds  # the timer itself counts the work of every thread
 
-    def give_up(*_: object) -> None:
-        raise TimeoutError(f"validating the output took over {_LIMIT_SECONDS:g} s: simplify the schema's patterns")
+    def give_up_if_late(*_: object) -> None:
+        nonlocal deadline
+        if time.thread_time() > deadline:
+            deadline = math.inf
+            raise TimeoutError(f"validating the output took over {seconds:.2g} s: simplify the schema's patterns")
 
-    signal.signal(signal.SIGVTALRM, give_up)
-    signal.setitimer(signal.ITIMER_VIRTUAL, _LIMIT_SECONDS)
+    was_collecting = gc.isenabled()
+    signal.signal(signal.SIGVTALRM, give_up_if_late)
     try:
-        yield
+        gc.disable()  # a full collection would be charged to this output
+        signal.setitimer(signal.ITIMER_VIRTUAL, _POLL_SECONDS, _POLL_SECONDS)
+        try:
+            yield
+        finally:
+            deadline = math.inf  # so that nothing interrupts the clean-up
     finally:
         signal.setitimer(signal.ITIMER_VIRTUAL, 0)
+        if was_collecting:
+            gc.enable()

@@ -1,12 +1,16 @@
+import hashlib
 import re
+import threading
+import time
 
 import numpy as np
 import pytest
 import torch
 
 from omni.guided.masks import apply_bitmask, apply_with_torch, bitmask_of
+from omni.guided.tags import format_of
 from omni.guided.thoughts import Thought
-from omni.guided.validation import check_json
+from omni.guided.validation import _time_limit, check_json
 
 PAIR = {"type": "array", "items": {"const": 1}}
 
@@ -111,7 +115,37 @@ def test_json_between_tags_is_validated():
         check_json('<f>{"a": 1, "b": 1} <f>{"a": 1, "a": 1}', layout)
 
 
-def test_validation_gives_up_on_a_pattern_that_backtracks(monkeypatch):
-    monkeypatch.setattr("omni.guided.validation._LIMIT_SECONDS", 0.05)
-    with pytest.raises(TimeoutError, match="simplify"):
+def test_validation_gives_up_on_a_pattern_that_backtracks():
+    with pytest.raises(TimeoutError, match=r"over 0\.1 s: simplify"):
         check_json(f'"{"a" * 64}c"', {"type": "json_schema", "json_schema": {"pattern": "^((a*)*b|a*c)$"}})
+
+
+def test_other_threads_do_not_use_up_the_time_for_validation():
+    def work():
+        while time.thread_time() < 0.3:
+            hashlib.sha256(bytes(1 << 20))
+
+    started = time.process_time()
+    with _time_limit(0.1):
+        worker = threading.Thread(target=work)
+        worker.start()
+        worker.join()
+    assert time.process_time() - started > 0.1
+
+
+@pytest.mark.parametrize("kind", ["tag", "tags_with_separator", "triggered_tags"])
+def test_json_is_validated_whichever_branch_it_took(kind):
+    content = {"type": "json_schema", "json_schema": {"minProperties": 2}}
+    tag = {"type": "tag", "begin": "<f>", "content": content, "end": "."}
+    tags = {"type": kind, "tags": [tag], "at_least_one": True, "separator": ",", "triggers": ["<f"]}
+    layout = format_of({"format": {"type": "or", "elements": [tag if kind == "tag" else tags, content]}})
+    for form in ("%s", "<f>%s."):
+        check_json(form % '{"a": 1, "b": 1}', layout)
+        with pytest.raises(ValueError, match="enough properties"):
+            check_json(form % '{"a": 1, "a": 1}', layout)
+
+
+@pytest.mark.parametrize("token_ids", [[257], [0xC0], [0xE0, 0x80], [0xED, 0xA0]])
+def test_a_token_that_only_our_masks_ban_is_not_accepted_from_another_backend(language, token_ids):
+    constraint = language(regex="[^z]+").compiled.start()
+    assert list(map(constraint.accept, token_ids)) == [True] * (len(token_ids) - 1) + [False]

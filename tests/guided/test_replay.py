@@ -40,6 +40,7 @@ def run(tiny_llama, tmp_path):
 def test_good_cases_pass(run):
     result = run({"whole": case("n=12;"), "partly covered": case("free text", coverage="after_reasoning")})
     assert (result.exit_code, result.output.count("PASS")) == (0, 2)
+    assert ["masks not checked" in line for line in result.output.splitlines()[:2]] == [False, True]
 
 
 def test_each_failure_names_its_token_and_the_text_before_it(run):
@@ -50,6 +51,7 @@ def test_each_failure_names_its_token_and_the_text_before_it(run):
         "other text": (case("n=2;", token_ids=[*b"n=1;", EOS_TOKEN_ID]), "token 2 (id 49, '1') is not what completion"),
         "longer text": (case("n=1;;", token_ids=[*b"n=1;", EOS_TOKEN_ID]), "token 4 (id 258"),
         "bad grammar": (case("a", {"type": "regex", "pattern": "("}, "after_reasoning"), "doesn't compile"),
+        "too large": (case("a", {"type": "const_string", "value": "a" * 300_000}), "the limit is 256 KB"),
         "no tokens": (case("", token_ids=[]), "is empty"),
     }
     result = run({name: each for name, (each, _) in failures.items()} | {"good": case("n=1;")})
@@ -58,7 +60,7 @@ def test_each_failure_names_its_token_and_the_text_before_it(run):
         assert line.startswith(f"FAIL {name}")
         assert message in line
     assert passed.startswith("PASS good")
-    assert (result.exit_code, summary) == (1, "1 of 8 cases passed")
+    assert (result.exit_code, summary) == (1, "1 of 9 cases passed")
 
 
 @pytest.mark.parametrize(("cases", "message"), [({}, "no cases"), ({"a": {}}, "missing required field")])

@@ -94,6 +94,7 @@ def test_ignore_eos_pads_a_finished_match(server):
         ({"guide": Guide(json={"const": [1, 2]}), "stop": "]"}, "stop string cut"),
         ({"guide": Guide(choice=["ab"]), "stop_token_ids": [ord("b")]}, "stop token cut"),
         ({"guide": Guide(choice=["ab"]), "logit_bias": {ord("b"): -math.inf}}, "breaks the guide"),
+        ({"guide": Guide(grammar='root ::= "a" loop\nloop ::= loop "b"')}, "breaks the guide"),
         (
             {
                 "guide": Guide(

@@ -7,6 +7,7 @@ import pytest
 
 from omni import Guide, LaunchError, RequestError
 from omni.guided.thoughts import Thought
+from omni.guided.validation import check_json
 from omni.http.tools import Tools
 from tests.guided.conftest import byte_tokenizer, language  # noqa: F401
 
@@ -87,6 +88,15 @@ def test_tool_choice_decides_what_may_be_written(admitted, parser):
     ]:
         allowed = admitted(prepare(parser, **fields))
         assert {name for name, text in texts.items() if text in allowed} == expected, fields
+
+
+@pytest.mark.parametrize("parser", CALLS)
+def test_an_answer_beside_tools_is_validated(admitted, parser):
+    layout = admitted(prepare(parser, guide=Guide(json={"minProperties": 2}))).compiled.layout
+    check_json(CALLS[parser]("say", '{"text": "a"}'), layout)
+    check_json('{"a": 1, "b": 1}', layout)
+    with pytest.raises(ValueError, match="enough properties"):
+        check_json('{"a": 1, "a": 1}', layout)
 
 
 def test_a_forced_call_comes_after_the_thought(admitted):
