@@ -12,7 +12,7 @@ from omni.config import ServerConfig
 from omni.errors import RequestError
 from omni.media.parts import kind_of, media_parts
 from omni.pipeline.batcher import Batcher
-from omni.pipeline.stage import Request, Stage, await_prompt
+from omni.pipeline.stage import Ending, Request, Stage, await_prompt
 
 _LIMITS = ("allowed_media_hosts", "max_media_items", "max_media_s")
 
@@ -60,13 +60,17 @@ class Transcribe(Stage):
             return
         language = self._whisper.language_token(request.read_stage_options(_Asked).language) or self._language
         transcripts: list[str] = []
-        for samples in await asyncio.to_thread(self._recordings, opening.prompt):
-            transcript = ""
-            async for text in self._listen(samples, language):
-                if text := text if transcript else text.lstrip():
-                    yield Chunk(text="\n" + text if transcripts and not transcript else text)
-                    transcript += text
-            transcripts.append(transcript)
+        with Ending(chunks) as ending:
+            for samples in await asyncio.to_thread(self._recordings, opening.prompt):
+                transcript = ""
+                async for text in self._listen(samples, language):
+                    if last := ending.chunk():
+                        yield last
+                        return
+                    if text := text if transcript else text.lstrip():
+                        yield Chunk(text="\n" + text if transcripts and not transcript else text)
+                        transcript += text
+                transcripts.append(transcript)
         if request.readers:
             yield Chunk(prompt=_in_words(opening.prompt, iter(transcripts)), finish_reason="stop")
 
