@@ -9,6 +9,7 @@ stages:
     type: omni.pipeline.Generate
     options:
       model: HuggingFaceTB/SmolLM2-135M-Instruct
+      max_tokens: 512  # some minutes of speech, unless a request says otherwise
   - name: voice
     type: omni.pipeline.Speak
     options:
