@@ -12,7 +12,7 @@ from omni.pipeline import Chunk, Pipeline, Request
 from omni.pipeline.config import read_stages
 from omni.pipeline.stage import RequestOptions
 from omni.qwen3_omni.stages import Talker
-from tests.media.files import audio_file
+from tests.media.files import audio_file, picture, video_file
 from tests.qwen3_omni.checkpoint import ACCEPT_LAYER, NUM_CODE_GROUPS
 from tests.qwen3_omni.reference import assert_same_sound, audio, image, turn
 from tests.qwen3_omni.shipped import shipped_stages
@@ -186,7 +186,7 @@ def test_chat_with_no_user_turn_is_spoken(pipeline, omni_reference):
     ("prompt", "options", "message"),
     [
         ("Plain text", {}, "doesn't end in one"),
-        ([turn("user", {"type": "video", "video": b"\0"})], {}, "(?i)video"),
+        ([turn("user", {"type": "video", "video": video_file([picture(0)], 1)})], {}, "video input.*reads only text"),
         (CONVERSATIONS["text"], {"speaker": "nobody"}, "this model has aiden, ethan"),
         (CONVERSATIONS["text"], {"stage_options": {"talker": {"speed": 2}}}, "unknown field `speed`"),
         (CONVERSATIONS["text"], {"stage_options": {"talker": {"top_p": 2}}}, "top_p"),
