@@ -1,42 +1,77 @@
 """A sound file, or a video's sound track, as samples."""
 
-from itertools import chain
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from fractions import Fraction
 
 import av
 import numpy as np
+from av.container import InputContainer
 
 from omni.config import ServerConfig
 from omni.media.container import check_length, check_whole, opened
 from omni.media.parts import read_media
 
+_ALL_AUDIO = "the request's audio, in all,"
 _STREAMED_WAV_BYTES = 0x7FFF0000  # a writer that can't seek declares a size about this large
 
 
-def decode_audio(data: bytes, sample_rate: int, config: ServerConfig) -> np.ndarray:
-    """Mono float32: the mean of the channels."""
-    if data.startswith(b"RIFF") and len(data) < (size := int.from_bytes(data[4:8], "little")) < _STREAMED_WAV_BYTES:
-        raise ValueError(f"the audio is truncated: it declares {size} bytes, and holds {len(data)}")
-    pieces, num_samples, end_seconds = [], 0, 0.0
-    with opened("the audio", data) as container:
-        if not container.streams.audio:
-            raise ValueError("the audio file has no sound track")
-        resampler = av.AudioResampler("flt", rate=sample_rate)
-        for frame in chain(container.decode(audio=0), [None]):  # None flushes the resampler
-            if frame is not None:
-                end_seconds = (frame.time or 0) + frame.samples / frame.sample_rate
-            for resampled in resampler.resample(frame):
-                pieces.append(resampled.to_ndarray().reshape(resampled.samples, -1).mean(axis=1))
-                num_samples += resampled.samples
-            check_length("the audio", num_samples / sample_rate, config)
-        check_whole("the audio", container, end_seconds)
-    if not num_samples:
+def decode_audio(data: bytes, sample_rate: int, config: ServerConfig, spent_seconds: float = 0) -> np.ndarray:
+    """Mono float32: the mean of the channels. `spent_seconds` is the length of the request's earlier sounds."""
+    to_float, resampler = av.AudioResampler("flt"), av.AudioResampler("flt", rate=sample_rate)
+    pieces = []
+    with _frames(data, config, spent_seconds) as frames:
+        for frame in frames:
+            # Mixed first, since resampling may multiply the size of every channel.
+            pieces += [piece for each in to_float.resample(frame) for piece in resampler.resample(_mono(each))]
+        pieces += resampler.resample(None)
+    if not pieces:
         raise ValueError("the audio has no samples")
-    samples: np.ndarray = np.concatenate(pieces)
+    samples: np.ndarray = np.concatenate([piece.to_ndarray()[0] for piece in pieces])
     if not np.isfinite(samples).all():
         raise ValueError("the audio holds NaN or infinity")
     return samples
 
 
+def check_total_length(files: Iterable[bytes], config: ServerConfig) -> None:
+    seconds = 0.0
+    for data in files:
+        with _frames(data, config, seconds) as frames:
+            seconds += float(sum(Fraction(frame.samples, frame.sample_rate) for frame in frames))
+
+
 def prompt_audio(prompt: object, sample_rate: int, config: ServerConfig) -> list[np.ndarray]:
     """The samples of each audio part of a chat, in order."""
-    return [decode_audio(data, sample_rate, config) for kind, data in read_media(prompt, config) if kind == "audio"]
+    sounds: list[np.ndarray] = []
+    for kind, data in read_media(prompt, config):
+        if kind == "audio":
+            sounds.append(decode_audio(data, sample_rate, config, sum(map(len, sounds)) / sample_rate))
+    return sounds
+
+
+@contextmanager
+def _frames(data: bytes, config: ServerConfig, spent_seconds: float) -> Iterator[Iterator[av.AudioFrame]]:
+    """Each frame is counted at the file's own rate, before any work is spent on it."""
+    if data.startswith(b"RIFF") and len(data) < (size := int.from_bytes(data[4:8], "little")) < _STREAMED_WAV_BYTES:
+        raise ValueError(f"the audio is truncated: it declares {size} bytes, and holds {len(data)}")
+
+    def checked(container: InputContainer) -> Iterator[av.AudioFrame]:
+        stream, seconds, end_seconds = container.streams.audio[0], Fraction(), 0.0
+        for frame in container.decode(stream):
+            seconds += Fraction(frame.samples, frame.sample_rate)
+            check_length(_ALL_AUDIO if spent_seconds else "the audio", spent_seconds + float(seconds), config)
+            end_seconds = (frame.time or 0) + frame.samples / frame.sample_rate
+            yield frame
+        check_whole("the audio", container, stream, end_seconds)
+
+    with opened("the audio", data) as container:
+        if not container.streams.audio:
+            raise ValueError("the audio file has no sound track")
+        yield checked(container)
+
+
+def _mono(frame: av.AudioFrame) -> av.AudioFrame:
+    mixed = frame.to_ndarray().reshape(frame.samples, -1).mean(axis=1)
+    mono = av.AudioFrame.from_ndarray(mixed[None], "flt", "mono")
+    mono.sample_rate = frame.sample_rate
+    return mono

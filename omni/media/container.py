@@ -6,6 +6,7 @@ from io import BytesIO
 
 import av
 from av.container import InputContainer
+from av.stream import Stream
 
 from omni.config import ServerConfig
 
@@ -33,11 +34,16 @@ def check_length(what: str, seconds: float, config: ServerConfig) -> None:
         raise ValueError(f"{what} is longer than {config.max_media_s:g} s (--max-media-s): cut it into pieces")
 
 
-def check_whole(what: str, container: InputContainer, end_seconds: float) -> None:
+def check_whole(what: str, container: InputContainer, stream: Stream, end_seconds: float) -> None:
     """FFmpeg stops quietly where a file was cut."""
-    if container.format.name.split(",")[0] not in _EXACT_DURATION:
+    name = container.format.name.split(",")[0]
+    if name not in _EXACT_DURATION:
         return
-    # With several streams, the file's duration is that of the longest, which may be another one.
-    declared = (container.duration or 0) / av.time_base if len(container.streams) == 1 else 0
+    if len(container.streams) == 1:
+        declared = (container.duration or 0) / av.time_base
+    elif name == "matroska":
+        return  # it declares only the length of its longest track, which may be another one
+    else:
+        declared = float((stream.duration or 0) * (stream.time_base or 0))
     if end_seconds < declared - _SLACK_SECONDS:
         raise ValueError(f"{what} is truncated: it declares {declared:.1f} s, and holds {end_seconds:.1f} s")

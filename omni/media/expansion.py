@@ -79,7 +79,12 @@ class Expander:
 
     def _items(self, messages: object, options: msgspec.Struct) -> list[_Item]:
         items, num_rows = [], 0
-        for media in read_media(messages, self._config):
+        parts = read_media(messages, self._config)
+        if len(sounds := [media.data for media in parts if media.kind == "audio"]) > 1:  # each alone is checked below
+            from omni.media.audio import check_total_length  # FFmpeg would slow every server's start
+
+            check_total_length(sounds, self._config)
+        for media in parts:
             digest = sha256(msgspec.msgpack.encode((media.kind, options)))
             digest.update(media.data)
             items.append(self._prepare(digest.digest(), media, options))

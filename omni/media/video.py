@@ -56,5 +56,5 @@ def _index(container: InputContainer, stream: VideoStream, config: ServerConfig)
     tick = float(stream.time_base or 0)
     seconds = (end - min(times)) * tick
     check_length("the video", seconds, config)
-    check_whole("the video", container, end * tick)
+    check_whole("the video", container, stream, end * tick)
     return sorted(times), sorted({min(times), *key_times}), seconds

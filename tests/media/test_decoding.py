@@ -1,15 +1,16 @@
 import struct
 import zlib
 
+import av
 import numpy as np
 import pytest
 from PIL import Image
 
 from omni.config import ServerConfig
-from omni.media.audio import decode_audio
+from omni.media.audio import check_total_length, decode_audio, prompt_audio
 from omni.media.image import decode_image
 from omni.media.video import decode_video
-from tests.media.files import audio_file, image_file, picture, tone, video_file
+from tests.media.files import audio_file, chat, image_file, part, picture, tone, video_file
 
 CONFIG = ServerConfig()
 SOUND_FORMATS = [
@@ -106,6 +107,23 @@ def test_bad_sound_is_refused_with_its_cause():
         decode_audio(b"", 16000, CONFIG)
 
 
+def test_a_slow_sample_rate_is_refused_before_it_is_resampled(monkeypatch):
+    file = audio_file(np.zeros(4000, np.float32), 1, codec="pcm_u8")
+    monkeypatch.setattr(av, "AudioResampler", lambda *_, **__: None)
+    with pytest.raises(ValueError, match=r"longer than 0\.5 s"):
+        decode_audio(file, 16000, ServerConfig(max_media_s=0.5))
+
+
+def test_the_length_limit_is_on_all_of_a_requests_sounds():
+    file, config = audio_file(tone(440, 1, 8000), 8000), ServerConfig(max_media_s=2)
+    assert list(map(len, prompt_audio(chat(*[part("audio", file)] * 2), 16000, config))) == [16000] * 2
+    with pytest.raises(ValueError, match="in all, is longer than 2 s"):
+        prompt_audio(chat(*[part("audio", file)] * 3), 16000, config)
+    check_total_length([file] * 2, config)
+    with pytest.raises(ValueError, match="in all, is longer than 2 s"):
+        check_total_length([file] * 3, config)
+
+
 def test_playlist_cannot_name_a_local_file(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "private.wav").write_bytes(audio_file(tone(440, 1, 8000), 8000))
@@ -142,3 +160,24 @@ def test_bad_video_is_refused_with_its_cause():
     ]:
         with pytest.raises(ValueError, match=cause):
             list(decode_video(data, 1, 8, config))
+
+
+@pytest.mark.parametrize("sound_seconds", [3, 5])
+def test_a_film_with_sound_is_read_whole_and_refused_when_cut(tmp_path, sound_seconds):
+    with av.open(path := tmp_path / "film.mp4", "w", options={"movflags": "faststart"}) as container:
+        video = container.add_stream("mpeg4", 10, width=48, height=32)
+        sound = container.add_stream("aac", 16000, layout="mono")
+        frame = av.AudioFrame.from_ndarray(tone(440, sound_seconds, 16000)[None], "fltp", "mono")
+        frame.sample_rate, frame.pts = 16000, 0
+        for image in bars(40):
+            container.mux(video.encode(av.VideoFrame.from_image(image)))
+        container.mux([*video.encode(), *sound.encode(frame), *sound.encode()])
+    file = path.read_bytes()
+    assert len(list(decode_video(file, 1, 8, CONFIG))) == 4
+    assert len(decode_audio(file, 16000, CONFIG)) == pytest.approx(16000 * sound_seconds, abs=1100)
+    with av.open(path) as container:  # between two packets, where no decoder notices
+        cut = file[: next(packet.pos for packet in container.demux(video=0) if packet.pts * packet.time_base >= 2)]
+    with pytest.raises(ValueError, match="truncated: it declares"):
+        list(decode_video(cut, 1, 8, CONFIG))
+    with pytest.raises(ValueError, match="truncated: it declares"):
+        decode_audio(cut, 16000, CONFIG)
