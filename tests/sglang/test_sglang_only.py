@@ -47,6 +47,28 @@ def test_request_that_waits_for_bytes_can_be_aborted(client):
     assert sum(len(chunk.positions) for chunk in first) == 480
 
 
+def test_requests_that_fit_pass_one_that_waits_for_bytes(client, tiny_reference):
+    large = [client.stream(prompt_of(480, seed), max_tokens=1, capture=EVERYTHING) for seed in range(2)]
+    wait_until(lambda: client.stats().parked == 1)
+    assert len(client.generate([1, 2], max_tokens=3, ignore_eos=True).token_ids) == 3
+    assert_states(client.generate(prompt_of(20, 0), max_tokens=1, capture=EVERYTHING), tiny_reference, range(20))
+    assert client.stats().parked == 1
+    assert [sum(len(chunk.positions) for chunk in stream) for stream in large] == [480, 480]
+
+
+def test_watch_that_could_never_hold_a_request_fails_and_the_request_runs(server, client):
+    wide = Capture([1], project=np.ones((64, 4096)))
+    with Client(server.address, timeout=60) as watcher, watcher.watch(wide, lossless=True) as watch:
+        assert len(client.generate(prompt_of(128, "wide"), max_tokens=1).token_ids) == 1
+        with pytest.raises(ServerError, match=r"needs 2\.0\d+ MB for one request.* leaves it 1 MB"):
+            next(watch)
+
+
+def test_special_token_in_guided_text_fails_the_request(client):
+    with pytest.raises(ServerError, match="token 257 breaks the guide"):
+        client.generate("Go:", guide=Guide(regex="[^z]{12}"), logit_bias={257: 100})
+
+
 def test_stalled_clients_that_together_leave_no_room_give_way(server, client, tiny_reference):
     with ExitStack() as stack:
         streams = []
