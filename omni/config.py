@@ -84,7 +84,7 @@ class ServerConfig(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fie
     allowed_media_hosts: Annotated[list[str], "Hosts that media URLs may be fetched from."] = []
     max_media_items: Annotated[Count, "Most images, sounds and videos in a request."] = 32
     max_image_pixels: Annotated[Count, "Largest image or video frame."] = 80_000_000
-    max_media_s: Annotated[Positive, "Longest sound or video."] = 3600.0
+    max_media_s: Annotated[Positive, "Longest video, or total of a request's sounds."] = 3600.0
     encoder_cache_mb: Annotated[NonNegative, "Memory for encoded media."] = 256.0
 
     tp: Annotated[Count, "Tensor-parallel size, on SGLang."] = 1

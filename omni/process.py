@@ -20,7 +20,14 @@ _STOP_SECONDS = 5
 
 # A child stops when its link closes, so a forked worker must not hold one open.
 _links: weakref.WeakSet[socket.socket] = weakref.WeakSet()
-os.register_at_fork(after_in_child=lambda: [link.close() for link in _links])
+
+
+def _close_links() -> None:
+    for link in _links:
+        link.close()
+
+
+os.register_at_fork(after_in_child=_close_links)
 
 
 class Child:
@@ -40,7 +47,7 @@ class Child:
                 pass_fds=[theirs.fileno()],
                 stdin=subprocess.DEVNULL,
                 env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
-                start_new_session=True,  # Ctrl-C is the parent's to handle
+                process_group=0,  # Ctrl-C is the parent's to handle. In a new session, Linux would ignore `nice`.
             )
         # Not in the arguments, which every user of the machine can read.
         self._link.sendall(line)

@@ -15,9 +15,9 @@ import msgspec
 from omni.backends import load_backend
 from omni.backends.interface import Host
 from omni.config import ServerConfig
-from omni.engine.allocator import keep_freed_memory
 from omni.engine.dispatch import Dispatch
 from omni.engine.intake import Accepted, Intake
+from omni.engine.tuning import keep_freed_memory, limit_spinning
 from omni.errors import RequestError
 from omni.guided.thoughts import markers_of
 from omni.transport import messages
@@ -36,10 +36,12 @@ class Server:
     def __init__(self, config: ServerConfig) -> None:
         if config.reasoning_parser is not None:
             markers_of(config.reasoning_parser)  # an unknown one should fail before the model loads
+        limit_spinning()
         self._config = config
         self._inbox: SimpleQueue[Callable[[], None]] = SimpleQueue()
         self._intake: Intake | None = None
-        self._in_intake: dict[ServerStream, bool] = {}  # and whether each has been aborted
+        self._in_intake: dict[ServerStream, Future[Accepted]] = {}
+        self._aborted_in_intake: set[ServerStream] = set()
         self._drain_deadline: float | None = None
         self._goodbye = "the server shut down"
         self._resources = contextlib.ExitStack()
@@ -142,7 +144,7 @@ class Server:
             case Abort():
                 stream = self._streams.find(session, message.request_id)
                 if stream in self._in_intake:
-                    self._in_intake[stream] = True  # its one chunk needs the prompt's ids and the capture's shape
+                    self._aborted_in_intake.add(stream)  # its chunk needs the prompt's ids and the capture's shape
                 elif stream is not None:
                     self._dispatch.abort(stream)
             case GetStats():
@@ -177,7 +179,7 @@ class Server:
         if stream is None:
             accepted.cancel()
             return
-        self._in_intake[stream] = False
+        self._in_intake[stream] = accepted
         if accepted.done():
             self._start(stream, accepted)
         else:
@@ -189,8 +191,9 @@ class Server:
             raise RequestError(f"{limit} requests are waiting (--max-waiting-requests): try again", retryable=True)
 
     def _start(self, stream: ServerStream, accepted: Future[Accepted]) -> None:
-        if stream in self._in_intake:  # else its client is gone
-            aborted = self._in_intake.pop(stream)
+        aborted = stream in self._aborted_in_intake
+        self._aborted_in_intake.discard(stream)
+        if self._in_intake.pop(stream, None):  # else its client is gone
             if error := accepted.exception():
                 self._streams.fail(stream, error)
             else:
@@ -208,5 +211,6 @@ class Server:
             self._dispatch.watch(stream, watch)
 
     def _drop(self, stream: ServerStream) -> None:
-        self._in_intake.pop(stream, None)
+        if accepted := self._in_intake.pop(stream, None):
+            accepted.cancel()
         self._dispatch.drop(stream)

@@ -1,11 +1,19 @@
-"""Keeps freed memory in the process."""
+"""Process-wide settings that suit a step loop."""
 
 import ctypes
+import os
 import platform
 
 from omni.config import MB
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+
+
+def limit_spinning() -> None:
+    """Call before torch is imported. An OpenMP thread then spins across the gap between two kernels, but not for
+    milliseconds on a core that the thread it waits for needs, as happens when another process is busy."""
+    if "OMP_WAIT_POLICY" not in os.environ:
+        os.environ.setdefault("GOMP_SPINCOUNT", "5000")
 
 
 def keep_freed_memory() -> None:
