@@ -6,7 +6,6 @@ stages:
     options:
       model: &model Qwen/Qwen3-Omni-30B-A3B-Instruct
       capture: {layers: [0, 24]}    # the embeddings, and the checkpoint's accept_hidden_layer
-      max_tokens: 512
       gpu_memory_utilization: 0.85  # the rest is for the two stages below
   - name: talker
     type: omni.qwen3_omni.stages.Talker
