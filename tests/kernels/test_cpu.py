@@ -197,8 +197,44 @@ def test_batch_that_points_outside_its_tensors_is_refused(kernels, field, index,
     spec, tables = SPECS[0], make_tables(1)
     batch = make_batch([(0, 0, 20)], tables)
     getattr(batch, field)[index] = value
-    with pytest.raises(ValueError, match=f"reach past the cache's {PAGES} blocks"):
+    with pytest.raises(ValueError, match="reach past the cache"):
         kernels.attention(random_qkv(20, spec), poisoned_cache(kernels, tables, spec), batch, spec, None)
+
+
+@pytest.mark.parametrize("threads", [1, 2, 5])
+def test_replay_follows_new_inputs_and_a_growing_context(kernels, set_threads, threads):
+    """Five threads are more than most test machines have cores for, so some come late or are held up."""
+    set_threads(threads)
+    spec, rotary, tables = AttentionSpec(6, 2, 24, 0.3), make_rotary(24, norms=False), make_tables(1)
+    to_qkv, back = kernels.linear(random_weight(240, 200)), kernels.linear(random_weight(200, 144))
+    scale = torch.rand(200)
+
+    def forward(rows, caches, batch, kept):
+        update = None
+        for layer, cache in enumerate(caches):
+            qkv = to_qkv(kernels.add_rms_norm(rows, update, scale, 1e-5))
+            kept[layer].copy_(rows)
+            update = back(kernels.attention(qkv, cache, batch, spec, rotary))
+            if layer == 1:
+                update = update.tanh()  # torch's own work, between two programs
+        kept[-1].copy_(update)
+
+    eager_caches, caches = ([poisoned_cache(kernels, tables, spec) for _ in range(3)] for _ in range(2))
+    rows, batch = torch.zeros(1, 200), make_batch([(0, 0, 1)], tables)
+    actual, expected = torch.empty(2, 4, 1, 200)
+    replay = kernels.record(lambda: forward(rows, caches, batch, actual))
+    for position in range(270):
+        step = make_batch([(0, position, 1)], tables)
+        for field in ("positions", "slots", "block_tables"):
+            getattr(batch, field).copy_(getattr(step, field))
+        forward(rows.normal_().clone(), eager_caches, step, expected)
+        replay()
+        assert torch.equal(actual, expected)
+
+    batch.slots[0] = -1
+    with pytest.raises(ValueError, match="reach past the cache"):
+        replay()
+    assert torch.equal(actual[1:], expected[1:])  # nothing ran after the refusal
 
 
 def test_position_past_the_rope_table_is_refused(kernels):

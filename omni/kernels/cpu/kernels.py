@@ -6,11 +6,19 @@ import torch
 from torch import Tensor
 
 from omni.errors import LaunchError
-from omni.kernels.cpu import attention, linear, norm, recording
+from omni.kernels.cpu import attention, linear, norm, pages, program, recording
 from omni.kernels.cpu.memory import Arena
 from omni.kernels.interface import AttentionSpec, KVCache, Linear, PagedBatch, Rotary
 
-_KERNELS = (linear.multiply, norm.add_and_normalize, attention.write_pages, attention.attend, attention.merge_chunks)
+_KERNELS = (
+    linear.multiply,
+    norm.add_and_normalize,
+    pages.write_pages,
+    attention.attend,
+    attention.merge_chunks,
+    recording.copy_floats,
+    program.run_in_order,
+)
 
 
 class CpuKernels:
@@ -39,7 +47,7 @@ class CpuKernels:
         return recording.record(run)
 
     def allocate_cache(self, num_blocks: int, spec: AttentionSpec) -> KVCache:
-        return attention.allocate_cache(num_blocks, spec)
+        return pages.allocate_cache(num_blocks, spec)
 
     def attention(
         self, qkv: Tensor, cache: KVCache, batch: PagedBatch, spec: AttentionSpec, rotary: Rotary | None

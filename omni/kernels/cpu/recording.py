@@ -1,57 +1,86 @@
-"""The CPU's counterpart of a CUDA graph. At a few rows, the Python between kernels is a fifth of a step."""
+"""The CPU's counterpart of a CUDA graph. At a few rows, a third of a step would pass between the kernels."""
 
 from collections.abc import Callable
-from contextvars import ContextVar
 from functools import partial
-from typing import Any
+from itertools import groupby
+from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from omni.kernels.cpu.program import Program
+from omni.kernels.cpu.simd import Pointer
+from omni.kernels.cpu.team import Floats, KernelCall, claim_one, job_of, kernel, recorded
+
 Call = Callable[[], object]
-
-_recorded: ContextVar[list[Call] | None] = ContextVar("recorded", default=None)
-
-
-def perform(call: Call) -> None:
-    """Run a kernel call that has all its addresses already."""
-    call()
-    if (calls := _recorded.get()) is not None:
-        calls.append(call)
 
 
 def record(run: Call) -> Call:
     """Run `run` once. The result repeats its kernels and torch operations on the same memory."""
     recorder = _TorchRecorder()
-    token = _recorded.set(recorder.calls)
+    token = recorded.set(recorder.calls)
     try:
         with recorder:
             run()
     finally:
-        _recorded.reset(token)
-    return recorder.replay
+        recorded.reset(token)
+    steps: list[Call] = []
+    for are_kernels, group in groupby(recorder.calls, lambda call: isinstance(call, KernelCall)):
+        calls = list(group)
+        steps += [Program(calls)] if are_kernels else calls
+    return _Replay(steps, recorder.tensors)
+
+
+class _Replay(NamedTuple):
+    steps: list[Call]
+    tensors: list[object]  # kernels know only addresses, so every tensor must stay where it is
+
+    def __call__(self) -> None:
+        for step in self.steps:
+            step()
 
 
 class _TorchRecorder(TorchFunctionMode):
     def __init__(self) -> None:
-        self.calls: list[Call] = []
-        self._held: list[object] = []  # kernels know only addresses, so every tensor must stay where it is
-
-    def replay(self) -> None:
-        for call in self.calls:
-            call()
+        self.calls: list[Any] = []
+        self.tensors: list[object] = []
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         call = partial(func, *args, **kwargs or {})
         result, name = call(), func.__name__
-        self._held += [args, result]
-        if name == "__setitem__" or (name.endswith("_") and not name.endswith("__")):
+        self.tensors += [args, result]
+        if name == "copy_" and _is_plain_copy(*args[:2]):  # as capture makes of each layer: it mustn't end a program
+            copy_floats(_Copy(args[1].data_ptr(), result.data_ptr(), result.numel()), work=result.numel())
+        elif name == "__setitem__" or (name.endswith("_") and not name.endswith("__")):
             self.calls.append(call)
         elif "empty" not in name and _is_computed(result, args):
             if not isinstance(result, Tensor):
                 raise TypeError(f"{name} gives several tensors, and can't be recorded")
             self.calls.append(lambda: result.copy_(call()))
         return result
+
+
+class _Copy(NamedTuple):
+    source: Floats
+    target: Floats
+    size: int
+
+
+@kernel(_Copy)
+def copy_floats(team: Pointer) -> None:
+    job = job_of(team)
+    if claim_one(team) == 0:
+        for index in range(job.size):
+            job.target[index] = job.source[index]
+
+
+def _is_plain_copy(target: Tensor, source: object) -> bool:
+    return (
+        isinstance(source, Tensor)
+        and source.shape == target.shape
+        and all(each.dtype is torch.float32 and each.is_contiguous() for each in (source, target))
+    )
 
 
 def _is_computed(result: object, args: tuple[object, ...]) -> bool:

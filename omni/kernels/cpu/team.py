@@ -7,30 +7,31 @@ import ctypes
 import hashlib
 import struct
 from collections.abc import Callable
-from functools import partial
+from contextvars import ContextVar
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, NamedTuple
 
 import torch
 from numba import cfunc, types
 from numba.extending import intrinsic
 from torch import Tensor
 
-from omni.kernels.cpu.recording import perform
 from omni.kernels.cpu.simd import Pointer, instruction, routine
 
 # The types of a job's fields, beside int and float. Python gives an address, and the kernel sees a pointer.
 Floats = Annotated[Pointer, types.CPointer(types.float32)]
 Ints = Annotated[Pointer, types.CPointer(types.int32)]
+Longs = Annotated[Pointer, types.CPointer(types.int64)]
 
-# A kernel's argument points at these, and then at its job.
-_CLAIMED, _THREADS, _REFUSED, _JOB = range(4)
+# A kernel's argument points at these, and then at its job. Those before THREADS start each run at zero.
+CLAIMED, REFUSED, WORKING, THREADS, ENTRY, _JOB = range(6)
 
 # Below about this many multiply-adds, waking the other threads costs more than they save.
 _MIN_SHARED_WORK = 1 << 15
 
-# Looked up through torch's extension module, this is the runtime that torch is linked to. ctypes releases the GIL.
-_run_on_threads = getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None)
+# A lookup in torch's extension module finds the libraries that torch is linked to. ctypes releases the GIL.
+LINKED = ctypes.CDLL(torch._C.__file__)
+_run_on_threads = getattr(LINKED, "GOMP_parallel", None)
 if _run_on_threads is not None:
     _run_on_threads.argtypes = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint]
     _run_on_threads.restype = None
@@ -39,11 +40,16 @@ _SOURCE_DIGEST = hashlib.sha256(b"".join(map(Path.read_bytes, sorted(Path(__file
 
 
 class Kernel:
-    """A function that every thread of a team runs once, on one job: a NamedTuple of ints, floats and pointers."""
+    """A function that every thread of a team runs once, on one job: a NamedTuple of ints, floats and pointers.
 
-    def __init__(self, function: Callable[[Pointer], None], job_class: Any) -> None:
+    It must write only for items that it has claimed, and return only when none is left. So any number of threads may
+    run it, and may come late.
+    """
+
+    def __init__(self, function: Callable[[Pointer], None], job_class: Any, refusal: str) -> None:
         # numba's cache notices edits only to the function's own file, but names its entries after the function.
         function.__qualname__ += f"_{_SOURCE_DIGEST[:12]}"
+        self.refusal = refusal
         self._function = function
         fields = job_class.__annotations__.values()
         scalars = {int: types.int64, float: types.float64}
@@ -60,29 +66,36 @@ class Kernel:
             self._compiled = cfunc(self._signature, cache=True, error_model="numpy")(self._function)
         except RuntimeError:  # numba found no folder that it can write its cache to
             self._compiled = cfunc(self._signature, error_model="numpy")(self._function)
-        self._entry = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(self._compiled.address)
+        self._address = self._compiled.address
+        self._entry = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(self._address)
 
     def __call__(self, job: tuple[Any, ...], work: int) -> None:
-        perform(self.prepare(job, work))
-
-    def prepare(self, job: tuple[Any, ...], work: int) -> Callable[[], bool]:
-        """A call that runs a job of roughly `work` multiply-adds, and gives False if the kernel refused it."""
+        """Run a job of roughly `work` multiply-adds."""
         threads = torch.get_num_threads() if work >= _MIN_SHARED_WORK else 1
         team = self._buffer_type()
-        self._layout.pack_into(team, 0, 0, threads, 0, *job)
-        return partial(self._run, team, threads)
-
-    def _run(self, team: Any, threads: int) -> bool:
-        team[_CLAIMED] = team[_REFUSED] = 0
+        self._layout.pack_into(team, 0, 0, 0, 0, threads, self._address, *job)
         if threads > 1 and _run_on_threads is not None:
             _run_on_threads(self._entry, team, threads, 0)
         else:
             self._entry(team)
-        return not team[_REFUSED]
+        if team[REFUSED]:
+            raise ValueError(self.refusal)
+        if (calls := recorded.get()) is not None:
+            calls.append(KernelCall(self, team, work))
 
 
-def kernel(job_class: Any) -> Callable[[Callable[[Pointer], None]], Kernel]:
-    return lambda function: Kernel(function, job_class)
+class KernelCall(NamedTuple):
+    kernel: Kernel
+    team: Any
+    work: int
+
+
+recorded: ContextVar[list[Any] | None] = ContextVar("recorded", default=None)  # gets each `KernelCall`
+
+
+def kernel(job_class: Any, refusal: str = "") -> Callable[[Callable[[Pointer], None]], Kernel]:
+    """`refusal` is the error when the kernel calls `refuse`."""
+    return lambda function: Kernel(function, job_class, refusal)
 
 
 def address(name: str, tensor: Tensor | None, shape: tuple[int, ...], dtype: torch.dtype = torch.float32) -> int:
@@ -98,8 +111,8 @@ def address(name: str, tensor: Tensor | None, shape: tuple[int, ...], dtype: tor
 
 
 @instruction(types.int64(types.CPointer(types.int64), types.int64))
-def _fetch_add(builder: Any, counter: Any, count: Any) -> Any:
-    return builder.atomic_rmw("add", counter, count, "monotonic")
+def fetch_add(builder: Any, counter: Any, count: Any) -> Any:
+    return builder.atomic_rmw("add", counter, count, "acq_rel")
 
 
 @intrinsic
@@ -115,19 +128,19 @@ def job_of(team: Pointer) -> Any:
 
 @routine
 def refuse(team: Pointer) -> None:
-    _header(team)[_REFUSED] = 1
+    _header(team)[REFUSED] = 1
 
 
 @routine
 def claim_one(team: Pointer) -> int:
     """The next item that no thread has taken."""
-    return _fetch_add(_header(team) + _CLAIMED, 1)
+    return fetch_add(_header(team) + CLAIMED, 1)
 
 
 @routine
 def claim_run(team: Pointer, total: int) -> tuple[int, int]:
     """The next run of items, empty when all are taken. Runs shrink, so that uneven threads still finish together."""
     header = _header(team)
-    count = max(1, (total - _fetch_add(header + _CLAIMED, 0)) // (2 * header[_THREADS]))
-    first = _fetch_add(header + _CLAIMED, count)
+    count = max(1, (total - fetch_add(header + CLAIMED, 0)) // (2 * header[THREADS]))
+    first = fetch_add(header + CLAIMED, count)
     return first, min(first + count, total)
