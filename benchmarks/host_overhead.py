@@ -2,11 +2,12 @@
 
 import argparse
 import asyncio
+import contextlib
 import multiprocessing
 import random
-import statistics
 import time
-from itertools import pairwise
+from collections import Counter
+from collections.abc import Callable
 from typing import Any
 from unittest import mock
 
@@ -15,28 +16,38 @@ import numpy as np
 from omni import AsyncClient, Capture
 from omni.backends import fake
 from omni.config import PRIVATE, ServerConfig
+from omni.engine.dispatch import Dispatch
 from omni.engine.server import Server
-from scheduling import StepResult
+from omni.transport.streams import Streams
+from scheduling import OutputProcessor, StepResult
 from scheduling.plan import Plan
+from scheduling.scheduler import Scheduler
 
-NUM_RUNNING = 256
 NUM_STEPS = 200
 WIDTH = 576
+PHASES = {
+    "plan": [(Scheduler, "next_plan"), (Scheduler, "complete")],
+    "split": [(OutputProcessor, "collect")],
+    "publish": [(Dispatch, "publish")],
+    "acknowledge": [(Streams, "acknowledge")],
+}
 
 
 class InstantRunner:
     """Hands back rows that were made in advance, as a GPU's pinned buffer would."""
 
-    def __init__(self, *_: object) -> None:
+    def __init__(self, num_running: int) -> None:
+        self._num_running = num_running
         self._rows = np.ones((3, 4096, WIDTH), np.float32)
-        self.launches: list[tuple[float, float]] = []  # wall time, and this process's CPU time
+        self.seconds: Counter[str] = Counter()  # in each phase so far
+        self.clocks: list[list[float]] = []  # at each launch of a full batch: the time, then `seconds`
 
     def check(self, _: object) -> None:
         pass
 
     def launch(self, plan: Plan) -> StepResult:
-        if plan.num_rows == len(plan.computed) == NUM_RUNNING:
-            self.launches.append((time.perf_counter(), time.process_time()))
+        if plan.num_rows == len(plan.computed) == self._num_running:
+            self.clocks.append([time.perf_counter(), *(self.seconds[phase] for phase in PHASES)])
         else:
             time.sleep(0.02)  # or the first requests would be over before the last have come
         tapped = [self._rows[:, : len(tap.positions)] for tap in plan.taps]
@@ -48,7 +59,7 @@ class InstantRunner:
     collect = sample
 
 
-def consume(address: str, num_waiting: int) -> None:
+def consume(address: str, num_running: int, num_waiting: int) -> None:
     async def run() -> None:
         async with AsyncClient(address) as client:
 
@@ -60,7 +71,7 @@ def consume(address: str, num_waiting: int) -> None:
                 async for _ in stream:
                     pass
 
-            running = [submit(NUM_STEPS + num_waiting // 50) for _ in range(NUM_RUNNING)]
+            running = [submit(NUM_STEPS + num_waiting // 50) for _ in range(num_running)]
             waiting = [submit(1000) for _ in range(num_waiting)]
             await asyncio.gather(*map(drain, running))
             del waiting
@@ -68,26 +79,47 @@ def consume(address: str, num_waiting: int) -> None:
     asyncio.run(run())
 
 
-def step_ms(num_waiting: int) -> tuple[float, float]:
-    runner = InstantRunner()
-    config = ServerConfig(backend="fake", zmq=PRIVATE, overlap=True, max_num_seqs=NUM_RUNNING, drain_s=0)
-    with mock.patch.multiple(fake, FakeRunner=lambda *_: runner, HIDDEN_SIZE=WIDTH), Server(config) as server:
-        client = multiprocessing.get_context("spawn").Process(target=consume, args=(server.address, num_waiting))
+def timed(method: Callable[..., Any], seconds: Counter[str], phase: str) -> Callable[..., Any]:
+    def call(*arguments: Any) -> Any:
+        start = time.perf_counter()
+        result = method(*arguments)
+        seconds[phase] += time.perf_counter() - start
+        return result
+
+    return call
+
+
+def step_ms(num_running: int, num_waiting: int) -> np.ndarray:
+    """The median step, then the mean of each phase."""
+    runner = InstantRunner(num_running)
+    config = ServerConfig(backend="fake", zmq=PRIVATE, overlap=True, max_num_seqs=num_running, drain_s=0)
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(mock.patch.multiple(fake, FakeRunner=lambda *_: runner, HIDDEN_SIZE=WIDTH))
+        for phase, methods in PHASES.items():
+            for owner, name in methods:
+                stack.enter_context(mock.patch.object(owner, name, timed(getattr(owner, name), runner.seconds, phase)))
+        server = stack.enter_context(Server(config))
+        arguments = server.address, num_running, num_waiting
+        client = multiprocessing.get_context("spawn").Process(target=consume, args=arguments)
         client.start()
         server.run(lambda: None if client.is_alive() else server.drain())
-    steps = [(b[0] - a[0], b[1] - a[1]) for a, b in pairwise(runner.launches)]
-    wall, cpu = (1000 * statistics.median(column) for column in zip(*steps, strict=True))
-    return wall, cpu
+    steps = 1000 * np.diff(runner.clocks, axis=0)
+    return np.array([np.median(steps[:, 0]), *steps[:, 1:].mean(axis=0)])
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--waiting", type=int, nargs="+", default=[0, 1000, 10_000])
+    parser.add_argument("--running", type=int, nargs="+", default=[64, 128, 256])
+    parser.add_argument("--waiting", type=int, nargs="*", default=[1000, 10_000], help="beside the last of --running")
     arguments = parser.parse_args()
-    rounds = [[step_ms(count) for count in arguments.waiting] for _ in range(arguments.rounds)]
-    for count, (wall, cpu) in zip(arguments.waiting, np.median(rounds, axis=0), strict=True):
-        print(f"{NUM_RUNNING} running, {count:6} waiting: {wall:.2f} ms a step ({cpu:.2f} ms of the server's CPU time)")
+    cases = [(count, 0) for count in arguments.running] + [(arguments.running[-1], each) for each in arguments.waiting]
+    rounds = np.array([[step_ms(*case) for case in cases] for _ in range(arguments.rounds)])
+    for (running, waiting), times in zip(cases, rounds.swapaxes(0, 1), strict=True):
+        step, *phases = np.median(times, axis=0)
+        parts = ", ".join(f"{name} {ms:.1f}" for name, ms in zip(PHASES, phases, strict=True))
+        spread = f"{times[:, 0].min():.1f}-{times[:, 0].max():.1f}"
+        print(f"{running:4} running, {waiting:6} waiting: {step:.1f} ms a step ({spread}): {parts}")
 
 
 if __name__ == "__main__":

@@ -1,7 +1,6 @@
 """Byte credits, and the chunks that wait for acknowledgement."""
 
 import time
-from collections import deque
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -30,20 +29,20 @@ class Channel:
         self.share = share
         self.total = total
         self._clock = clock
-        self._unacknowledged: deque[tuple[Any, int]] = deque()
+        self._unacknowledged: list[Any] = []
+        self._sizes: list[int] = []  # of each
         self._waiters: list[Callable[[], None]] = []
 
     def credit(self, row_bytes: int) -> int:
         """How many more rows fit. An empty window admits one, so no reader depends on another to make progress."""
         share, total = self.share, self.total
-        free = min(self.window_bytes - self.used, share.limit - share.used, total.limit - total.used)
+        free = self.window_bytes - self.used
+        if share.limit - share.used < free:
+            free = share.limit - share.used
+        if total.limit - total.used < free:
+            free = total.limit - total.used
         num_rows = free // (row_bytes or 1)
         return num_rows if num_rows > 0 else int(not self.used)
-
-    @property
-    def is_half_full(self) -> bool:
-        share, total = self.share, self.total
-        return 2 * self.used > self.window_bytes or 2 * share.used > share.limit or 2 * total.used > total.limit
 
     def charge(self, num_bytes: int) -> None:
         self.used += num_bytes
@@ -58,13 +57,16 @@ class Channel:
         """Call `wake` once, at the next acknowledgement or when the channel closes."""
         self._waiters.append(wake)
 
-    def put(self, chunk: Any, num_bytes: int) -> None:
-        """Keep the chunk numbered `next_seq` until it is acknowledged."""
+    def put(self, chunk: Any, num_bytes: int) -> bool:
+        """Keep the chunk numbered `next_seq` until it is acknowledged. True if half of some limit is now used."""
         if not self._unacknowledged:
             self.idle_since = self._clock()
-        self._unacknowledged.append((chunk, num_bytes))
+        self._unacknowledged.append(chunk)
+        self._sizes.append(num_bytes)
         self.next_seq += 1
         self.charge(num_bytes)
+        share, total = self.share, self.total
+        return 2 * self.used > self.window_bytes or 2 * share.used > share.limit or 2 * total.used > total.limit
 
     @property
     def num_unacknowledged(self) -> int:
@@ -75,7 +77,8 @@ class Channel:
         kept = self._unacknowledged
         newly = min(len(kept), num_chunks - (self.next_seq - len(kept)))
         if newly > 0:
-            self.charge(-sum([kept.popleft()[1] for _ in range(newly)]))
+            self.charge(-sum(self._sizes[:newly]))
+            del kept[:newly], self._sizes[:newly]
             self.idle_since, self.blocked_since = self._clock(), None
             self._wake()
 
@@ -84,7 +87,7 @@ class Channel:
         skipped = seq - (self.next_seq - len(self._unacknowledged))
         if not 0 <= skipped <= len(self._unacknowledged):
             return None
-        return [chunk for chunk, _ in self._unacknowledged][skipped:]
+        return self._unacknowledged[skipped:]
 
     def discard(self) -> None:
         self.acknowledge(self.next_seq)

@@ -11,7 +11,6 @@ from scheduling.plan import Plan, Work
 from scheduling.reader import Reader
 from scheduling.request import Request
 from scheduling.sampling import Sampling
-from scheduling.tap import Tap
 
 
 class OutputProcessor:
@@ -55,11 +54,11 @@ class OutputProcessor:
 
     def collect(self, plan: Plan, result: StepResult) -> list[Output]:
         """As `process`, for a step whose rows were claimed when it was scheduled."""
-        _check_tokens(plan.batch, result)
+        _check_tokens(plan.num_sampling, result)
         if len(result.tapped) != len(plan.taps):
             raise ValueError(f"the step has {len(plan.taps)} taps, but its result has {len(result.tapped)}")
         for tap, rows in zip(plan.taps, result.tapped, strict=True):
-            if rows.shape[:2] != (len(tap.layers), 1 if tap.pool else len(tap.positions)):
+            if len(rows) != len(tap.layers) or rows.shape[1] != (1 if tap.pool else len(tap.positions)):
                 raise ValueError(f"rows of shape {rows.shape} don't fit layers {tap.layers} at {tap.positions}")
         return self._split(plan, result, result.tapped)
 
@@ -76,13 +75,13 @@ class OutputProcessor:
 
     def _split(self, plan: Plan, result: StepResult, tapped: Sequence[np.ndarray]) -> list[Output]:
         outputs: list[Output] = []
-        token_ids = iter(result.token_ids)
+        token_ids = map(int, result.token_ids)
         for work in plan.work:
             request = work.request
-            token_id = int(next(token_ids)) if work.span is not None and work.span.samples else None
+            token_id = next(token_ids) if work.span is not None and work.span.samples else None
             if request.finished:
                 continue
-            error = result.errors.get(request.request_id)
+            error = result.errors.get(request.request_id) if result.errors else None
             if error is None:
                 try:
                     self._advance(work, token_id, result, tapped, outputs)
@@ -111,18 +110,21 @@ class OutputProcessor:
             if request.sampling.prompt_logprobs is not None:
                 unscored = [] if request.num_collected_positions else [None]  # nothing predicts the first token
                 prompt_logprobs = [*unscored, *result.prompt_logprobs.get(request_id, ())]
-            request.num_collected_positions = max(request.num_collected_positions, span.end_position)
+            end = span.first_position + span.num_rows
+            if end > request.num_collected_positions:  # else it was computed again, after a preemption
+                request.num_collected_positions = end
             if request.num_collected_positions >= request.end_position:
                 finish_reason = request.stop_reason or (None if request.sampling.max_tokens else "length")
         if finish_reason and request.text is not None:
             text += request.text.finish(finish_reason)
 
-        for reader, tap in zip(request.readers, work.claims, strict=True):
+        for index, reader in enumerate(request.readers):
+            tap = work.claims[index]
             if reader.closed:
                 continue
             output = Output(request_id, reader, token_ids, text, logprobs, prompt_logprobs, finish_reason)
             if tap is not None and (reader.include_last or not past_stop):
-                reader.receive(tap, _rows_of(tap, tapped), output)
+                reader.receive(tap, tap.cached if tap.index is None else tapped[tap.index], output)
             if finish_reason:
                 reader.receive_pooled(output)
             if reader.release(output) is not None:
@@ -138,7 +140,7 @@ class OutputProcessor:
 
     def _check_packed(self, batch: Batch, result: StepResult) -> None:
         batch.check()
-        _check_tokens(batch, result)
+        _check_tokens(sum(span.samples for span in batch.spans), result)
         for span in batch.spans:
             request = self.requests.get(span.request_id)
             if request is None:
@@ -153,12 +155,7 @@ class OutputProcessor:
                     _check_layers(reader, batch, result)
 
 
-def _rows_of(tap: Tap, tapped: Sequence[np.ndarray]) -> np.ndarray | None:
-    return tap.cached if tap.index is None else tapped[tap.index]
-
-
-def _check_tokens(batch: Batch, result: StepResult) -> None:
-    num_sampling = sum([span.samples for span in batch.spans])
+def _check_tokens(num_sampling: int, result: StepResult) -> None:
     if len(result.token_ids) != num_sampling:
         raise ValueError(f"{num_sampling} spans sample, but the result has {len(result.token_ids)} tokens")
 

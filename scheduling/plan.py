@@ -24,6 +24,7 @@ class Plan:
         self.computed: list[tuple[Span, Work]] = []  # the part of `work` that needs the model
         self.taps: list[Tap] = []  # what the runner must read, in the order of `StepResult.tapped`
         self.num_rows = 0
+        self.num_sampling = 0  # spans
 
     @property
     def batch(self) -> Batch:
@@ -32,10 +33,13 @@ class Plan:
     def add_span(self, request: Request, span: Span) -> Work:
         """Claim the span's rows for every reader that is owed them."""
         end = span.first_position + span.num_rows
-        work = Work(request, span, [self.add_tap(reader.claim(end), span) for reader in request.readers])
+        work = Work(request, span, [])
+        for reader in request.readers:
+            work.claims.append(self.add_tap(reader.claim(end), span))
         self.work.append(work)
         self.computed.append((span, work))
         self.num_rows = span.offset + span.num_rows
+        self.num_sampling += span.samples
         return work
 
     def add_tap(self, tap: Tap | None, span: Span) -> Tap | None:

@@ -1,6 +1,5 @@
 """One consumer of one request: the watermark that makes each position arrive exactly once."""
 
-import sys
 from bisect import bisect_left
 from collections.abc import Sequence
 
@@ -10,6 +9,8 @@ from scheduling.capture import Capture, Layer
 from scheduling.outbox import Channel
 from scheduling.output import Output
 from scheduling.tap import Tap
+
+_NEVER = 2**30 - 1  # past any context
 
 
 class Reader:
@@ -34,12 +35,14 @@ class Reader:
         self.lens = capture.lens if capture else None
         self.closed = False
         self._positions = positions
+        self._num_positions = len(positions)
         self._project = capture.project if capture else None
         self._pools = capture is not None and capture.pool is not None
         self.row_bytes = 0 if self._pools else row_bytes
         self.lossless = lossless
         self._num_claimed = 0
-        self._num_received = 0
+        self._watermark = positions[0] if positions else _NEVER  # the first unclaimed position
+        self._num_pooled = 0
         self._reserved_bytes = 0
         self._sum: np.ndarray | None = None
         self._held: Output | None = None
@@ -50,11 +53,11 @@ class Reader:
         return self._positions[low : self._count_below(stop, low)]
 
     def _count_below(self, stop: int, low: int) -> int:
-        positions = self._positions
-        distance = stop - positions[low] if low < len(positions) else 0
-        if distance <= 1:  # as in every decode step
-            return low + (distance == 1)
-        return bisect_left(positions, stop, low + 1, min(len(positions), low + distance))
+        if low == self._num_positions:
+            return low
+        # Positions are distinct, which bounds the search: most readers' have no end.
+        high = min(self._num_positions, low + max(0, stop - self._positions[low]))
+        return bisect_left(self._positions, stop, low, high)
 
     def affordable(self, stop: int) -> int:
         """How far toward position `stop` this reader's credit lets the request run; 0 if it has none."""
@@ -64,36 +67,44 @@ class Reader:
         if not num_rows:
             self.channel.note_blocked()
             return 0
+        if self._watermark + num_rows >= stop or not self.row_bytes:
+            return stop
         first_unpaid = self._num_claimed + num_rows
-        if self.row_bytes and first_unpaid < stop and first_unpaid < len(self._positions):
-            return min(stop, self._positions[first_unpaid])
-        return stop
+        return min(stop, self._positions[first_unpaid]) if first_unpaid < self._num_positions else stop
 
     def is_blocked(self) -> bool:
-        return not self.affordable(sys.maxsize)
+        return not self.affordable(_NEVER)
 
     def claim(self, stop: int) -> Tap | None:
         """Move the watermark to position `stop`, and reserve the bytes of the rows that it passes."""
-        first = self._num_claimed
-        self._num_claimed = end = self._count_below(stop, first)
-        if end == first:
+        if stop <= self._watermark:
             return None
+        first = self._num_claimed
+        positions: Sequence[int]
+        if stop == self._watermark + 1:  # as in every decode step
+            end, positions = first + 1, [self._watermark]
+        else:
+            end = self._count_below(stop, first)
+            positions = self._positions[first:end]
+        self._num_claimed = end
+        self._watermark = self._positions[end] if end < self._num_positions else _NEVER
         dropped = 0
-        if self.channel is not None and self.row_bytes:
+        if self.row_bytes and self.channel is not None:
             if not self.lossless:
                 dropped = max(0, end - first - self.channel.credit(self.row_bytes))
+                positions = positions[dropped:]
             self.reserve((end - first - dropped) * self.row_bytes)
-        return Tap(self._positions[first + dropped : end], self.layers, self._project, self._pools, self.lens, dropped)
+        return Tap(positions, self.layers, self._project, self._pools, self.lens, dropped)
 
     def receive(self, tap: Tap, rows: np.ndarray | None, output: Output) -> None:
         """Put a claim's rows in `output`."""
-        self._num_received += tap.dropped + len(tap.positions)
         output.dropped = tap.dropped
         if rows is None:
             return
         if self._pools:
+            self._num_pooled += len(tap.positions)
             self._sum = rows.copy() if self._sum is None else self._sum + rows
-            if self._num_received == len(self._positions):
+            if self._num_pooled == self._num_positions:
                 self.receive_pooled(output)
         else:
             self.reserve(-len(tap.positions) * self.row_bytes)
@@ -102,8 +113,8 @@ class Reader:
     def receive_pooled(self, output: Output) -> None:
         """Put the mean of the rows so far, if there is one, in `output`."""
         if self._sum is not None:
-            output.positions = [self._positions[self._num_received - 1]]
-            output.rows, self._sum = self._sum / np.float32(self._num_received), None
+            output.positions = [self._positions[self._num_pooled - 1]]
+            output.rows, self._sum = self._sum / np.float32(self._num_pooled), None
 
     def release(self, output: Output) -> Output | None:
         """What to publish now. A lossy reader with no credit gets its tokens later, in one piece."""
@@ -119,7 +130,8 @@ class Reader:
 
     def close(self) -> None:
         self.reserve(-self._reserved_bytes)
-        self.closed, self.channel, self._positions, self._held = True, None, (), None
+        self.closed, self.channel, self._held = True, None, None
+        self._num_positions, self._watermark = self._num_claimed, _NEVER
 
     def reserve(self, num_bytes: int) -> None:
         if self.channel is not None:

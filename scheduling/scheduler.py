@@ -106,7 +106,9 @@ class Scheduler:
         """Give a running request its span. False if there is no room for it."""
         first = request.num_computed_tokens
         budget = self.budgets.max_num_batched_tokens - plan.num_rows
-        stop = min(request.num_known_tokens, request.end_position, first + budget)
+        stop = request.num_known_tokens
+        if stop > request.end_position or stop > first + budget:
+            stop = min(request.end_position, first + budget)
         if stop <= first and not request.is_starved:
             return True  # its last step is in flight
         for reader in request.readers:
@@ -122,7 +124,8 @@ class Scheduler:
             self._parked[request] = None
             self._stop_leading(request)  # or a slow reader would delay its followers
             return True
-        self._parked.pop(request, None)
+        if self._parked:
+            self._parked.pop(request, None)
         if stop > len(request.block_ids) * self.budgets.block_size and not self._grow(request, stop):
             return False
 

@@ -143,4 +143,4 @@ def _by_layer(rows: np.ndarray | None, capture: Capture | None) -> dict[Layer, n
     if rows is None or capture is None:
         return {}
     rows = rows.astype(DTYPES[capture.dtype or "float32"], copy=False)
-    return dict(zip(capture.layer_names(len(rows) - 1), rows, strict=True))
+    return {name: rows[index] for index, name in enumerate(capture.layer_names(len(rows) - 1))}

@@ -1,12 +1,13 @@
 """A request's or a watch's chunks, as they come."""
 
 import asyncio
-import contextlib
 from collections.abc import Generator
+from functools import partial
 from typing import Any, Self
 
 from omni.client.chunks import Chunk, chunk_from
 from omni.client.exchange import Queued
+from omni.client.waker import Waker
 from omni.errors import OmniError
 from omni.transport.messages import WireChunk
 from scheduling.capture import Capture
@@ -98,15 +99,11 @@ class AsyncStream(_BaseStream):
         self.close()
 
     async def _wait(self) -> None:
-        loop, arrived = asyncio.get_running_loop(), asyncio.Event()
-
-        def wake() -> None:
-            with contextlib.suppress(RuntimeError):  # the loop is closed
-                loop.call_soon_threadsafe(arrived.set)
-
-        self._exchange.wake = wake
+        loop = asyncio.get_running_loop()
+        arrived = loop.create_future()
+        self._exchange.wake = partial(Waker.of(loop).resolve, arrived)
         try:
             if self._exchange.items.empty():
-                await arrived.wait()
+                await arrived
         finally:
             self._exchange.wake = None

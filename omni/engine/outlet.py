@@ -29,7 +29,7 @@ class Outlet:
         prompt = accepted.prompt
         self._opening: tuple[list[int], dict[str, str]] | None = prompt.token_ids, accepted.options.metadata
         self._media_grids = prompt.media_grids or None
-        self._splitter = ThoughtSplitter(accepted.thought)
+        self._splitter = None if accepted.thought is None else ThoughtSplitter(accepted.thought)
         self._no_rows = None
         if capture is None:
             self.reader = Reader(channel=stream.channel, lossless=lossless)
@@ -53,21 +53,21 @@ class Outlet:
         rows = self._no_rows
         if rows is not None and output.rows is not None:
             rows = output.rows if output.rows.dtype == rows.dtype else _narrow(output.rows, rows.dtype)
-        reasoning, text = self._splitter.push(output.text, last=output.finish_reason is not None)
         chunk = WireChunk(
             "",
             0,
             output.token_ids,
-            text,
+            output.text,
             list(output.positions),
             rows,
             output.logprobs,
             output.prompt_logprobs,
             output.finish_reason,
-            watched_id=self.watched_id,
-            dropped=output.dropped,
-            reasoning=reasoning,
         )
+        if self.watched_id is not None:
+            chunk.watched_id, chunk.dropped = self.watched_id, output.dropped
+        if self._splitter is not None:
+            chunk.reasoning, chunk.text = self._splitter.push(output.text, last=output.finish_reason is not None)
         if self._opening is not None:
             chunk.media_grids = self._media_grids
             (chunk.prompt_token_ids, chunk.metadata), self._opening = self._opening, None

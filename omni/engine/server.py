@@ -1,7 +1,6 @@
 """The engine's loop: take what clients sent, step the backend, and keep the limits."""
 
 import contextlib
-import gc
 import signal
 import time
 from collections.abc import Callable, Sequence
@@ -17,7 +16,7 @@ from omni.backends.interface import Host
 from omni.config import ServerConfig
 from omni.engine.dispatch import Dispatch
 from omni.engine.intake import Accepted, Intake
-from omni.engine.tuning import keep_freed_memory, limit_spinning
+from omni.engine.tuning import collect_garbage_rarely, keep_freed_memory, limit_spinning
 from omni.errors import RequestError
 from omni.guided.thoughts import markers_of
 from omni.transport import messages
@@ -64,8 +63,7 @@ class Server:
         self.info = self._backend.info
         signal.signal(signal.SIGTERM, lambda *_: self.drain())
         keep_freed_memory()
-        gc.freeze()  # a full collection over the libraries' objects would pause every stream
-        self._resources.callback(gc.unfreeze)  # or libraries report leaks at exit
+        self._resources.enter_context(collect_garbage_rarely())
 
     def __enter__(self) -> Self:
         return self

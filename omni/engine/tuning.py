@@ -1,12 +1,16 @@
 """Process-wide settings that suit a step loop."""
 
+import contextlib
 import ctypes
+import gc
 import os
 import platform
+from collections.abc import Iterator
 
 from omni.config import MB
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_OBJECTS_BETWEEN_COLLECTIONS = 20_000
 
 
 def limit_spinning() -> None:
@@ -14,6 +18,19 @@ def limit_spinning() -> None:
     milliseconds on a core that the thread it waits for needs, as happens when another process is busy."""
     if "OMP_WAIT_POLICY" not in os.environ:
         os.environ.setdefault("GOMP_SPINCOUNT", "5000")
+
+
+@contextlib.contextmanager
+def collect_garbage_rarely() -> Iterator[None]:
+    """A collection over the libraries' objects would pause every stream, and unacknowledged chunks hold no cycles."""
+    thresholds = gc.get_threshold()
+    gc.freeze()
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
+    try:
+        yield
+    finally:
+        gc.set_threshold(*thresholds)
+        gc.unfreeze()  # or libraries report leaks at exit
 
 
 def keep_freed_memory() -> None:

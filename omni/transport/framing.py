@@ -12,7 +12,6 @@ import numpy as np
 from omni.transport.messages import Message
 
 VERSION = 1
-_SMALL_BYTES = 1 << 14
 
 _DTYPE_NAMES = ("float32", "float16", "bfloat16", "float64", "int64", "int32", "int16", "uint8", "bool")
 _ENVELOPE = msgspec.msgpack.Decoder(tuple[int, msgspec.Raw])
@@ -55,18 +54,16 @@ class _Named(msgspec.Struct):
 
 def encode(message: Message | Mapping[str, Any]) -> list[bytes]:
     """The frames share no memory with the message."""
-    arrays: list[bytes | memoryview] = []
+    arrays: list[Any] = []
     size = 0
 
     def plain(value: Any) -> Any:
         nonlocal size
         if isinstance(value, np.ndarray):
-            name = _name_of(value.dtype)
-            offset, num_bytes = size, value.nbytes
-            size += num_bytes
-            # A decode step has many small arrays, for which a copy is cheaper than a view.
-            arrays.append(value.tobytes() if num_bytes < _SMALL_BYTES else value.ravel().view(np.uint8).data)
-            return name, value.shape, offset
+            reference = _name_of(value.dtype), value.shape, size
+            arrays.append(np.ascontiguousarray(value))
+            size += value.nbytes
+            return reference
         if isinstance(value, np.generic):
             return value.item()
         if isinstance(value, range):

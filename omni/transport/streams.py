@@ -1,5 +1,6 @@
 """The server's end of every stream: numbered chunks, kept until acknowledged and sent again after a break."""
 
+from collections import defaultdict
 from collections.abc import Callable
 
 import msgspec
@@ -47,7 +48,7 @@ class Streams:
         self._on_dropped = on_dropped
         self._clients: dict[Session, _Client] = {}
         self._by_channel: dict[Channel, ServerStream] = {}
-        self._unsent: dict[Session, list[WireChunk]] = {}
+        self._unsent: dict[Session, list[WireChunk]] = defaultdict(list)
 
     def __len__(self) -> int:
         return len(self._by_channel)
@@ -73,16 +74,16 @@ class Streams:
         """Number a chunk and queue it for `flush`."""
         chunk.request_id, chunk.seq = stream.request_id, stream.channel.next_seq
         size = _size_of(chunk)
-        stream.channel.put(chunk, size)
-        chunk.ack_soon = stream.channel.is_half_full
-        stream.ended = chunk.ends_stream
+        chunk.ack_soon = stream.channel.put(chunk, size)
+        if chunk.finish_reason is not None:
+            stream.ended = chunk.ends_stream
         self.streamed_bytes += size
-        self._unsent.setdefault(stream.session, []).append(chunk)
+        self._unsent[stream.session].append(chunk)
 
     def flush(self) -> None:
         """One message a client, however many of its streams have news."""
         if self._unsent:
-            unsent, self._unsent = self._unsent, {}
+            unsent, self._unsent = self._unsent, defaultdict(list)
             for session, chunks in unsent.items():
                 self._listener.send(session, Chunks(chunks))
 
