@@ -5,7 +5,7 @@ from omni.client.chunks import Chunk, Result
 from omni.client.client import Client
 from omni.client.engine import Engine
 from omni.client.stream import AsyncStream, Stream
-from omni.errors import LaunchError, OmniError, PromptTooLongError, RequestError, ServerError
+from omni.errors import LaunchError, OmniError, PromptTooLongError, RequestError, ServerError, UnavailableError
 from omni.guide import Guide
 from omni.harvest import load_states
 from omni.steer import Steer
@@ -27,5 +27,6 @@ __all__ = [
     "ServerError",
     "Steer",
     "Stream",
+    "UnavailableError",
     "load_states",
 ]

@@ -2,6 +2,7 @@ import re
 
 import pytest
 
+import omni
 from tests.servers import ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -13,6 +14,13 @@ def python_blocks(name):
 
 def test_the_example_without_a_server_runs():
     exec(python_blocks("docs/python.md")[-1], {})
+
+
+def test_every_error_is_exported_and_documented():
+    page = (ROOT / "docs/python.md").read_text()
+    for name in (name for name in vars(omni.errors) if name.endswith("Error")):
+        assert name in omni.__all__
+        assert f"| `{name}` |" in page
 
 
 def test_the_readmes_example_runs(smollm, capsys):
