@@ -76,7 +76,7 @@ def test_product_of_a_row_is_the_same_in_any_batch_and_thread(kernels, set_threa
     project = kernels.gated_linear(random_weight(100, 700, torch.bfloat16), random_weight(100, 700, torch.bfloat16))
     rows = torch.randn(200, 700)
     whole = project(rows)
-    for threads, size in (1, 1), (2, 5), (3, 32):
+    for threads, size in (1, 1), (2, 2), (2, 5), (3, 32):
         set_threads(threads)
         with ThreadPoolExecutor(2) as callers:
             assert torch.equal(torch.cat(list(callers.map(project, rows.split(size)))), whole)

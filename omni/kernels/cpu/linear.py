@@ -20,19 +20,17 @@ from omni.kernels.cpu.simd import (
     store_first,
 )
 from omni.kernels.cpu.team import Floats, address, claim_run, job_of, kernel
-from omni.kernels.cpu.tile import tile_product
+from omni.kernels.cpu.tile import MAX_STREAMS, STREAM_ROWS, tile_product
 
 PANEL_WIDTH = 2 * LANES
 _BLOCK_FLOATS = 1 << 16  # of input rows, to stay in the L2 cache while the panels pass over them
 _MIN_BLOCK_ROWS = 8 * TILE_ROWS
-_STREAMS = 2  # panels read at once, when there are so few rows that memory sets the pace
-_STREAM_ROWS = max(1, TILE_ROWS // 3)
-_STREAM_LEAD = 384  # floats by which the prefetch leads in each
+_STREAM_LEAD = 576  # floats that the prefetch has on their way, over all streams
 
 _multiply_float32 = tile_product(PANEL_WIDTH)
 _multiply_bfloat16 = tile_product(PANEL_WIDTH, bfloat16=True)
-_stream_float32 = tile_product(PANEL_WIDTH, streams=_STREAMS, max_height=_STREAM_ROWS)
-_stream_bfloat16 = tile_product(PANEL_WIDTH, bfloat16=True, streams=_STREAMS, max_height=_STREAM_ROWS)
+_stream_float32 = tile_product(PANEL_WIDTH, streaming=True)
+_stream_bfloat16 = tile_product(PANEL_WIDTH, bfloat16=True, streaming=True)
 _new_tile = stack_floats(TILE_ROWS * PANEL_WIDTH)
 
 
@@ -87,26 +85,30 @@ def _multiply_panel(job: _Product, first_row: int, num_rows: int, panel: int) ->
 
 @routine
 def _stream_panels(job: _Product, panel: int) -> None:
-    depth, width, apart = job.in_features, _STREAMS * PANEL_WIDTH, job.num_panels // _STREAMS
+    """For so few rows that memory sets the pace."""
+    streams = MAX_STREAMS // job.num_rows
+    depth, width, apart = job.in_features, streams * PANEL_WIDTH, job.num_panels // streams
     stride = LANES if job.bfloat16 else PANEL_WIDTH
     weights = job.panels + panel * depth * stride
     tile = _new_tile()
-    rows, ahead, gap = (job.rows, depth), (weights + _STREAM_LEAD, 4 * stride), apart * depth * stride
+    rows, ahead, gap = (job.rows, depth), (weights + _STREAM_LEAD // streams, 4 * stride), apart * depth * stride
     if job.bfloat16:
         _stream_bfloat16(job.num_rows, depth, rows, (weights, LANES), (tile, width), False, ahead, gap)
     else:
         _stream_float32(job.num_rows, depth, rows, (weights, PANEL_WIDTH), (tile, width), False, ahead, gap)
-    for stream in range(_STREAMS):
+    for stream in range(streams):
         _finish_tile(job, tile + stream * PANEL_WIDTH, width, 0, job.num_rows, panel + stream * apart)
 
 
 @kernel(_Product)
 def multiply(team: Pointer) -> None:
     job = job_of(team)
-    streaming = job.num_rows <= _STREAM_ROWS
+    streaming = job.num_rows <= STREAM_ROWS
     num_blocks = -(-job.num_rows // max(_MIN_BLOCK_ROWS, _BLOCK_FLOATS // job.in_features))
     block_rows = -(-job.num_rows // (num_blocks * TILE_ROWS)) * TILE_ROWS
-    num_items = job.num_panels // _STREAMS if streaming else -(-job.num_rows // block_rows) * job.num_panels
+    num_items = -(-job.num_rows // block_rows) * job.num_panels
+    if streaming:
+        num_items //= MAX_STREAMS // job.num_rows
     while True:
         first, end = claim_run(team, num_items)
         if first >= end:
@@ -123,7 +125,7 @@ def multiply(team: Pointer) -> None:
 def _split(weight: Tensor, width: int) -> Tensor:
     """[out, in] to [panels, in, width], padded with zeros to a whole number of panels for each stream."""
     weight = weight.detach().cpu()
-    if missing := -len(weight) % (_STREAMS * width):
+    if missing := -len(weight) % (MAX_STREAMS * width):
         weight = F.pad(weight, (0, 0, 0, missing))
     return weight.unflatten(0, (-1, width)).transpose(1, 2)
 

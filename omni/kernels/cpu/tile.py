@@ -21,6 +21,9 @@ from omni.kernels.cpu.simd import (
     instruction,
 )
 
+MAX_STREAMS = min(4, TILE_ROWS)  # more would spill registers
+STREAM_ROWS = MAX_STREAMS // 2
+
 _matrix = types.Tuple([types.CPointer(types.float32), types.int64])
 _UNROLL = 8
 _READ_INTO_L1 = INT32(0), INT32(3), INT32(1)
@@ -31,19 +34,22 @@ def _opaque(builder: Any, pointer: Any) -> Any:
     return builder.asm(ir.FunctionType(pointer.type, [pointer.type]), "", "=r,0", [pointer], side_effect=False)
 
 
-def tile_product(width: int, *, bfloat16: bool = False, streams: int = 1, max_height: int = TILE_ROWS) -> Any:
+def tile_product(width: int, *, bfloat16: bool = False, streaming: bool = False) -> Any:
     """Make `multiply(height, depth, left, right, out, accumulate, ahead, gap)`.
 
     It sets, or adds to, `out[:height, :width]` the product `left[:height, :depth] @ right[:depth, :width]`, for a
-    height of 1 to `max_height`. Each matrix is a pointer and a row stride. Every sum runs in order of depth, so a row's
+    height of 1 to TILE_ROWS. Each matrix is a pointer and a row stride. Every sum runs in order of depth, so a row's
     result doesn't depend on the height. Meanwhile it prefetches from `ahead`, a pointer and the bytes to move a step.
 
     With `bfloat16`, a row of `right` is LANES words that hold column i in the low half and LANES + i in the high.
 
-    With several `streams`, that many right sides, `gap` floats apart, fill `out` side by side. A core reads memory
-    faster from several places at once.
+    With `streaming`, the registers that a height of up to STREAM_ROWS leaves free take more right sides:
+    `MAX_STREAMS // height` of them, `gap` floats apart, fill `out` side by side. A core reads memory faster from several
+    places at once.
     """
     steps_per_line = 2 if bfloat16 and LANES == 8 else 1
+    # LLVM moves a pass's prefetches to its start, and a burst for several lines of every stream stalls the core.
+    unroll = steps_per_line if streaming else _UNROLL
 
     def load_right(builder: Any, row: Any) -> list[Any]:
         if not bfloat16:
@@ -55,7 +61,7 @@ def tile_product(width: int, *, bfloat16: bool = False, streams: int = 1, max_he
     def emit_tile(
         builder: Any, height: int, depth: Any, left: Any, right: Any, out: Any, accumulate: Any, ahead: Any, gap: Any
     ) -> None:
-        integer = depth.type
+        integer, streams = depth.type, MAX_STREAMS // height if streaming else 1
 
         def row_of(matrix: Any, index: Any) -> Any:
             pointer, stride = cgutils.unpack_tuple(builder, matrix)
@@ -93,20 +99,20 @@ def tile_product(width: int, *, bfloat16: bool = False, streams: int = 1, max_he
         with builder.if_then(accumulate):
             for total, target in sums_and_targets():
                 builder.store(emit_load(builder, target), total)
-        unrolled = builder.and_(depth, integer(-_UNROLL))
-        with cgutils.for_range_slice(builder, integer(0), unrolled, integer(_UNROLL)) as (first, _):
-            for step in range(_UNROLL):
+        unrolled = builder.and_(depth, integer(-unroll))
+        with cgutils.for_range_slice(builder, integer(0), unrolled, integer(unroll)) as (first, _):
+            for step in range(unroll):
                 if step % steps_per_line == 0:
                     emit_prefetch()
                 emit_step(builder.add(first, integer(step)))
-        with cgutils.for_range(builder, builder.and_(depth, integer(_UNROLL - 1))) as rest:
+        with cgutils.for_range(builder, builder.and_(depth, integer(unroll - 1))) as rest:
             emit_step(builder.add(unrolled, rest.index))
         for total, target in sums_and_targets():
             emit_store(builder, target, builder.load(total))
 
     @instruction(types.void(types.int64, types.int64, _matrix, _matrix, _matrix, types.boolean, _matrix, types.int64))
     def multiply(builder: Any, height: Any, *arguments: Any) -> None:
-        for case in range(1, max_height + 1):
+        for case in range(1, (STREAM_ROWS if streaming else TILE_ROWS) + 1):
             with builder.if_then(builder.icmp_signed("==", height, height.type(case))):
                 emit_tile(builder, case, *arguments)
 
