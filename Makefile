@@ -38,7 +38,9 @@ lint: $(VENV)/.dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-bench: $(VENV)/.dev
+bench: $(VENV)/.base
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[bench]"
 	benchmarks/build_llama_cpp.sh $(BIN)/python
 	tests/sglang/install.sh .venv-sglang
 	$(BIN)/python -m benchmarks.compare --out build/times.json
+	$(BIN)/python -m benchmarks.chart build/times.json build/times.png

@@ -44,6 +44,24 @@ def print_table(times: Times) -> None:
         print(f"| {system} |", " | ".join(cells), "|")
 
 
+def print_ratios(times: Times) -> None:
+    """Of the medians, and then each round's own."""
+    ours, peers_times = times["omni-serve"], [times[each] for each in times.keys() - {"omni-serve", "floor"}]
+
+    def row(label: str, pairs: list[tuple[list[float], list[float]]]) -> None:
+        cells = []
+        for over, under in pairs:
+            each = [a / b for a, b in zip(over, under, strict=True)]
+            cells.append(f"{statistics.median(over) / statistics.median(under):.2f}x ({min(each):.2f}-{max(each):.2f})")
+        print(f"| {label} |", " | ".join(cells), "|")
+
+    if peers_times:
+        fastest = {name: min((peer[name] for peer in peers_times), key=statistics.median) for name in ours}
+        row("our speed over the fastest peer", [(fastest[name], ours[name]) for name in ours])
+    if "floor" in times:
+        row("our time over the floor", [(ours[name], times["floor"][name]) for name in ours])
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--systems", nargs="+", choices=SYSTEMS, default=list(SYSTEMS)[:-1])
@@ -65,6 +83,8 @@ def main() -> None:
                 if arguments.out:
                     arguments.out.write_text(json.dumps(times, indent=1))
     print_table(times)
+    if "omni-serve" in times:
+        print_ratios(times)
 
 
 if __name__ == "__main__":

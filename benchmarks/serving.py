@@ -10,6 +10,8 @@ import time
 from collections.abc import Callable
 from itertools import pairwise
 
+import numpy as np
+
 from benchmarks.ours import THREE_LAYERS, time_on
 from omni import Capture, Client, Engine
 from omni.workloads import Job, workload
@@ -25,11 +27,18 @@ def medians(rounds: int, *variants: Callable[[], float]) -> list[float]:
 
 
 def capture_cost(engine: Engine, rounds: int) -> None:
-    for name in ("uniform", "single"):
-        captures = None, THREE_LAYERS, Capture("all")
-        variants = [lambda each=each, name=name: time_on(engine, workload(name), each) for each in captures]
-        none, three, every = medians(rounds, *variants)
-        print(f"{name}: {none:.2f} s; 3 layers cost {three / none - 1:+.1%}, and all {every / none - 1:+.1%}")
+    """The cost is smaller than the noise of one run, so it is a mean of many ratios, each within one turn."""
+    captures = None, THREE_LAYERS, Capture("all")
+    for name, num_turns in ("uniform", 3 * rounds), ("single", 8 * rounds):
+        seconds = np.empty((num_turns, len(captures)))
+        for turn in range(num_turns):
+            for index in np.roll(range(len(captures)), turn):
+                seconds[turn, index] = time_on(engine, workload(name), captures[index])
+        three, every = (
+            f"{np.expm1(logs.mean()):+.1%} (standard error {logs.std(ddof=1) / np.sqrt(num_turns):.1%})"
+            for logs in np.log(seconds[:, 1:] / seconds[:, :1]).T
+        )
+        print(f"{name}, {num_turns} turns: 3 layers cost {three}, and all {every}")
 
 
 def stalled_reader(engine: Engine, rounds: int) -> None:

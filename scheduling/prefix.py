@@ -93,8 +93,8 @@ class Prefix:
             needed, slots = np.unique(indices, return_inverse=True)
             rows = slots * self._block_size + offsets
             hashes = [self._hashes[index] for index in needed]
-            layers = [np.concatenate([self._states[each, layer] for each in hashes])[rows] for layer in tap.layers]
-            tap.cached = tap.reduce(np.stack(layers))
+            blocks = np.concatenate([self._states[each, layer] for layer in tap.layers for each in hashes])
+            tap.cached = tap.reduce(blocks.reshape(len(tap.layers), -1, blocks.shape[1]).take(rows, axis=1))
         return tap
 
     def unpin(self) -> None:

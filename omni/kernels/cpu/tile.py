@@ -44,8 +44,8 @@ def tile_product(width: int, *, bfloat16: bool = False, streaming: bool = False)
     With `bfloat16`, a row of `right` is LANES words that hold column i in the low half and LANES + i in the high.
 
     With `streaming`, the registers that a height of up to STREAM_ROWS leaves free take more right sides:
-    `MAX_STREAMS // height` of them, `gap` floats apart, fill `out` side by side. A core reads memory faster from several
-    places at once.
+    `MAX_STREAMS // height` of them, `gap` floats apart, fill `out` side by side. A core reads memory faster from
+    several places at once.
     """
     steps_per_line = 2 if bfloat16 and LANES == 8 else 1
     # LLVM moves a pass's prefetches to its start, and a burst for several lines of every stream stalls the core.
