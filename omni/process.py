@@ -105,9 +105,10 @@ def run_child(main: Callable[[Any, Callable[[Any], None]], None]) -> None:
     signal.signal(signal.SIGINT, signal.default_int_handler)
     try:
         threading.Thread(target=follow_parent, daemon=True).start()
-        main(settings, lambda value: report(ready=value))
-    except LaunchError as error:
-        report(error=str(error))
+        try:
+            main(settings, lambda value: report(ready=value))
+        except LaunchError as error:
+            report(error=str(error))  # the parent may answer by stopping us before this returns
     except KeyboardInterrupt:
         pass
     finally:
