@@ -127,6 +127,8 @@ def main() -> None:
     parser.add_argument("--longest", type=int, default=1024)
     parser.add_argument("--rounds", type=int, default=1)
     arguments = parser.parse_args()
+    if arguments.device == "cuda" and not torch.cuda.is_available():
+        raise SystemExit("there is no CUDA device to measure")
     for name in arguments.shapes:
         with tempfile.TemporaryDirectory() as folder:
             report(name, save_config(name, Path(folder)), arguments)

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from functools import partial
 from queue import Empty, SimpleQueue
-from typing import Any, Self
+from typing import Any
 
 import msgspec
 
@@ -19,6 +19,7 @@ from omni.engine.intake import Accepted, Intake
 from omni.engine.tuning import collect_garbage_rarely, keep_freed_memory, limit_spinning
 from omni.errors import RequestError
 from omni.guided.thoughts import markers_of
+from omni.lifetime import Lifetime
 from omni.transport import messages
 from omni.transport.failures import failure_from
 from omni.transport.listener import Listener, Session
@@ -29,21 +30,19 @@ from scheduling.output import Output
 _TICK_SECONDS = 0.1
 
 
-class Server:
+class Server(Lifetime):
     """Create it on the main thread. It binds before it loads the model, so that a taken port fails at once."""
 
     def __init__(self, config: ServerConfig) -> None:
         if config.reasoning_parser is not None:
             markers_of(config.reasoning_parser)  # an unknown one should fail before the model loads
         limit_spinning()
+        super().__init__(config.drain_s)
         self._config = config
         self._inbox: SimpleQueue[Callable[[], None]] = SimpleQueue()
         self._intake: Intake | None = None
         self._in_intake: dict[ServerStream, Future[Accepted]] = {}
         self._aborted_in_intake: set[ServerStream] = set()
-        self._drain_deadline: float | None = None
-        self._goodbye = "the server shut down"
-        self._resources = contextlib.ExitStack()
         try:
             self._listener = Listener(config, self._receive)
             self._resources.callback(lambda: self._listener.close(self._goodbye))
@@ -65,18 +64,10 @@ class Server:
         keep_freed_memory()
         self._resources.enter_context(collect_garbage_rarely())
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, _type: object, error: BaseException | None, *_: object) -> None:
-        if isinstance(error, Exception):
-            self._goodbye = f"the server failed: {error}"
-        self._resources.close()
-
     def run(self, on_tick: Callable[[], None] = lambda: None) -> None:
         """Serve until drained."""
         busy, next_tick = False, 0.0
-        while not self._is_drained():
+        while not self._is_drained(len(self._streams) - len(self._dispatch.watches)):
             self._take_messages(wait=not busy)
             busy = self._backend.step()
             if time.monotonic() >= next_tick:
@@ -84,12 +75,6 @@ class Server:
                 self._streams.evict_stalled()
                 self._dispatch.fail_stalled_watches(self._config.watch_stall_s)
                 on_tick()
-
-    def drain(self) -> None:
-        """Take no new requests, and let `run` return once the rest are delivered or the deadline passes."""
-        if self._drain_deadline is None:
-            self._drain_deadline = time.monotonic() + self._config.drain_s
-            self._goodbye = f"the server shut down, after waiting up to {self._config.drain_s:g} s (--drain-s)"
 
     def stats(self) -> Stats:
         stats = self._backend.stats()
@@ -102,11 +87,6 @@ class Server:
             generated_tokens=self._dispatch.num_generated_tokens,
             streamed_bytes=self._streams.streamed_bytes,
         )
-
-    def _is_drained(self) -> bool:
-        if self._drain_deadline is None:
-            return False
-        return len(self._streams) == len(self._dispatch.watches) or time.monotonic() >= self._drain_deadline
 
     def _publish(self, outputs: Sequence[Output]) -> None:
         self._dispatch.publish(outputs)

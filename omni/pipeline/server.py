@@ -1,15 +1,14 @@
 """A pipeline's processes, from launch to shutdown."""
 
 import asyncio
-import contextlib
 import signal
-import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, Self
+from typing import Any
 
 from omni.config import PRIVATE, ServerConfig
 from omni.errors import LaunchError
+from omni.lifetime import Lifetime
 from omni.pipeline.config import allow_imports_beside, check_pipeline, read_stages
 from omni.pipeline.front import Front
 from omni.pipeline.graph import Graph
@@ -18,16 +17,13 @@ from omni.process import Child
 __all__ = ["PipelineServer", "allow_imports_beside", "check_pipeline"]
 
 
-class PipelineServer:
+class PipelineServer(Lifetime):
     """Create it on the main thread. It binds before any stage loads, so that a taken port fails at once."""
 
     def __init__(self, config: ServerConfig, stages: list[dict[str, Any]]) -> None:
         entries = read_stages(stages)
-        self._config = config
+        super().__init__(config.drain_s)
         self._children: dict[str, Child] = {}
-        self._drain_deadline: float | None = None
-        self._goodbye = "the server shut down"
-        self._resources = contextlib.ExitStack()
         limits = {
             "zmq": PRIVATE,
             "stream_window_mb": config.stream_window_mb,
@@ -51,14 +47,6 @@ class PipelineServer:
         self.info = self._front.info
         signal.signal(signal.SIGTERM, lambda *_: self.drain())
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, _type: object, error: BaseException | None, *_: object) -> None:
-        if isinstance(error, Exception):
-            self._goodbye = f"the server failed: {error}"
-        self._resources.close()
-
     def run(self, on_tick: Callable[[], None] = lambda: None) -> None:
         """Serve until drained."""
 
@@ -67,17 +55,13 @@ class PipelineServer:
                 if not child.is_alive():
                     self._front.stage_died(name)
             on_tick()
-            deadline = self._drain_deadline
-            return deadline is None or (len(self._front.streams) > 0 and time.monotonic() < deadline)
+            return not self._is_drained(len(self._front.streams))
 
         self._runner.run(self._front.serve(tick))
 
     def drain(self) -> None:
-        """Take no new requests, and let `run` return once the rest are delivered or the deadline passes."""
-        if self._drain_deadline is None:
-            self._front.is_draining = True
-            self._drain_deadline = time.monotonic() + self._config.drain_s
-            self._goodbye = f"the server shut down, after waiting up to {self._config.drain_s:g} s (--drain-s)"
+        self._front.is_draining = True
+        super().drain()
 
     def _wait_ready(self, name: str) -> str:
         try:

@@ -1,7 +1,8 @@
 import pytest
 
 from omni import Client
-from tests.sglang.servers import LAYERS, SMALL_BUDGETS, Served, wait_until
+from tests.servers import wait_until
+from tests.sglang.servers import LAYERS, SMALL_BUDGETS, Served
 
 _SHARED_FLAGS = [*SMALL_BUDGETS, "--allow-watch", "--port", 0]
 

@@ -5,10 +5,10 @@ import re
 import signal
 import subprocess
 import sys
-import time
 
 import psutil
 
+from tests.servers import wait_until
 from tests.tiny_models import assert_rows_match
 
 LAYERS = [0, 1, 3, 4, "final"]  # of the tiny model's 0 to 4; SGLang is launched without 2
@@ -59,13 +59,6 @@ class Served:
 
     def schedulers(self):
         return [each for each in self.descendants() if "sglang::scheduler" in " ".join(each.cmdline())]
-
-
-def wait_until(condition, seconds=30):
-    deadline = time.monotonic() + seconds
-    while not condition():
-        assert time.monotonic() < deadline, f"still not so after {seconds} s"
-        time.sleep(0.05)
 
 
 def is_gone(process):

@@ -9,7 +9,8 @@ import openai
 import pytest
 
 from omni import Capture, Client, Guide, ServerError
-from tests.sglang.servers import BUFFERED_MB, LAYERS, assert_states, prompt_of, wait_until
+from tests.servers import wait_until
+from tests.sglang.servers import BUFFERED_MB, LAYERS, assert_states, prompt_of
 from tests.tiny_models import EOS_TOKEN_ID, VOCAB_SIZE, assert_rows_match
 
 EVERYTHING = Capture(LAYERS)

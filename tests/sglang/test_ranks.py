@@ -4,7 +4,8 @@ import os
 import socket
 
 from omni import Capture, Client
-from tests.sglang.servers import LAYERS, SMALL_BUDGETS, Served, assert_states, is_gone, prompt_of, wait_until
+from tests.servers import wait_until
+from tests.sglang.servers import LAYERS, SMALL_BUDGETS, Served, assert_states, is_gone, prompt_of
 
 TWO_RANKS = ["--backend", "sglang", "--tp", 2, "--no-http", *SMALL_BUDGETS]
 

@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 
 from omni import Capture, Client, Guide, RequestError, ServerError, Steer
-from tests.sglang.servers import LAYERS, assert_states, is_gone, prompt_of, wait_until
+from tests.servers import wait_until
+from tests.sglang.servers import LAYERS, assert_states, is_gone, prompt_of
 
 EVERYTHING = Capture(LAYERS)
 
