@@ -26,14 +26,14 @@ _LINE_WORDS = 8  # so that two calls' counters never share a cache line
 # A thread that takes longer than this has lost its core to another process. Sleeping gives it this one.
 _SPINS = 200_000
 _SLEEP_MICROSECONDS = 50
-_SLEEP = ctypes.cast(getattr(LINKED, "usleep", None), ctypes.c_void_p).value or 0
+_SLEEP = ctypes.cast(getattr(LINKED, "usleep", 0), ctypes.c_void_p).value or 0
 
 _longs = types.CPointer(types.int64)
 
 
 class _Calls(NamedTuple):
     teams: Longs
-    count: int
+    num_calls: int
     stride: int
     sleep: int  # the address of a function
 
@@ -66,7 +66,7 @@ def run_in_order(team: Pointer) -> None:
     """A kernel returns when all its items are claimed, so its job is done once no thread is inside it. Unlike at a
     barrier, no one waits for a thread that hasn't come."""
     job = job_of(team)
-    for index in range(job.count):
+    for index in range(job.num_calls):
         call = job.teams + index * job.stride
         fetch_add(call + WORKING, 1)
         _call_kernel(call[ENTRY], call)

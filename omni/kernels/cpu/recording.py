@@ -1,6 +1,7 @@
-"""The CPU's counterpart of a CUDA graph. At a few rows, a third of a step would pass between the kernels."""
+"""The CPU's counterpart of a CUDA graph. At a few rows, the Python between kernels is a fifth of a step."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
 from itertools import groupby
 from typing import Any, NamedTuple
@@ -32,7 +33,8 @@ def record(run: Call) -> Call:
     return _Replay(steps, recorder.tensors)
 
 
-class _Replay(NamedTuple):
+@dataclass(frozen=True)
+class _Replay:
     steps: list[Call]
     tensors: list[object]  # kernels know only addresses, so every tensor must stay where it is
 
