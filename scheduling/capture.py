@@ -9,7 +9,7 @@ Layer = int | str
 
 FINAL = "final"
 MAX_LENS = 64
-_ENDLESS = 2**30 - 1  # past any context, and still one of Python's fast small integers
+ENDLESS = 2**30 - 1  # past any context, and still one of Python's fast small integers
 _POSITION_NAMES = ("all", "prompt", "generated", "last_prompt", "media")
 _DTYPES = ("float32", "float16", "bfloat16")
 
@@ -92,9 +92,9 @@ def select_positions(positions: Sequence[int] | str, prompt_length: int, media: 
         absolute = {position + prompt_length if position < 0 else position for position in positions}
         return sorted(position for position in absolute if position >= 0)
     return {
-        "all": range(_ENDLESS),
+        "all": range(ENDLESS),
         "prompt": range(prompt_length),
-        "generated": range(prompt_length, _ENDLESS),
+        "generated": range(prompt_length, ENDLESS),
         "last_prompt": range(prompt_length - 1, prompt_length),
         "media": media,
     }[positions]

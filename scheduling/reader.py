@@ -5,12 +5,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from scheduling.capture import Capture, Layer
+from scheduling.capture import ENDLESS, Capture, Layer
 from scheduling.outbox import Channel
 from scheduling.output import Output
 from scheduling.tap import Tap
-
-_NEVER = 2**30 - 1  # past any context
 
 
 class Reader:
@@ -41,7 +39,7 @@ class Reader:
         self.row_bytes = 0 if self._pools else row_bytes
         self.lossless = lossless
         self._num_claimed = 0
-        self._watermark = positions[0] if positions else _NEVER  # the first unclaimed position
+        self._watermark = positions[0] if positions else ENDLESS  # the first unclaimed position
         self._num_pooled = 0
         self._reserved_bytes = 0
         self._sum: np.ndarray | None = None
@@ -73,7 +71,7 @@ class Reader:
         return min(stop, self._positions[first_unpaid]) if first_unpaid < self._num_positions else stop
 
     def is_blocked(self) -> bool:
-        return not self.affordable(_NEVER)
+        return not self.affordable(ENDLESS)
 
     def claim(self, stop: int) -> Tap | None:
         """Move the watermark to position `stop`, and reserve the bytes of the rows that it passes."""
@@ -87,7 +85,7 @@ class Reader:
             end = self._count_below(stop, first)
             positions = self._positions[first:end]
         self._num_claimed = end
-        self._watermark = self._positions[end] if end < self._num_positions else _NEVER
+        self._watermark = self._positions[end] if end < self._num_positions else ENDLESS
         dropped = 0
         if self.row_bytes and self.channel is not None:
             if not self.lossless:
@@ -131,7 +129,7 @@ class Reader:
     def close(self) -> None:
         self.reserve(-self._reserved_bytes)
         self.closed, self.channel, self._held = True, None, None
-        self._num_positions, self._watermark = self._num_claimed, _NEVER
+        self._num_positions, self._watermark = self._num_claimed, ENDLESS
 
     def reserve(self, num_bytes: int) -> None:
         if self.channel is not None:

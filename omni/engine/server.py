@@ -161,7 +161,7 @@ class Server(Lifetime):
         if accepted.done():
             self._start(stream, accepted)
         else:
-            accepted.add_done_callback(lambda _: self._inbox.put(partial(self._start, stream, accepted)))
+            accepted.add_done_callback(lambda done: self._inbox.put(partial(self._start, stream, done)))
 
     def _check_queue(self) -> None:
         limit = self._config.max_waiting_requests
