@@ -27,6 +27,11 @@ class PagedBatch:
     max_query_len: int  # known on the host, so that choosing a kernel never waits for the device
 
 
+class Head(NamedTuple):
+    exact: Linear
+    greedy: Linear  # may be faster, and is sure only to give each row the same argmax
+
+
 class KVCache(NamedTuple):
     """One layer's pages. The layout is private to the kernels that allocated them."""
 
@@ -67,6 +72,9 @@ class Kernels(Protocol):
 
     def linear(self, weight: Tensor, bias: Tensor | None = None) -> Linear:
         """Prepare `rows @ weight.T + bias`. The weight may have any float dtype and sit on any device."""
+
+    def head(self, weight: Tensor) -> Head:
+        """Prepare an LM head."""
 
     def gated_linear(self, gate: Tensor, up: Tensor) -> Linear:
         """Prepare `silu(rows @ gate.T) * (rows @ up.T)`."""

@@ -106,6 +106,8 @@ class BertEncoder:
     def logits(self, final: Tensor) -> Tensor:
         raise TypeError("an encoder predicts no tokens")
 
+    greedy_logits = logits
+
     def _attend(self, qkv: Tensor, lengths: list[int]) -> Tensor:
         """A sequence at a time: padding to the longest would cost more than the calls do."""
         heads = qkv.view(1, len(qkv), 3, self._num_heads, -1).permute(2, 0, 3, 1, 4)

@@ -59,6 +59,9 @@ class Decoder(Protocol):
     def logits(self, final: Tensor) -> Tensor:
         """Float32 `[rows, vocab_size]` for some of the rows that `forward` returned."""
 
+    def greedy_logits(self, final: Tensor) -> Tensor:
+        """As `logits`, but sure only to give each row the same argmax."""
+
 
 class MediaEncoder(Protocol):
     def encode(self, pieces: Sequence[Piece]) -> list[Tensor]:

@@ -66,7 +66,7 @@ class TunedDecoder:
         table_shape = self.vocab_size, self.hidden_size
         self._embeddings = weights.read("model.embed_tokens.weight", *table_shape)
         tied = config.tie_word_embeddings and "lm_head.weight" not in weights
-        self._head = kernels.linear(self._embeddings if tied else weights.read("lm_head.weight", *table_shape))
+        self._head = kernels.head(self._embeddings if tied else weights.read("lm_head.weight", *table_shape))
         self._final_norm = weights.read("model.norm.weight", self.hidden_size).to(kernels.dtype)
         self._cos_sin = rope_table(config, _head_dim(config), max_positions).to(kernels.device)
         sections = config.rope_parameters.get("mrope_section", (0, 0, 0))
@@ -111,7 +111,10 @@ class TunedDecoder:
         return self._kernels.add_rms_norm(rows.contiguous(), None, self._final_norm, self._eps)
 
     def logits(self, final: Tensor) -> Tensor:
-        return self._head(final).float()
+        return self._head.exact(final).float()
+
+    def greedy_logits(self, final: Tensor) -> Tensor:
+        return self._head.greedy(final).float()
 
 
 def _head_dim(config: PreTrainedConfig) -> int:

@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from omni.kernels.interface import BLOCK_SIZE, AttentionSpec, KVCache, Linear, PagedBatch, Rotary
+from omni.kernels.interface import BLOCK_SIZE, AttentionSpec, Head, KVCache, Linear, PagedBatch, Rotary
 
 
 def rms_norm(rows: Tensor, weight: Tensor, eps: float) -> Tensor:
@@ -35,6 +35,10 @@ class ReferenceKernels:
         weight = self._widen(weight)
         bias = None if bias is None else self._widen(bias)
         return lambda rows: F.linear(rows.float(), weight, bias).to(self.dtype)
+
+    def head(self, weight: Tensor) -> Head:
+        exact = self.linear(weight)
+        return Head(exact, exact)
 
     def gated_linear(self, gate: Tensor, up: Tensor) -> Linear:
         gate, up = self._widen(gate), self._widen(up)

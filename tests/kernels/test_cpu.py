@@ -64,6 +64,26 @@ def test_weights_are_narrowed_only_when_that_is_exact(kernels):
     assert torch.equal(kernels.linear(weight)(torch.eye(8)), weight.T)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("shape", [(1, 1), (7, 3), (1000, 67), (4096, 128)])
+def test_greedy_head_has_the_exact_argmax_even_among_near_ties(kernels, shape, dtype):
+    spread = random_weight(*shape)
+    alike = spread[:1] + 0.004 * spread  # closer to each other than int8 can tell
+    tied = spread[torch.arange(shape[0]) % 5]
+    for weight in spread, alike, tied, spread * torch.rand(shape[0], 1) ** 8, -spread.abs(), 0 * spread:
+        exact, greedy = kernels.head(weight.to(dtype))
+        for row in (*torch.randn(20, 1, shape[1]), torch.ones(1, shape[1]), torch.zeros(1, shape[1])):
+            actual, expected = greedy(row), exact(row)
+            assert (actual.argmax(), actual.max()) == (expected.argmax(), expected.max())
+            assert (actual >= expected).all()
+
+
+def test_greedy_head_skips_most_of_the_weight(kernels):
+    exact, greedy = kernels.head(random_weight(8192, 128))
+    row = torch.randn(1, 128)
+    assert (greedy(row) == exact(row)).float().mean() < 0.05
+
+
 def test_gate_is_accurate_at_every_magnitude(kernels):
     gates = torch.cat([torch.linspace(-80, 80, 4001), torch.tensor([-1e30, -200, 200, 1e30, torch.nan])])
     rows = torch.stack([gates, torch.ones_like(gates)], dim=1)

@@ -11,7 +11,7 @@ from omni.backends.native.embedder import Embedder
 from omni.backends.native.encoder_cache import EncoderCache
 from omni.backends.native.inputs import pack_inputs
 from omni.backends.native.logprobs import Scores
-from omni.backends.native.sampler import Sampler
+from omni.backends.native.sampler import Sampler, needs_only_argmax
 from omni.backends.native.static_decode import Recorder, StaticDecode
 from omni.backends.native.steering import edits_for
 from omni.backends.native.taps import Slab
@@ -88,11 +88,12 @@ class ModelRunner:
         sampling = [(span, work.request) for span, work in plan.computed if span.samples]
         step = Step([request for _, request in sampling])
         final = self._forward(plan, step.errors)
+        logits = self._model.greedy_logits if all(map(needs_only_argmax, step.sampling)) else self._model.logits
         if len(sampling) == plan.num_rows:
-            step.logits = self._model.logits(final[: plan.num_rows])
+            step.logits = logits(final[: plan.num_rows])
         elif sampling:
             last_rows = self._transfers.indices([span.offset + span.num_rows - 1 for span, _ in sampling])
-            step.logits = self._model.logits(final[last_rows])
+            step.logits = logits(final[last_rows])
         tensors, unpack = self._slab.read(plan.taps)
         step.bring_back(tensors, lambda arrays: step.tapped.extend(unpack(arrays)))
         for span, work in plan.computed:

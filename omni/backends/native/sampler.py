@@ -40,9 +40,9 @@ class Sampler:
         offsets: list[float] = []
         for row, request in enumerate(requests):
             options = request.sampling
-            repeats = options.repetition_penalty != 1
-            if not (repeats or options.presence_penalty or options.frequency_penalty or options.logit_bias):
+            if not _is_adjusted(options):
                 continue
+            repeats = options.repetition_penalty != 1
             counts = Counter(request.token_ids[request.num_prompt_tokens :])
             seen = set(request.token_ids) - {NO_TOKEN} if repeats else counts.keys()
             for token_id in seen | options.logit_bias.keys():
@@ -106,6 +106,17 @@ class Sampler:
             last = torch.minimum(last, torch.searchsorted(mass, top_p * mass.gather(1, last)))
             least.index_copy_(0, index, torch.maximum(least[index], ranked.gather(1, last).squeeze(1)))
         weights.masked_fill_(weights < least[:, None], 0)
+
+
+def needs_only_argmax(request: Request) -> bool:
+    options = request.sampling
+    is_greedy = options.temperature < _GREEDY_BELOW and request.constraint is None
+    return is_greedy and not options.wants_logprobs and not _is_adjusted(options)
+
+
+def _is_adjusted(options: Sampling) -> bool:
+    penalized = options.repetition_penalty != 1 or options.presence_penalty or options.frequency_penalty
+    return bool(penalized or options.logit_bias)
 
 
 def _exponential_noise(requests: Sequence[Request], width: int) -> np.ndarray:

@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from omni.errors import LaunchError
-from omni.kernels.cpu import attention, linear, norm, pages, program, recording
+from omni.kernels.cpu import attention, linear, norm, pages, program, recording, screen
 from omni.kernels.cpu.memory import Arena
-from omni.kernels.interface import AttentionSpec, KVCache, Linear, PagedBatch, Rotary
+from omni.kernels.interface import AttentionSpec, Head, KVCache, Linear, PagedBatch, Rotary
 
 _KERNELS = (
     linear.multiply,
@@ -18,6 +18,8 @@ _KERNELS = (
     attention.merge_chunks,
     recording.copy_floats,
     program.run_in_order,
+    screen.bound_above,
+    screen.refine,
 )
 
 
@@ -36,6 +38,10 @@ class CpuKernels:
 
     def linear(self, weight: Tensor, bias: Tensor | None = None) -> Linear:
         return linear.PackedLinear(self._arena, weight, bias=bias)
+
+    def head(self, weight: Tensor) -> Head:
+        exact = linear.PackedLinear(self._arena, weight)
+        return Head(exact, screen.ScreenedLinear(self._arena, weight, exact))
 
     def gated_linear(self, gate: Tensor, up: Tensor) -> Linear:
         return linear.PackedLinear(self._arena, gate, up=up)

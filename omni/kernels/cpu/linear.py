@@ -25,16 +25,16 @@ from omni.kernels.cpu.tile import MAX_STREAMS, STREAM_ROWS, tile_product
 PANEL_WIDTH = 2 * LANES
 _BLOCK_FLOATS = 1 << 16  # of input rows, to stay in the L2 cache while the panels pass over them
 _MIN_BLOCK_ROWS = 8 * TILE_ROWS
-_STREAM_LEAD = 576  # floats that the prefetch has on their way, over all streams
+STREAM_LEAD = 576  # floats that the prefetch has on their way, over all streams
 
 _multiply_float32 = tile_product(PANEL_WIDTH)
-_multiply_bfloat16 = tile_product(PANEL_WIDTH, bfloat16=True)
+_multiply_bfloat16 = tile_product(PANEL_WIDTH, item_bytes=2)
 _stream_float32 = tile_product(PANEL_WIDTH, streaming=True)
-_stream_bfloat16 = tile_product(PANEL_WIDTH, bfloat16=True, streaming=True)
+_stream_bfloat16 = tile_product(PANEL_WIDTH, item_bytes=2, streaming=True)
 _new_tile = stack_floats(TILE_ROWS * PANEL_WIDTH)
 
 
-class _Product(NamedTuple):
+class Product(NamedTuple):
     rows: Floats
     out: Floats
     num_rows: int
@@ -48,7 +48,7 @@ class _Product(NamedTuple):
 
 
 @routine
-def _finish_tile(job: _Product, tile: Pointer, stride: int, first_row: int, height: int, panel: int) -> None:
+def _finish_tile(job: Product, tile: Pointer, stride: int, first_row: int, height: int, panel: int) -> None:
     column = panel * (LANES if job.gated else PANEL_WIDTH)
     room = job.out_features - column
     for row in range(height):
@@ -62,7 +62,7 @@ def _finish_tile(job: _Product, tile: Pointer, stride: int, first_row: int, heig
 
 
 @routine
-def _multiply_panel(job: _Product, first_row: int, num_rows: int, panel: int) -> None:
+def multiply_panel(job: Product, first_row: int, num_rows: int, panel: int) -> None:
     depth = job.in_features
     stride = LANES if job.bfloat16 else PANEL_WIDTH
     weights = job.panels + panel * depth * stride
@@ -84,14 +84,14 @@ def _multiply_panel(job: _Product, first_row: int, num_rows: int, panel: int) ->
 
 
 @routine
-def _stream_panels(job: _Product, panel: int) -> None:
+def _stream_panels(job: Product, panel: int) -> None:
     """For so few rows that memory sets the pace."""
     streams = MAX_STREAMS // job.num_rows
     depth, width, apart = job.in_features, streams * PANEL_WIDTH, job.num_panels // streams
     stride = LANES if job.bfloat16 else PANEL_WIDTH
     weights = job.panels + panel * depth * stride
     tile = _new_tile()
-    rows, ahead, gap = (job.rows, depth), (weights + _STREAM_LEAD // streams, 4 * stride), apart * depth * stride
+    rows, ahead, gap = (job.rows, depth), (weights + STREAM_LEAD // streams, 4 * stride), apart * depth * stride
     if job.bfloat16:
         _stream_bfloat16(job.num_rows, depth, rows, (weights, LANES), (tile, width), False, ahead, gap)
     else:
@@ -100,7 +100,7 @@ def _stream_panels(job: _Product, panel: int) -> None:
         _finish_tile(job, tile + stream * PANEL_WIDTH, width, 0, job.num_rows, panel + stream * apart)
 
 
-@kernel(_Product)
+@kernel(Product)
 def multiply(team: Pointer) -> None:
     job = job_of(team)
     streaming = job.num_rows <= STREAM_ROWS
@@ -119,10 +119,10 @@ def multiply(team: Pointer) -> None:
             else:
                 block, panel = divmod(item, job.num_panels)
                 first_row = block * block_rows
-                _multiply_panel(job, first_row, min(block_rows, job.num_rows - first_row), panel)
+                multiply_panel(job, first_row, min(block_rows, job.num_rows - first_row), panel)
 
 
-def _split(weight: Tensor, width: int) -> Tensor:
+def split_panels(weight: Tensor, width: int) -> Tensor:
     """[out, in] to [panels, in, width], padded with zeros to a whole number of panels for each stream."""
     weight = weight.detach().cpu()
     if missing := -len(weight) % (MAX_STREAMS * width):
@@ -147,7 +147,11 @@ class PackedLinear:
             if tensor is not None and tensor.shape != shape:
                 raise ValueError(f"{name} must have shape {list(shape)} to match its weight: got {list(tensor.shape)}")
 
-        halves = _split(weight, PANEL_WIDTH).chunk(2, -1) if up is None else (_split(weight, LANES), _split(up, LANES))
+        halves = (
+            split_panels(weight, PANEL_WIDTH).chunk(2, -1)
+            if up is None
+            else (split_panels(weight, LANES), split_panels(up, LANES))
+        )
         num_panels = len(halves[0])
         bfloat16 = all(map(_fits_bfloat16, halves))
         if bfloat16:
@@ -167,7 +171,9 @@ class PackedLinear:
         source = address("rows", rows, (num_rows, self._in_features))
         out = rows.new_empty(num_rows, self._out_features)
         if num_rows:
-            work = num_rows * self._in_features * self._out_features
-            job = (source, out.data_ptr(), num_rows, self.panels.data_ptr(), self._bias.data_ptr(), *self._layout)
-            multiply(job, work)
+            multiply(self.job(source, out.data_ptr(), num_rows), num_rows * self._in_features * self._out_features)
         return out
+
+    def job(self, rows: int, out: int, num_rows: int) -> tuple[int, ...]:
+        """The fields of a `Product`, for rows and a result at these addresses."""
+        return rows, out, num_rows, self.panels.data_ptr(), self._bias.data_ptr(), *self._layout

@@ -23,7 +23,7 @@ from omni.kernels.cpu.team import (
 )
 
 _LINE_WORDS = 8  # so that two calls' counters never share a cache line
-# A thread that takes longer than this has lost its core to another process. Sleeping gives it this one.
+# After about 0.1 ms, the awaited thread may have lost its core to another process. Sleeping offers it this one.
 _SPINS = 200_000
 _SLEEP_MICROSECONDS = 50
 _SLEEP = ctypes.cast(getattr(LINKED, "usleep", 0), ctypes.c_void_p).value or 0

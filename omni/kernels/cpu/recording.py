@@ -16,6 +16,8 @@ from omni.kernels.cpu.team import Floats, KernelCall, claim_one, job_of, kernel,
 
 Call = Callable[[], object]
 
+_COPIED_AT_ONCE = 1 << 14  # floats
+
 
 def record(run: Call) -> Call:
     """Run `run` once. The result repeats its kernels and torch operations on the same memory."""
@@ -72,8 +74,11 @@ class _Copy(NamedTuple):
 @kernel(_Copy)
 def copy_floats(team: Pointer) -> None:
     job = job_of(team)
-    if claim_one(team) == 0:
-        for index in range(job.size):
+    while True:
+        first = claim_one(team) * _COPIED_AT_ONCE
+        if first >= job.size:
+            return
+        for index in range(first, min(first + _COPIED_AT_ONCE, job.size)):
             job.target[index] = job.source[index]
 
 

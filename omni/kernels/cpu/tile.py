@@ -25,6 +25,7 @@ MAX_STREAMS = min(4, TILE_ROWS)  # more would spill registers
 STREAM_ROWS = MAX_STREAMS // 2
 
 _matrix = types.Tuple([types.CPointer(types.float32), types.int64])
+_BYTES = ir.VectorType(ir.IntType(8), LANES)
 _UNROLL = 8
 _READ_INTO_L1 = INT32(0), INT32(3), INT32(1)
 
@@ -34,26 +35,30 @@ def _opaque(builder: Any, pointer: Any) -> Any:
     return builder.asm(ir.FunctionType(pointer.type, [pointer.type]), "", "=r,0", [pointer], side_effect=False)
 
 
-def tile_product(width: int, *, bfloat16: bool = False, streaming: bool = False) -> Any:
+def tile_product(width: int, *, item_bytes: int = 4, streaming: bool = False) -> Any:
     """Make `multiply(height, depth, left, right, out, accumulate, ahead, gap)`.
 
     It sets, or adds to, `out[:height, :width]` the product `left[:height, :depth] @ right[:depth, :width]`, for a
     height of 1 to TILE_ROWS. Each matrix is a pointer and a row stride. Every sum runs in order of depth, so a row's
     result doesn't depend on the height. Meanwhile it prefetches from `ahead`, a pointer and the bytes to move a step.
 
-    With `bfloat16`, a row of `right` is LANES words that hold column i in the low half and LANES + i in the high.
+    `item_bytes` says whether `right` is float32, bfloat16 or int8. A bfloat16 row is LANES words that hold column i in
+    the low half and LANES + i in the high.
 
     With `streaming`, the registers that a height of up to STREAM_ROWS leaves free take more right sides:
     `MAX_STREAMS // height` of them, `gap` floats apart, fill `out` side by side. A core reads memory faster from
     several places at once.
     """
-    steps_per_line = 2 if bfloat16 and LANES == 8 else 1
+    steps_per_line = max(1, 64 // (width * item_bytes))
     # LLVM moves a pass's prefetches to its start, and a burst for several lines of every stream stalls the core.
     unroll = steps_per_line if streaming else _UNROLL
 
     def load_right(builder: Any, row: Any) -> list[Any]:
-        if not bfloat16:
+        if item_bytes == 4:
             return [emit_load(builder, builder.gep(row, [INT32(column)])) for column in range(0, width, LANES)]
+        if item_bytes == 1:
+            starts = [builder.gep(row, [INT32(column // 4)]) for column in range(0, width, LANES)]
+            return [builder.sitofp(emit_load(builder, start, _BYTES), FLOATS) for start in starts]
         pairs = emit_load(builder, row, WORDS)
         halves = builder.shl(pairs, WORDS(16)), builder.and_(pairs, WORDS(-1 << 16))
         return [builder.bitcast(half, FLOATS) for half in halves]

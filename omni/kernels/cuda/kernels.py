@@ -16,7 +16,7 @@ from omni.kernels.cuda.activation import silu_mul
 from omni.kernels.cuda.attention import MAX_HEAD_DIM, paged_attention
 from omni.kernels.cuda.norm import add_rms_norm
 from omni.kernels.cuda.rotary import rotate_and_cache
-from omni.kernels.interface import BLOCK_SIZE, AttentionSpec, KVCache, Linear, PagedBatch, Rotary
+from omni.kernels.interface import BLOCK_SIZE, AttentionSpec, Head, KVCache, Linear, PagedBatch, Rotary
 
 
 @dataclass(frozen=True, slots=True)
@@ -29,6 +29,10 @@ class CudaKernels:
 
     def linear(self, weight: Tensor, bias: Tensor | None = None) -> Linear:
         return partial(F.linear, weight=self._place(weight), bias=None if bias is None else self._place(bias))
+
+    def head(self, weight: Tensor) -> Head:
+        exact = self.linear(weight)
+        return Head(exact, exact)
 
     def gated_linear(self, gate: Tensor, up: Tensor) -> Linear:
         project = self.linear(torch.cat([self._place(gate), self._place(up)]))

@@ -105,6 +105,8 @@ class AdapterDecoder:
             logits.div_(self._logit_cap).tanh_().mul_(self._logit_cap)
         return logits
 
+    greedy_logits = logits
+
     def _run(self, inputs: Tensor, positions: Tensor, hooks: _Pass) -> Tensor:
         token = _current_pass.set(hooks)
         try:
