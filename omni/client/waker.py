@@ -3,13 +3,14 @@
 import asyncio
 import contextlib
 from collections import deque
-from weakref import WeakKeyDictionary
+from weakref import WeakValueDictionary
 
 
 class Waker:
     """One for each event loop, so that a step's chunks cost one system call, however many streams wait for them."""
 
-    _by_loop: WeakKeyDictionary[asyncio.AbstractEventLoop, "Waker"] = WeakKeyDictionary()
+    # A waker lasts only while a stream waits on it.
+    _by_loop: WeakValueDictionary[int, "Waker"] = WeakValueDictionary()
 
     def __init__(self) -> None:
         self._due: deque[asyncio.Future[None]] = deque()
@@ -17,7 +18,9 @@ class Waker:
 
     @classmethod
     def of(cls, loop: asyncio.AbstractEventLoop) -> "Waker":
-        return cls._by_loop.get(loop) or cls._by_loop.setdefault(loop, cls())
+        waker = cls._by_loop.get(id(loop)) or cls._by_loop.setdefault(id(loop), cls())
+        waker._rung = False  # in case an interrupt lost the last ring: a spare one does no harm
+        return waker
 
     def resolve(self, future: asyncio.Future[None]) -> None:
         """Takes no lock, so it is safe in any thread and in a finalizer."""

@@ -81,12 +81,12 @@ class Intake:
         """By callbacks, so that no intake thread waits for a compile. Cancelling the result withdraws the guide."""
         guided: Future[Accepted] = Future()
 
-        def compile_guide(_: object) -> None:
+        def compile_guide(done: Future[Accepted]) -> None:
             with _failing(guided):
-                accepted = checked.result()
+                accepted = done.result()
                 assert accepted.options.guide is not None
                 compiled = self._grammars.compile(accepted.options.guide, accepted.thought, guided)
-                compiled.add_done_callback(partial(constrain, accepted))
+                _when_done(compiled, partial(constrain, accepted))
 
         def constrain(accepted: Accepted, compiled: "Future[Compiled]") -> None:
             with _failing(guided):
@@ -186,6 +186,12 @@ class Intake:
             raise ValueError(f"stop may hold {MAX_STOP_STRINGS} strings of {MAX_STOP_CHARS} characters each")
         # A guide counts every token's text, so none may be left out.
         return Detokenizer(self._tokenizer.decoder(options.skip_special_tokens and options.guide is None), stops)
+
+
+def _when_done(future: Future[Value], callback: Callable[[Future[Value]], None]) -> None:
+    """A future keeps its callbacks for as long as it lives, and a compile's lives in a cache. This one lets go."""
+    pending = [callback]
+    future.add_done_callback(lambda done: pending.pop()(done))
 
 
 @contextmanager

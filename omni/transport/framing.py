@@ -61,7 +61,7 @@ def encode(message: Message | Mapping[str, Any]) -> list[bytes]:
         nonlocal size
         if isinstance(value, np.ndarray):
             reference = _name_of(value.dtype), value.shape, size
-            arrays.append(np.ascontiguousarray(value))
+            arrays.append(np.ascontiguousarray(value))  # `join` reads its bytes, whatever the dtype
             size += value.nbytes
             return reference
         if isinstance(value, np.generic):

@@ -1,5 +1,6 @@
 """A real server, with overlap on and a KV cache small enough to preempt."""
 
+import gc
 import json
 import math
 import re
@@ -10,6 +11,7 @@ import psutil
 import pytest
 
 from omni import Capture, Guide, RequestError, ServerError, Steer
+from omni.engine.intake import Accepted
 from omni.guided.pool import NUM_WORKERS
 from tests.servers import serve_in_thread, wait_until, wait_until_idle
 from tests.tiny_models import EOS_TOKEN_ID, assert_rows_match
@@ -43,6 +45,15 @@ def server(tiny_llama):
         started = workers()
     assert started
     wait_until(lambda: not any(each.is_running() and each.status() != psutil.STATUS_ZOMBIE for each in started))
+
+
+def test_a_cached_grammar_keeps_no_prompt_alive(server):
+    gc.disable()
+    try:
+        assert len(list(server.map([NO_THOUGHT] * 8, guide=Guide(regex="[n-z]{3}")))) == 8
+        wait_until(lambda: not any(type(each) is Accepted for each in gc.get_objects()), seconds=5)
+    finally:
+        gc.enable()
 
 
 def test_greedy_output_is_the_best_allowed_token_each_time_and_capture_is_unchanged(server, tiny_reference):
