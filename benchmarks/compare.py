@@ -45,7 +45,7 @@ def print_table(times: Times) -> None:
 
 
 def print_ratios(times: Times) -> None:
-    """Of the medians, and then each round's own."""
+    """Of the medians, with the range of the rounds' own ratios."""
     ours, peers_times = times["omni-serve"], [times[each] for each in times.keys() - {"omni-serve", "floor"}]
 
     def row(label: str, pairs: list[tuple[list[float], list[float]]]) -> None:

@@ -25,13 +25,13 @@ def report(label: str, ours: Work, theirs: Work, rounds: int) -> None:
 
 
 def products(kernels: CpuKernels, rounds: int) -> None:
-    """torch gets its fastest way on x86: oneDNN, with float32 weights packed in advance."""
+    """Without the activation. Ours keep the bfloat16 weights; oneDNN needs them widened, and packs them in advance."""
     shapes = [(QKV, HIDDEN), (HIDDEN, HIDDEN), (2 * INNER, HIDDEN), (HIDDEN, INNER)] * LAYERS
     weights = [torch.randn(shape).bfloat16() for shape in shapes]
     ours = [kernels.linear(weight) for weight in weights]
-    packed = [torch.ops.mkldnn._reorder_linear_weight(weight.float(), 32) for weight in weights]
 
     def compare(num_rows: int) -> None:
+        packed = [torch.ops.mkldnn._reorder_linear_weight(weight.float(), num_rows) for weight in weights]
         by_width = {width: torch.randn(num_rows, width) for width in (HIDDEN, INNER)}
         inputs = [by_width[width] for _, width in shapes]
 
@@ -63,6 +63,8 @@ def attention(kernels: CpuKernels, num_sequences: int, num_rows: int, context: i
             pages.normal_()
     qkv, rotary = torch.randn(num_sequences * num_rows, QKV), Rotary(torch.rand(context, SPEC.head_dim))
     queries = torch.randn(num_sequences, SPEC.num_heads, num_rows, SPEC.head_dim)
+    if num_rows == 1:  # a group's heads as rows, so that torch too reads each key once
+        queries = queries.view(num_sequences, SPEC.num_kv_heads, -1, SPEC.head_dim)
     dense = torch.randn(LAYERS, 2, num_sequences, SPEC.num_kv_heads, context, SPEC.head_dim)
     mask = torch.arange(context) <= positions[:, None] if 1 < num_rows < context else None
 

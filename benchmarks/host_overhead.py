@@ -90,7 +90,7 @@ def timed(method: Callable[..., Any], seconds: Counter[str], phase: str) -> Call
 
 
 def step_ms(num_running: int, num_waiting: int) -> np.ndarray:
-    """The median step, then the mean of each phase."""
+    """The mean step and phases, so that acknowledgements and garbage collections count."""
     runner = InstantRunner(num_running)
     config = ServerConfig(backend="fake", zmq=PRIVATE, overlap=True, max_num_seqs=num_running, drain_s=0)
     with contextlib.ExitStack() as stack:
@@ -103,8 +103,7 @@ def step_ms(num_running: int, num_waiting: int) -> np.ndarray:
         client = multiprocessing.get_context("spawn").Process(target=consume, args=arguments)
         client.start()
         server.run(lambda: None if client.is_alive() else server.drain())
-    steps = 1000 * np.diff(runner.clocks, axis=0)
-    return np.array([np.median(steps[:, 0]), *steps[:, 1:].mean(axis=0)])
+    return 1000 * np.diff(runner.clocks, axis=0).mean(axis=0)
 
 
 def main() -> None:
