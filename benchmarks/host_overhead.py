@@ -39,6 +39,7 @@ class InstantRunner:
     def __init__(self, num_running: int) -> None:
         self._num_running = num_running
         self._rows = np.ones((3, 4096, WIDTH), np.float32)
+        self.all_have_come = False  # until then, intake competes with the steps
         self.seconds: Counter[str] = Counter()  # in each phase so far
         self.clocks: list[list[float]] = []  # at each launch of a full batch: the time, then `seconds`
 
@@ -46,7 +47,7 @@ class InstantRunner:
         pass
 
     def launch(self, plan: Plan) -> StepResult:
-        if plan.num_rows == len(plan.computed) == self._num_running:
+        if self.all_have_come and plan.num_rows == len(plan.computed) == self._num_running:
             self.clocks.append([time.perf_counter(), *(self.seconds[phase] for phase in PHASES)])
         else:
             time.sleep(0.02)  # or the first requests would be over before the last have come
@@ -71,7 +72,7 @@ def consume(address: str, num_running: int, num_waiting: int) -> None:
                 async for _ in stream:
                     pass
 
-            running = [submit(NUM_STEPS + num_waiting // 50) for _ in range(num_running)]
+            running = [submit(NUM_STEPS + num_waiting // 25) for _ in range(num_running)]
             waiting = [submit(1000) for _ in range(num_waiting)]
             await asyncio.gather(*map(drain, running))
             del waiting
@@ -102,7 +103,14 @@ def step_ms(num_running: int, num_waiting: int) -> np.ndarray:
         arguments = server.address, num_running, num_waiting
         client = multiprocessing.get_context("spawn").Process(target=consume, args=arguments)
         client.start()
-        server.run(lambda: None if client.is_alive() else server.drain())
+
+        def tick() -> None:
+            stats = server.stats()
+            runner.all_have_come |= stats.running + stats.waiting == num_running + num_waiting
+            if not client.is_alive():
+                server.drain()
+
+        server.run(tick)
     return 1000 * np.diff(runner.clocks, axis=0).mean(axis=0)
 
 

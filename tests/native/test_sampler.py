@@ -3,7 +3,7 @@ import pytest
 import torch
 from transformers import generation
 
-from omni.backends.native.sampler import Sampler
+from omni.backends.native.sampler import Sampler, needs_only_argmax
 from omni.backends.native.transfers import Transfers
 from scheduling.reader import Reader
 from scheduling.request import Request
@@ -67,3 +67,25 @@ def test_rounding_in_the_logits_does_not_change_a_seeded_draw():
     assert (
         sample(requests, logits) == sample(requests, logits + 1e-5 * torch.randn(50_000, generator=generator))
     ).all()
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"temperature": 0.1},
+        {"logprobs": 0},
+        {"logprob_token_ids": [1]},
+        {"logit_bias": {1: 2.0}},
+        {"repetition_penalty": 1.1},
+        {"presence_penalty": 0.1},
+        {"frequency_penalty": -0.1},
+    ],
+    ids=lambda options: next(iter(options)),
+)
+def test_any_option_that_reads_other_logits_gets_them_exact(options):
+    assert needs_only_argmax(request_with())
+    assert not needs_only_argmax(request_with(**options))
+
+
+def test_a_guide_gets_exact_logits():
+    assert not needs_only_argmax(Request("", [0], Sampling(), [Reader()], constraint=object()))
