@@ -1,7 +1,6 @@
 """What the disk, early exit and steering cost: `python -m benchmarks.harvest_overhead`."""
 
 import argparse
-import asyncio
 import json
 import statistics
 import tempfile
@@ -12,23 +11,20 @@ from typing import Any
 
 import numpy as np
 
-from omni import AsyncClient, Capture, Engine, Steer
+from benchmarks.ours import time_at
+from omni import Capture, Engine, Steer
 from omni.config import DEFAULT_MODEL
 from omni.harvest.corpus import Corpus
 from omni.harvest.formats.interface import eagle_layers
 from omni.harvest.manifest import Settings
 from omni.harvest.run import harvest
-from omni.workloads import Job, time_jobs, workload
+from omni.workloads import Job, workload
 
 Variant = Callable[[list[Job]], float]
 
 
 def streamed(engine: Engine, **options: Any) -> Variant:
-    async def run(jobs: list[Job]) -> float:
-        async with AsyncClient(engine.address) as client:
-            return await time_jobs(client, jobs, **options)
-
-    return lambda jobs: asyncio.run(run(jobs))
+    return lambda jobs: time_at(engine.address, jobs, **options)
 
 
 def to_disk(engine: Engine, settings: Settings, parent: Path | None) -> Variant:

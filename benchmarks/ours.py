@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Sequence
+from typing import Any
 
 from omni import AsyncClient, Capture, Engine
 from omni.workloads import Job, time_jobs
@@ -10,8 +11,12 @@ THREE_LAYERS = Capture([2, 15, 27])
 
 
 def time_on(engine: Engine, jobs: Sequence[Job], capture: Capture | None = THREE_LAYERS) -> float:
+    return time_at(engine.address, jobs, capture=capture)
+
+
+def time_at(address: str, jobs: Sequence[Job], **options: Any) -> float:
     async def run() -> float:
-        async with AsyncClient(engine.address) as client:
-            return await time_jobs(client, jobs, capture=capture)
+        async with AsyncClient(address) as client:
+            return await time_jobs(client, jobs, **options)
 
     return asyncio.run(run())

@@ -1,7 +1,6 @@
 """Where a workload's time goes in a CPU server, beside the floor, with the client in another process."""
 
 import argparse
-import asyncio
 import multiprocessing
 import time
 from collections import Counter
@@ -9,23 +8,18 @@ from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from typing import Any
 from unittest import mock
 
-from benchmarks.ours import THREE_LAYERS
-from omni import AsyncClient
+from benchmarks.ours import THREE_LAYERS, time_at
 from omni.config import PRIVATE, ServerConfig
 from omni.engine.server import Server
-from omni.workloads import NAMES, time_jobs, workload
+from omni.workloads import NAMES, workload
 
 
 def consume(address: str, name: str) -> tuple[float, float]:
     """Our time, and the floor."""
     from benchmarks.peers import floor
 
-    async def run() -> float:
-        async with AsyncClient(address) as client:
-            return await time_jobs(client, workload(name), capture=THREE_LAYERS)
-
     with floor() as floor_of:
-        return asyncio.run(run()), floor_of(workload(name))
+        return time_at(address, workload(name), capture=THREE_LAYERS), floor_of(workload(name))
 
 
 def profile(address: str, name: str, rounds: int) -> None:
