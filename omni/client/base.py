@@ -76,14 +76,16 @@ class BaseClient:
         return self._request(Queued, prompt, options)
 
     def _open_live(self, prompt: Prompt, options: Mapping[str, Any]) -> Live:
-        return self._request(Live, prompt, options)
+        return self._request(Live, prompt, options, is_live=True)
 
     def _submit(self, prompt: Prompt, options: Mapping[str, Any], *, retries: bool = False) -> Pending:
         return Pending(self._request(Awaited, prompt, options, retries=retries))
 
-    def _request(self, kind: type[Kind], prompt: Prompt, options: Mapping[str, Any], *, retries: bool = False) -> Kind:
+    def _request(
+        self, kind: type[Kind], prompt: Prompt, options: Mapping[str, Any], *, retries: bool = False, **fields: Any
+    ) -> Kind:
         prompt = with_media_bytes(prompt, self.reads_files)
-        exchange = kind(*_submission(prompt, options, {"is_live": True} if kind is Live else {}))
+        exchange = kind(*_submission(prompt, options, fields))
         exchange.named_by_caller = exchange.request_id == options.get("request_id")
         exchange.retries = retries
         self._start(exchange, prompt)

@@ -19,10 +19,18 @@ from omni.http.json_text import json_list
 from omni.http.logprobs import LogprobWriter
 from omni.http.replies import Events, Json
 from omni.http.service import Service
+from scheduling.monitors import FILTERED
+
+_INCOMPLETE_REASONS = {"length": "max_output_tokens", FILTERED: "content_filter"}
 
 
 def new_id(prefix: str) -> str:
     return f"{prefix}-{uuid.uuid4().hex}"
+
+
+def incomplete_details(finish_reason: str) -> dict[str, str | None]:
+    """Why a response was cut short, in the words of OpenAI's Responses and Realtime APIs, and in ours."""
+    return {"reason": _INCOMPLETE_REASONS.get(finish_reason), "finish_reason": finish_reason}
 
 
 def hidden_states(chunk: Chunk) -> dict[str, Any]:

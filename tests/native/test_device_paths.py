@@ -6,6 +6,7 @@ import torch
 
 from omni import Capture, LaunchError, ServerError, Steer
 from omni.backends.native import startup
+from omni.backends.native.forward import ForwardPass
 from omni.backends.native.runner import ModelRunner
 from omni.backends.native.static_decode import StaticDecode
 from omni.backends.native.transfers import Transfers
@@ -78,7 +79,7 @@ def test_running_out_of_memory_fails_that_steps_requests_only(tiny_llama, tiny_r
     [
         (TunedDecoder, "__init__", "--dtype"),
         (startup, "warm_up", "--max-num-batched-tokens"),
-        (ModelRunner, "prepare_static_decode", "--gpu-memory-utilization"),
+        (ForwardPass, "record_replays", "--gpu-memory-utilization"),
     ],
 )
 def test_running_out_of_memory_at_start_names_a_flag(tiny_llama, monkeypatch, owner, name, flag):
@@ -127,7 +128,7 @@ def test_launch_and_sample_never_read_a_value_from_the_device(tiny_llama, monkey
     )
     runner, outbox = ModelRunner(model, meta, torch.bfloat16, config), Outbox(1 << 20, 1 << 30)
     runner.allocate_cache(config)
-    runner.prepare_static_decode([1, 2, 4], 64, lambda run: run)
+    runner.forward.record_replays([1, 2, 4], 64, lambda run: run)
     scheduler = Scheduler(config, outbox.credit)
     everything = {"temperature": 1, "top_k": 5, "top_p": 0.5, "min_p": 0.1, "repetition_penalty": 2, "logprobs": 2}
     steer = Steer(1, np.ones(64), mode="ablate").resolve(4, 64, 3, ())

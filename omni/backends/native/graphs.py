@@ -5,7 +5,7 @@ import logging
 import torch
 
 from omni.backends.native import devices
-from omni.backends.native.runner import ModelRunner
+from omni.backends.native.forward import ForwardPass
 from omni.backends.native.static_decode import sizes_up_to
 from omni.config import ServerConfig
 from omni.kernels.interface import AcceleratorKernels
@@ -19,7 +19,7 @@ _CPU_GUESSING_SIZES = (6, 8, 12)  # but a lone request with guesses fills these
 
 
 def prepare_graphs(
-    config: ServerConfig, model: Model, runner: ModelRunner, scheduling: SchedulerConfig, max_model_len: int
+    config: ServerConfig, model: Model, forward: ForwardPass, scheduling: SchedulerConfig, max_model_len: int
 ) -> list[str]:
     """Gives the reason for each fallback."""
     kernels, is_safe = model.weights.kernels, model.decoder.graph_safe
@@ -39,7 +39,7 @@ def prepare_graphs(
         sizes = sizes_up_to(min(largest, few[-1]), few)
     with devices.out_of_memory("capturing CUDA graphs", "lower --gpu-memory-utilization or --max-num-seqs"):
         try:
-            runner.prepare_static_decode(sizes, max_model_len, kernels.record)
+            forward.record_replays(sizes, max_model_len, kernels.record)
         except Exception as fault:  # a model's code can raise anything
             if not is_accelerated or isinstance(fault, torch.OutOfMemoryError):
                 raise
@@ -49,10 +49,10 @@ def prepare_graphs(
     return []
 
 
-def restore_graphs(runner: ModelRunner) -> None:
+def restore_graphs(forward: ForwardPass) -> None:
     """While the server is idle. Graphs go stale only if an update changes how a weight is stored."""
     try:
-        runner.restore_static_decode()
+        forward.restore_replays()
     except Exception as fault:  # the eager step still works, so this must not end the server
         logger.warning("after an update of the weights, %s", _going_without(fault))
 

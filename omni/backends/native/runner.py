@@ -1,44 +1,38 @@
 """Runs a plan on a model, on any device. Only `collect` waits for the device."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from omni.backends.native.adapters import adapted_rows, load_adapter
+from omni.backends.native.adapters import load_adapter
 from omni.backends.native.costs import row_costs
 from omni.backends.native.drafts import Drafter
 from omni.backends.native.encoder_cache import EncoderCache
 from omni.backends.native.features import DeviceFeatures
-from omni.backends.native.graph_check import GraphCheck
+from omni.backends.native.forward import ForwardPass
 from omni.backends.native.guesses import SampledRows
-from omni.backends.native.hook import StepHook
-from omni.backends.native.inputs import PackedInputs, sequence_spans
 from omni.backends.native.logprobs import Scores, rows_per_head_pass
 from omni.backends.native.sampler import Sampler, needs_only_argmax
 from omni.backends.native.site_rows import SiteRows
 from omni.backends.native.slab import Slab
-from omni.backends.native.static_decode import Padding, Recorder, StaticDecode
-from omni.backends.native.steering import edits_for
+from omni.backends.native.static_decode import Padding
 from omni.backends.native.transfers import Download, Transfers
 from omni.backends.native.versions import WeightVersions
 from omni.guided.masks import apply_bitmask
-from omni.kernels.interface import AcceleratorKernels, PagedBatch
+from omni.kernels.interface import AcceleratorKernels
 from omni.models.adapters import DeviceAdapter
 from omni.models.interface import Model
-from omni.models.media.batch import can_replay, embed
 from omni.options.features import Features
 from omni.options.lora import Lora
 from omni.transport.messages import Options
 from scheduling.batch import Logprobs, Span, StepResult
 from scheduling.plan import Plan
 from scheduling.request import InputRows, RequestState
-from scheduling.row_format import Plane
 from scheduling.running import SchedulerConfig
 from scheduling.snapshots import RecurrentCopy
-from scheduling.table import ranges
 
 
 @dataclass
@@ -74,14 +68,10 @@ class ModelRunner:
         """`allocate_cache` sizes the KV cache and the recurrent states, once the free memory is known."""
         self.has_head = model.has_head
         self._refusals = model.refusals
-        self._whole = model
         self._model = decoder = model.decoder
-        # Tuned decoders need no spans, which take a loop over the requests to make.
-        self._reads_spans = not (decoder.graph_safe and model.implementation == "tuned")
         self._encoder = encoder
         self._drafter = drafter
         self._weights = model.weights
-        self.versions = WeightVersions(model.weights, self._forget_replays)
         self._max_rows = config.max_num_batched_tokens
         self._max_run_rows = config.max_run_rows
         self._transfers = Transfers(device)
@@ -95,8 +85,8 @@ class ModelRunner:
             dtype,
             self._transfers,
         )
-        self._static: StaticDecode | None = None
-        self._padding = Padding(0, 0)
+        self.forward = ForwardPass(model, self._slab, self._transfers, drafter)
+        self.versions = WeightVersions(model.weights, self.forward.forget_replays)
         self._last_token_ids = torch.empty(0, device=device)
 
     def check(self, options: Options) -> None:
@@ -137,43 +127,23 @@ class ModelRunner:
                 self._model.recurrent.copy(None, config.num_recurrent_states)
         if self._drafter is not None:
             self._drafter.allocate_cache(config.num_blocks)
-        self._padding = Padding(config.num_blocks, config.num_recurrent_states)
-
-    @torch.inference_mode()
-    def prepare_static_decode(self, sizes: Sequence[int], max_model_len: int, record: Recorder) -> None:
-        """After the last `allocate_cache`, since a graph keeps the cache's address. If it raises, steps stay eager."""
-        static = StaticDecode(self._whole, self._slab, sizes, max_model_len, self._padding, record)
-        if isinstance(self._weights.kernels, AcceleratorKernels):
-            GraphCheck(self._whole, static, self._slab, self._transfers).verify()
-        self._static = static
-
-    @property
-    def replayed_sizes(self) -> Sequence[int]:
-        return () if self._static is None else self._static.sizes
-
-    def restore_static_decode(self) -> None:
-        """While no request is running: record again what an update left stale. If it raises, steps stay eager."""
-        if (static := self._static) is not None and static.is_stale:
-            self._static = None
-            with torch.inference_mode():
-                static.record_all()
-            self._static = static
+        self.forward.padding = Padding(config.num_blocks, config.num_recurrent_states)
 
     @torch.inference_mode()
     def launch(self, plan: Plan) -> PendingResult:
-        pending, taps = PendingResult(), plan.taps
+        pending = PendingResult()
         site_rows = SiteRows(plan, self._model.hidden_size, self._transfers)
         self.versions.hold(plan.weights_version)
         self._copy_states(plan.copies_before)
         if plan.num_rows:  # else it only replays rows from the state cache
-            token_ids, final = self._forward(plan, {layer for tap in taps for layer in tap.format.layers}, site_rows)
+            token_ids, final = self.forward.run(plan, self._last_token_ids, site_rows)
             self._copy_states(plan.copies_after)
             if len(plan.sampling.options):
                 pending.sampled, rows = SampledRows.of(plan, token_ids, self._transfers.upload)
                 pending.logits = self._logits(plan, rows, final)
             for request, span in plan.scored:
                 self._score_prompt(pending, final, request, span)
-        pending.bring_back([self._slab.read(tap, site_rows) for tap in taps], pending.tapped.extend)
+        pending.bring_back([self._slab.read(tap, site_rows) for tap in plan.taps], pending.tapped.extend)
         self._slab.write_to_cache(plan.cache_writes, site_rows)
         return pending
 
@@ -207,56 +177,10 @@ class ModelRunner:
         assert self._drafter is not None
         return self._drafter.observe(plan, ends, self._slab, self._transfers)
 
-    def _forget_replays(self) -> None:
-        if self._static is not None:
-            self._static.forget()
-
     def _copy_states(self, copies: Sequence[RecurrentCopy]) -> None:
         for source, target in copies:
             assert self._model.recurrent is not None
             self._model.recurrent.copy(source, target)
-
-    def _inputs(self, plan: Plan, padded: int | None) -> tuple[Tensor, PagedBatch]:
-        """The token ids and the batch, perhaps padded to a size that can be replayed."""
-        spans, tables = plan.batch, plan.block_tables
-        counts, guessing = spans.end_positions - spans.first_positions, spans.num_guesses.nonzero()[0]
-        if padded and len(guessing):  # all keys are written before any are read, so each guess can be a sequence
-            tables, counts = tables.repeat(counts, axis=0), np.ones(plan.num_rows, np.int64)
-        num_padding = (padded or plan.num_rows) - plan.num_rows
-        inputs = PackedInputs.of(plan.token_ids, plan.positions, counts, tables, num_padding, self._padding.block)
-        token_ids, batch = inputs.on_device(
-            self._transfers.upload(inputs.buffer), sequence_spans(plan) if self._reads_spans and not padded else ()
-        )
-        if padded and self._model.recurrent is not None:
-            indices = self._transfers.upload(self._padding.states_after(plan.running_indices, padded))
-            batch = replace(batch, recurrent_indices=indices)
-        if len(plan.pending_rows):
-            rows, sources = self._transfers.upload(np.stack([plan.pending_rows, plan.pending_sources]))
-            token_ids.index_copy_(0, rows, self._last_token_ids[sources].to(token_ids.dtype))
-        if self._drafter is not None and len(guessing):
-            rows = self._transfers.upload(ranges(spans.offsets[guessing] + 1, spans.num_guesses[guessing]))
-            token_ids.index_copy_(0, rows, self._drafter.guess(plan, guessing, self._transfers).to(token_ids.dtype))
-        return token_ids, batch
-
-    def _forward(self, plan: Plan, tapped_layers: set[Plane], site_rows: SiteRows) -> tuple[Tensor, Tensor]:
-        """The token ids that the rows read, and the final rows."""
-        given = [(request.input_rows, span) for request, span in plan.edited]
-        edits, padded = edits_for(plan, self._transfers), None
-        adapted = adapted_rows(plan, self._transfers) if plan.edited else None
-        only_decodes = plan.num_rows == len(plan.block_tables) + plan.batch.num_guesses.sum()
-        needs_python = site_rows.wanted or adapted or not can_replay(given, self._whole.rope_axes)
-        if self._static is not None and only_decodes and not needs_python:
-            padded = self._static.padded_size(plan.num_rows, edits)
-        token_ids, batch = self._inputs(plan, padded)
-        embedded, batch = embed(self._model, given, batch, self._transfers.upload)
-        if self._static is not None and padded:
-            return token_ids, self._static.forward(embedded, batch, edits)
-        tapped_layers.update(
-            (write.plane for write in plan.cache_writes), self._drafter.layers if self._drafter else ()
-        )
-        hook = StepHook(self._slab, len(embedded), tapped_layers, edits, plan.last_layer, site_rows)
-        with self._weights.adapting(adapted):
-            return token_ids, hook.run(self._model, embedded, batch)
 
     def _logits(self, plan: Plan, rows: np.ndarray, final: Tensor) -> Tensor:
         logits = self._model.greedy_logits if needs_only_argmax(plan.sampling.options) else self._model.logits

@@ -86,7 +86,7 @@ def load(context: BackendContext) -> StepLoop:
     max_model_len = config.max_model_len or decoder.max_positions
     prepare = _prepare_runner if model.causal else _prepare_encoder_runner
     runner, scheduling = prepare(config, model, kernels, max_model_len)
-    graph_faults = prepare_graphs(config, model, runner, scheduling, max_model_len)
+    graph_faults = prepare_graphs(config, model, runner.forward, scheduling, max_model_len)
     in_use, kernel_faults = _finish_self_check(model, kernels)
     info = Info(
         model=config.served_model_name or config.model,
@@ -104,7 +104,7 @@ def load(context: BackendContext) -> StepLoop:
         quantization=config.quantize or (checkpoint.quantization_config or {}).get("quant_method"),
         arithmetic=kernels.arithmetic,
         kernels=in_use,
-        replayed_sizes=list(runner.replayed_sizes),
+        replayed_sizes=list(runner.forward.replayed_sizes),
         fallbacks=kernel_faults + graph_faults,
         implementation=model.implementation,
         short_context=model.short_context,
@@ -126,7 +126,7 @@ def load(context: BackendContext) -> StepLoop:
         versions=runner.versions,
         offer_guesses=runner.offer_guesses if config.draft else None,
         overlap=overlap,
-        when_idle=partial(restore_graphs, runner),
+        when_idle=partial(restore_graphs, runner.forward),
         check_device=partial(devices.check, device),
     )
 

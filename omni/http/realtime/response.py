@@ -15,12 +15,10 @@ from omni.http.realtime.playback import Playback
 from omni.http.realtime.reply import Piece
 from omni.http.realtime.sender import Sender
 from omni.http.realtime.settings import Settings
-from omni.http.writer import hidden_states, new_id
-from scheduling.monitors import FILTERED
+from omni.http.writer import hidden_states, incomplete_details, new_id
 
 _DELTAS_PER_SECOND = 4
 _MAX_STATE_BYTES = 64 * MB  # in one event
-_REASONS = {"length": "max_output_tokens", FILTERED: "content_filter"}
 
 
 class Response:
@@ -67,7 +65,7 @@ class Response:
         if reason == "stop":
             self._end("completed", None)
         else:
-            self._end("incomplete", {"reason": _REASONS.get(reason), "finish_reason": reason})
+            self._end("incomplete", incomplete_details(reason))
 
     def cancel(self, reason: str) -> None:
         self._end("cancelled", {"reason": reason})

@@ -20,12 +20,10 @@ from omni.http.responses.history import Message, messages_from
 from omni.http.responses.output import Event, Output
 from omni.http.responses.request import SHARED_FIELDS, SWITCHED_OFF, ResponsesRequest
 from omni.http.service import Service, service_of
-from omni.http.writer import hidden_states, new_id
-from scheduling.monitors import FILTERED
+from omni.http.writer import hidden_states, incomplete_details, new_id
 
 router = APIRouter()
 
-_REASONS = {"length": "max_output_tokens", FILTERED: "content_filter"}
 _CUT_CALL = ("function_call", "incomplete")  # its arguments are no JSON
 
 
@@ -135,7 +133,7 @@ class _Writer:
             "input_tokens_details": {"cached_tokens": 0, "cache_write_tokens": 0},
             "output_tokens_details": {"reasoning_tokens": 0},
         }
-        details = None if reason == "stop" else {"reason": _REASONS.get(reason), "finish_reason": reason}
+        details = None if reason == "stop" else incomplete_details(reason)
         self.response |= {"status": status, "incomplete_details": details, "usage": usage}
         if self.response["store"]:
             whole = [item for item in self._output.items if (item["type"], item["status"]) != _CUT_CALL]
