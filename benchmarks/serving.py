@@ -15,6 +15,7 @@ import numpy as np
 from benchmarks.ours import THREE_LAYERS, time_on
 from omni import Capture, Client, Engine
 from omni.cli.workloads import Job, workload
+from omni.config import DEFAULT_MODEL
 
 
 def prompt(length: int) -> list[int]:
@@ -74,7 +75,7 @@ def token_gap(engine: Engine, rounds: int) -> None:
 def long_prompt(engine: Engine, rounds: int) -> None:
     from benchmarks.peers import transformers_generate
 
-    with transformers_generate() as peer:
+    with transformers_generate(DEFAULT_MODEL) as peer:
         ours, theirs = medians(
             rounds, lambda: time_on(engine, [Job(prompt(4096), 1)]), lambda: peer([Job(prompt(4096), 1)])
         )

@@ -1,0 +1,45 @@
+#!/usr/bin/env bash
+# Measures every figure in docs/performance.md, one benchmark after another, and goes on past any that fails.
+# Usage: run_all.sh PYTHON [DRAFT_FOLDER]. docs/drafts.md shows how to train a draft.
+set -uo pipefail
+python=$(realpath --no-symlinks "${1:?usage: run_all.sh PYTHON [DRAFT_FOLDER]}")
+draft=${2:+$(realpath "$2")}
+cd "$(dirname "$0")/.."
+failed=()
+
+measure() {
+    local started=$SECONDS
+    echo "== $*"
+    "${interpreter:-$python}" -m "benchmarks.$1" "${@:2}" || failed+=("$*")
+    echo "== $1 took $((SECONDS - started)) s"
+}
+
+measure compare --precision 16-bit --out build/16-bit.json
+measure chart build/16-bit.json build/speed.png
+measure compare --precision 8-bit --rounds 2
+measure compare --precision 4-bit --rounds 2
+measure profile_cpu prefix
+measure serving --rounds 2
+measure host_overhead
+measure token_cost
+measure neighbours
+measure soak
+measure drafts --drafts ngram ${draft:+"$draft"} --rounds 2
+measure adapter_overhead --rounds 3
+measure realtime
+measure voice_latency --chunks 60
+measure http_overhead --rounds 3
+measure guided_overhead
+measure harvest_overhead
+measure site_overhead --rounds 6
+measure patching
+measure shared_image --rounds 1
+measure repeated_image --rounds 2 --longest-edge 512
+measure qwen3_omni --rounds 2
+measure quantized
+measure compare --large --precision 8-bit --workloads single uniform --rounds 1 --systems omni-serve llama.cpp OpenVINO
+measure families --workloads uniform prefix --rounds 1
+measure families --models qwen3_5_text mamba2 --implementation plain --workloads single --rounds 1
+interpreter=.venv-sglang/bin/python PYTHONPATH=tests/sglang/shims measure sglang_overhead --rounds 1
+
+[ ${#failed[@]} = 0 ] || { printf 'failed: %s\n' "${failed[@]}"; exit 1; }
