@@ -2,7 +2,7 @@
 
 
 class OmniError(Exception):
-    """The base of the errors below."""
+    """The base class of omni-serve's errors."""
 
 
 class RequestError(OmniError):

@@ -13,7 +13,10 @@ from omni.http.gateway import Gateway
 
 
 class FakeServer:
-    """Serves the fake backend on free ports: HTTP at `url`, and ZMQ at `address`. Takes `omni serve`'s settings."""
+    """A whole server with a fake model, for your own tests. It needs no weights, and takes `omni serve`'s settings.
+
+    It runs inside a `with` block, on free ports: HTTP at `url`, and ZMQ at `address`.
+    """
 
     def __init__(self, max_model_len: int = 4096, **settings: Any) -> None:
         defaults = {"model": "fake", "zmq": "tcp://127.0.0.1:*", "port": 0, "log_interval_s": 0, "api_key": ""}

@@ -11,7 +11,11 @@ Logprobs = dict[int, float]
 
 
 class Span(msgspec.Struct, frozen=True, gc=False):
-    """One request's rows in a packed batch."""
+    """One request's rows in a packed batch.
+
+    They begin at row `offset` of the batch, and hold `num_rows` of the request's positions from `first_position` on.
+    `samples` says whether the last of them yields a token.
+    """
 
     request_id: str
     first_position: int
@@ -21,17 +25,18 @@ class Span(msgspec.Struct, frozen=True, gc=False):
 
     @property
     def end_position(self) -> int:
+        """The position after the span's last."""
         return self.first_position + self.num_rows
 
 
 class Batch(msgspec.Struct, frozen=True):
-    """Spans in the order of their rows. Rows that no span covers are padding."""
+    """The layout of one forward pass: a `Span` for each request, in row order. Rows in no span are padding."""
 
     spans: Sequence[Span]
 
     @classmethod
     def pack(cls, runs: Iterable[tuple[str, int, int, bool]]) -> "Batch":
-        """Lay out `(request_id, first_position, num_rows, samples)` back to back."""
+        """Make a batch with no padding, from each span's `(request_id, first_position, num_rows, samples)`."""
         spans, offset = [], 0
         for request_id, first_position, num_rows, samples in runs:
             spans.append(Span(request_id, first_position, num_rows, offset, samples))
@@ -40,6 +45,7 @@ class Batch(msgspec.Struct, frozen=True):
 
     @property
     def num_rows(self) -> int:
+        """The number of rows up to the end of the last span."""
         return self.spans[-1].offset + self.spans[-1].num_rows if self.spans else 0
 
     def check(self) -> None:
@@ -57,7 +63,11 @@ class Batch(msgspec.Struct, frozen=True):
 
 
 class StepResult(msgspec.Struct, frozen=True):
-    """What a forward pass produced. `hidden` is only borrowed, but the arrays of `tapped` are given away."""
+    """What a forward pass produced.
+
+    For `OutputProcessor`, give `token_ids` a token for each span that samples, and `hidden` each layer's packed
+    `[rows, width]`. The caller may reuse the arrays of `hidden` afterwards, but not those of `tapped`.
+    """
 
     token_ids: Sequence[int] = ()  # for each span that samples, in order: its accepted guesses, then one token more
     hidden: Mapping[Layer, np.ndarray] = {}  # layer -> packed [rows, width]

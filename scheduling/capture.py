@@ -18,10 +18,11 @@ _DTYPES = ("float32", "float16", "bfloat16")
 
 
 class Capture(msgspec.Struct, forbid_unknown_fields=True, omit_defaults=True):
-    """Layers and positions to return, and how to reduce them.
+    """Which hidden states a request returns. Pass it as the option `capture`.
 
-    With L blocks, layer k in 0..L is the residual stream entering block k, and "final" follows the last norm. Any other
-    site may stand for a layer, by its name.
+    In a model of L blocks, layer k is the residual stream entering block k, layer L leaves the last block, and "final"
+    follows the final norm. `layers` may also name sites, such as "mlp_out.3". `positions` chooses the tokens. `pool`,
+    `project`, `lens`, `heads` and `features` have the server reduce the states before it sends them.
     """
 
     layers: Sequence[Layer] | Layer

@@ -11,7 +11,7 @@ from scheduling.reader import Reader
 
 
 class Output(msgspec.Struct, gc=False):
-    """What one request gained in a step: its new tokens, and its new rows with their positions."""
+    """What one step produced for one request: its new tokens, and its new rows with their positions."""
 
     request_id: str
     reader: Reader

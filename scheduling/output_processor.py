@@ -18,7 +18,10 @@ from scheduling.splitter import StepOutput
 
 
 class OutputProcessor:
-    """Splits each step's packed token ids and hidden states into an `Output` for each request with news."""
+    """Splits the packed token ids and hidden states of your own forward pass by request.
+
+    Call `add` once for each request, and `process` after each step.
+    """
 
     def __init__(self) -> None:
         outbox = Outbox(sys.maxsize, sys.maxsize)
@@ -35,7 +38,7 @@ class OutputProcessor:
         max_tokens: int = 128,
         stop_token_ids: Collection[int] = (),
     ) -> None:
-        """Expect a request. Its capture's layers are keys of `StepResult.hidden`, taken as they are."""
+        """Register a request before its first step. Its capture's layers must be keys of `StepResult.hidden`."""
         reader = Reader(self._channel)
         if capture is not None:
             capture.check()
@@ -50,7 +53,10 @@ class OutputProcessor:
         self._splitter.track(request)
 
     def process(self, batch: Batch, result: StepResult) -> list[Output]:
-        """One output for each request that this step has news for. If it raises, nothing has changed."""
+        """Return an `Output` for each request that has something new in this step.
+
+        If `result` doesn't fit `batch`, this raises `ValueError` and changes nothing.
+        """
         batch.check()
         if len(result.token_ids) != (num_sampling := sum(span.samples for span in batch.spans)):
             raise ValueError(f"{num_sampling} spans sample, but the result has {len(result.token_ids)} tokens")
@@ -64,7 +70,7 @@ class OutputProcessor:
         return _outputs_of(plan.spans.requests.tolist(), self._splitter.split(plan.spans, plan.claims, result))
 
     def finish(self, request_id: str, reason: str = "abort", error: str | None = None) -> list[Output]:
-        """End a request early."""
+        """End a request early, and return a list with its last `Output`."""
         request = self.requests[request_id]
         (output,) = _outputs_of([request], self._splitter.end(request, reason))
         output.error = error

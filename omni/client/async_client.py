@@ -25,7 +25,11 @@ from scheduling.capture import FINAL, Capture, Layer
 
 
 class AsyncClient(BaseClient):
-    """Has `Client`'s methods. It connects in the background: `async with` or `info` waits for that."""
+    """The client for asyncio. Its methods are those of `Client`, which describes each of them.
+
+    Read `stream`, `open`, `map` and `watch` with `async for`, and await the others. The client connects in the
+    background. To wait until it has connected, use `async with` or await `info`.
+    """
 
     def stream(self, prompt: Prompt = None, **options: Any) -> AsyncStream:
         exchange = self._open_stream(prompt, options)
@@ -36,7 +40,7 @@ class AsyncClient(BaseClient):
         return AsyncLiveStream(exchange, exchange.capture)
 
     async def generate(self, prompt: Prompt = None, **options: Any) -> Result:
-        """Cancelling it aborts the request."""
+        """Run one request to its end, and return its `Result`. Cancelling the call aborts the request."""
         pending = self._submit(prompt, options)
         try:
             await asyncio.wrap_future(pending.future)
@@ -65,7 +69,7 @@ class AsyncClient(BaseClient):
             window.abandon()
 
     def watch(self, capture: Capture | None, *, lossless: bool, topic: str | None = None) -> AsyncStream:
-        """Await it, or enter it, to know that the server has begun the watch."""
+        """As `Client.watch`. Await the stream, or use it in `async with`, to wait until the watch has begun."""
         capture = as_capture(capture)
         return AsyncStream(self._open_watch(capture, lossless, topic), capture, is_watch=True)
 

@@ -63,7 +63,7 @@ class BaseClient:
         *,
         reconnect_s: float = 7.0,
     ) -> None:
-        """`timeout` bounds the server's silence; `reconnect_s`, how long a broken connection is dialled again."""
+        """The arguments are those of `Client`."""
         addresses = [address] if isinstance(address, str) else list(address)
         self._replicas = Replicas(
             addresses, timeout=timeout, reconnect_s=reconnect_s, keys=None if keys is None else Path(keys)

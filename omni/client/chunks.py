@@ -23,7 +23,7 @@ _DETAIL_NAMES = [name for name in Details.__annotations__ if name not in (*_FIEL
 
 @dataclass(kw_only=True, slots=True, eq=False)
 class Chunk:
-    """What a request gained in one step: new tokens, their text, and new rows of hidden states.
+    """One piece of a request's output: the new tokens, their text, and the new rows of hidden states.
 
     `hidden` maps each captured layer to an array `[rows, width]`, and `positions` has the position of each row. Only
     the last chunk of a request has a `finish_reason`.
@@ -52,12 +52,12 @@ class Chunk:
     transcripts: list[str] = field(default_factory=list)  # what a stage heard in each of the request's recordings
 
     def with_data(self, **arrays: ArrayLike) -> Self:
-        """A copy that carries these arrays too."""
+        """A copy of this chunk with these arrays added to its `data`, for a pipeline stage to yield."""
         return replace(self, data=self.data | {name: np.asarray(array) for name, array in arrays.items()})
 
 
 class Result(Chunk):
-    """All of a request's chunks, joined."""
+    """All of a request's chunks joined into one, with the same fields as a `Chunk`."""
 
     __slots__ = ()
 

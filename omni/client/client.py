@@ -27,8 +27,8 @@ from scheduling.capture import FINAL, Capture, Layer
 class Client(BaseClient):
     """Connects to a server, or to a list of replicas. It is safe to share between threads.
 
-    `timeout` is how long the server may be silent, and `reconnect_s` is how long a broken connection is dialled again.
-    `keys` is a folder from `omni keygen`.
+    `timeout` is how many seconds the server may stay silent, and doesn't limit how long a request takes. `reconnect_s`
+    is how long the client tries to restore a broken connection. `keys` is a folder from `omni keygen`.
     """
 
     def __init__(
@@ -47,12 +47,15 @@ class Client(BaseClient):
             raise
 
     def stream(self, prompt: Prompt = None, **options: Any) -> Stream:
-        """The request's chunks as they are made. A slow reader slows this request only."""
+        """Start a request, and return an iterator over its chunks. Reading slowly pauses only this request."""
         exchange = self._open_stream(prompt, options)
         return Stream(exchange, exchange.capture)
 
     def open(self, prompt: Prompt = None, **options: Any) -> LiveStream:
-        """On a pipeline: a stream that also has `send` and `end`. Root stages get what is sent as their `chunks`."""
+        """Start a pipeline request whose input comes in pieces, such as audio from a microphone.
+
+        The stream that it returns also has `send(chunk)` and `end()`. The pipeline's first stages get what is sent.
+        """
         exchange = self._open_live(prompt, options)
         return LiveStream(exchange, exchange.capture)
 
@@ -75,7 +78,11 @@ class Client(BaseClient):
     def map(
         self, prompts: Iterable[Item], return_exceptions: bool = False, **options: Any
     ) -> Iterator[Result | OmniError]:
-        """Results in input order, in bounded memory. An item is a prompt, or `{"prompt": ..., **options}`."""
+        """Run many prompts at once, in bounded memory, and yield their results in input order.
+
+        An item is a prompt, or `{"prompt": ..., **options}`. A failed item raises its error when its turn comes. With
+        `return_exceptions`, the error is yielded instead.
+        """
         window = MapWindow(self._submit, options, self.info(), len(self._replicas.connections))
         try:
             for item in [prompts] if isinstance(prompts, str) else prompts:
@@ -88,7 +95,11 @@ class Client(BaseClient):
             window.abandon()
 
     def watch(self, capture: Capture | None, *, lossless: bool, topic: str | None = None) -> Stream:
-        """The chunks of every request that starts from now on, or of those with this topic."""
+        """Stream the chunks of every request that starts from now on, or only of those with this `topic`.
+
+        If you read slowly, a `lossless` watch makes the requests wait, and any other drops rows. The server needs
+        `--allow-watch`.
+        """
         capture = as_capture(capture)
         return Stream(self._open_watch(capture, lossless, topic), capture, is_watch=True).__enter__()
 
@@ -101,16 +112,22 @@ class Client(BaseClient):
         return self._detokenize(ids, skip_special_tokens).result()
 
     def token_bytes(self, ids: Sequence[int] | np.ndarray) -> list[bytes]:
-        """What each token adds to a text, which may be part of a character."""
+        """The bytes that each token adds to a text. A token may hold only part of a character."""
         return self._token_bytes(ids).result()
 
     def embed(self, prompts: Iterable[Item], layer: Layer = FINAL, **options: Any) -> np.ndarray:
-        """`[prompts, hidden_size]`: an embedding model's own, or a decoder's mean state at unit length."""
+        """Embed each prompt, and return a float32 array `[prompts, hidden_size]`.
+
+        An embedding model gives its own embeddings. A decoder gives its mean state at `layer`, scaled to unit length.
+        """
         info = self.info()
         return embeddings_from(info, list(self.map(prompts, **embedding_options(info, layer), **options)))
 
     def attention(self, prompt: Prompt, blocks: Sequence[int] | int, **options: Any) -> dict[int, np.ndarray]:
-        """Each block's weights as float32 `[heads, T, T]`, over the prompt and the reply that `max_tokens` asks for."""
+        """The attention weights of each of these blocks, as float32 `[heads, T, T]`.
+
+        T counts the prompt's tokens, and the reply's too if you give `max_tokens`.
+        """
         query = AttentionQuery(self.info(), blocks)
         return query.weights(self.generate(prompt, **query.options(options)))
 
@@ -119,7 +136,10 @@ class Client(BaseClient):
         return positions_of(text, prompt, self.token_bytes(self.tokenize(prompt, **options)))
 
     def load(self, name: str, thing: Features | Lora) -> None:
-        """Put it on every replica, for everyone, in place of anything of that name. It needs `--allow-load`."""
+        """Load an autoencoder or an adapter on every replica, for all clients. The server needs `--allow-load`.
+
+        It replaces anything that already has this name.
+        """
         for reply in self._load(name, thing):
             reply.result()
 
@@ -129,12 +149,16 @@ class Client(BaseClient):
             reply.result()
 
     def adapters(self) -> list[str]:
-        """The names that the option `lora` can take."""
+        """The names of the loaded LoRA adapters, which the option `lora` takes."""
         names: list[str] = self._call("listadapters").result()
         return names
 
     def update_weights(self, arrays_or_folder: NewWeights) -> int:
-        """Replace the named tensors on every replica, for requests that start from now on. Gives the new version."""
+        """Replace weights on every replica, for requests that start from now on, and return their new version.
+
+        Give a dict of tensors by name, such as a `state_dict`, or a checkpoint's folder. The server needs
+        `--allow-load`.
+        """
         return self._update_weights(arrays_or_folder)
 
     def info(self) -> Info:
@@ -146,7 +170,7 @@ class Client(BaseClient):
         return total_stats([reply.result() for reply in self._ask_stats()])
 
     def close(self) -> None:
-        """Aborts whatever is still running."""
+        """Disconnect, and abort this client's requests that are still running."""
         self._close_connections()
 
     def __enter__(self) -> Self:

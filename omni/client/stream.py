@@ -22,14 +22,15 @@ class _BaseStream:
 
     @property
     def request_id(self) -> str:
+        """The id that the caller gave the request, or else a random one."""
         return self._exchange.request_id
 
     def abort(self) -> None:
-        """From any thread. The stream goes on to its last chunk, whose `finish_reason` is "abort"."""
+        """Stop the request, from any thread. Reading goes on to the last chunk, whose `finish_reason` is "abort"."""
         self._exchange.abort()
 
     def close(self) -> None:
-        """Abort, and discard what is unread."""
+        """Abort the request, and discard its unread chunks."""
         if not self._over:
             self._over = True
             self._exchange.abort(discard=True)

@@ -16,8 +16,9 @@ _ARRAYS = ("encoder", "bias", "threshold", "decoder", "decoder_bias")
 class Features(msgspec.Struct, forbid_unknown_fields=True, omit_defaults=True):
     """A sparse autoencoder, to give to `Client.load`.
 
-    With `a = rows @ encoder + bias`, a feature is `a` where that passes `threshold` and is among the `top_k`.
-    Elsewhere it is 0. `encoder` is `[width, n]`, `decoder` is `[n, width]`, and `threshold` is a number or `[n]`.
+    With `a = rows @ encoder + bias`, a feature is `a` where that exceeds `threshold` and is among the `top_k` largest.
+    Elsewhere it is 0. `encoder` is `[width, n]`, `decoder` is `[n, width]`, and `threshold` is a number or `[n]`. A
+    `Clamp` needs the decoder.
     """
 
     encoder: np.ndarray
@@ -35,7 +36,10 @@ class Features(msgspec.Struct, forbid_unknown_fields=True, omit_defaults=True):
 
     @classmethod
     def from_saelens(cls, folder: str | os.PathLike[str]) -> Self:
-        """Reads SAELens's saved format, with its input's scaling and bias folded in. Raises `ValueError`."""
+        """Read an autoencoder from a folder that SAELens saved. Raises `ValueError` if it can't be served.
+
+        The autoencoder's input scaling and bias are folded into its weights.
+        """
         features = cls(**read_saelens(Path(folder).expanduser()))
         features.check()
         return features

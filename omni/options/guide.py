@@ -11,7 +11,11 @@ _KINDS = ("json", "regex", "choice", "grammar", "structural_tag")
 
 
 class Guide(msgspec.Struct, kw_only=True, forbid_unknown_fields=True, omit_defaults=True):
-    """A constraint on a reply, such as a JSON Schema or a grammar. Set exactly one of the first five fields."""
+    """A constraint on a reply. Pass it as the option `guide`.
+
+    Set exactly one of `json` (a JSON Schema), `regex`, `choice` (a list of strings), `grammar` (EBNF or Lark) and
+    `structural_tag` (xgrammar's format). With `json`, `whitespace_pattern` says what whitespace is allowed.
+    """
 
     json: Any = None  # a JSON Schema: a dict, JSON text, or a pydantic or msgspec class
     regex: str | None = None

@@ -30,7 +30,8 @@ _BASE_CHANGING = ("pissa", "olora", "corda", "loftq", "lora_ga")
 class Lora(msgspec.Struct, forbid_unknown_fields=True):
     """A LoRA adapter, to give to `Client.load`.
 
-    Each module's output gains `rows @ down.T @ up.T`. `down` is `[rank, inputs]`, and `up` is `[outputs, rank]`.
+    `down` and `up` map each module's name to an array, `[rank, inputs]` and `[outputs, rank]` respectively. The adapter
+    adds `rows @ down.T @ up.T` to that module's output.
     """
 
     down: dict[str, np.ndarray]
@@ -41,7 +42,10 @@ class Lora(msgspec.Struct, forbid_unknown_fields=True):
 
     @classmethod
     def from_peft(cls, folder: str | os.PathLike[str]) -> Self:
-        """Reads what PEFT's `save_pretrained` wrote, with each module's scaling folded in. Raises `ValueError`."""
+        """Read an adapter from a folder that PEFT's `save_pretrained` wrote. Raises `ValueError` if it can't be served.
+
+        Each module's scaling is folded into `up`.
+        """
         path = Path(folder).expanduser()
         try:
             settings = json.loads((path / "adapter_config.json").read_bytes())

@@ -25,7 +25,11 @@ class _Captured(Protocol):
 
 
 class Clamp(msgspec.Struct):
-    """Holds features of a loaded autoencoder at these values, by moving the row along their decoder rows."""
+    """Sets features of a sparse autoencoder to fixed values while a request runs. Pass it in the option `steer`.
+
+    `features` names a loaded autoencoder, and `values` maps each feature's id to its value. The state at `layer` is
+    moved along each feature's decoder direction.
+    """
 
     layer: Layer
     features: str
@@ -38,9 +42,11 @@ class Clamp(msgspec.Struct):
 
 
 class Steer(msgspec.Struct, forbid_unknown_fields=True, omit_defaults=True):
-    """Adds `scale * vector` to a site, replaces the site with it, or ablates the component along `vector`.
+    """An edit of a request's states at one layer or site. Pass it in the option `steer`.
 
-    `vector` is `[width]`, or one row for each listed position. With `heads`, only their columns change.
+    The mode "add" adds `scale * vector` to each state, and "replace" puts that in its place. "ablate" subtracts `scale`
+    times the state's component along `vector`. `vector` is `[width]`, or has one row for each listed position. With
+    `heads`, only the columns of those attention heads change.
     """
 
     layer: Layer
@@ -60,7 +66,7 @@ class Steer(msgspec.Struct, forbid_unknown_fields=True, omit_defaults=True):
 
     @classmethod
     def patch(cls, result: _Captured, layer: Layer, heads: Sequence[int] | None = None) -> Self:
-        """A "replace" that puts a result's rows of `layer` back at their own positions."""
+        """A steer that writes the states that `result` captured at `layer` into another run, at the same positions."""
         if layer not in result.hidden:
             raise ValueError(f"layer {layer!r} is not in this result, which has {list(result.hidden)}")
         return cls(layer, result.hidden[layer], positions=as_plain(result.positions), mode="replace", heads=heads)

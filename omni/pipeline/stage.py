@@ -43,7 +43,11 @@ class RequestOptions(dict[str, Any]):
 
 @dataclass(frozen=True, slots=True)
 class Request:
-    """One request as a stage sees it: the caller's prompt and options, and the stage's place among the others."""
+    """One request as a stage sees it: the caller's prompt and options, and the stage's place among the others.
+
+    `stage` is the name of this stage. `sources` are the stages that it reads, `readers` are those that read it, and
+    `skipped` are the later stages that this request skips. `is_live` is true if the client sends its input in pieces.
+    """
 
     request_id: str  # the client's name for it, which another client may use too
     prompt: Prompt | None
@@ -60,7 +64,7 @@ class Request:
         return self.options.stage_options.get(self.stage, {})
 
     def read_stage_options(self, kind: type[Fields]) -> Fields:
-        """`stage_options` as a struct. What doesn't fit it refuses the request."""
+        """Convert `stage_options` to a msgspec struct of this type. Raises `RequestError` if they don't fit it."""
         try:
             return msgspec.convert(self.stage_options, kind)
         except msgspec.ValidationError as error:
@@ -68,11 +72,16 @@ class Request:
 
     @property
     def wants_audio(self) -> bool:
+        """True unless the request's `modalities` leaves out "audio"."""
         return "audio" in (self.options.modalities or ["audio"])
 
 
 class Stage:
-    """One step of a pipeline. It is built in its own process, with the `options` of its entry in the config."""
+    """One step of a pipeline. Subclass it, and write `process`.
+
+    A stage is built in its own process, with the `options` of its entry in the config as keyword arguments. Set
+    `required` to make it a guard, which requests can't skip. Set `role` to let the HTTP audio routes use it.
+    """
 
     role: ClassVar[str] = "custom"  # HTTP looks for "generate", "transcribe" and "speak"
     required: ClassVar[bool] = False  # if so, a request's `stages` can't leave it out and run a stage that it guards
@@ -93,7 +102,10 @@ class Stage:
 
     @classmethod
     def wants(cls, request: Request) -> bool:
-        """False skips the stage: its readers read its sources instead. Runs outside the stage's process."""
+        """Return False to skip this stage for a request. The stages after it then read directly from its sources.
+
+        This runs in the pipeline's process, and not in the stage's.
+        """
         return True
 
     async def start(self) -> None:
@@ -107,7 +119,10 @@ class Stage:
         return Stats() if self.model is None else await self.model.stats()
 
     def process(self, request: Request, chunks: AsyncIterator[Chunk]) -> AsyncIterator[Chunk]:
-        """An async generator, called once a request. Many run at once, so slow work belongs on a thread."""
+        """Read the earlier stages' `chunks`, and yield this stage's own. Write it as an async generator.
+
+        It is called once for each request. All the calls share one event loop, so slow work belongs on a thread.
+        """
         raise NotImplementedError
 
 
