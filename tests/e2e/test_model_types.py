@@ -14,6 +14,7 @@ KINDS = {
     "a state space between attention": ("nemotron_h", "batched"),
     "a scan that ignores its state": ("mamba", "batched"),
     "a norm without weights": ("falcon_mamba", "batched"),
+    "a linear layer of its own": ("falcon", "batched"),
     "convolutions": ("lfm2", "batched"),
     "sinks": ("gpt_oss", "batched"),
     "latent attention": ("deepseek_v3", "batched"),

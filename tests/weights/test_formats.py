@@ -209,6 +209,11 @@ def test_quantize_gives_transformers_states_on_the_rounded_weights(bits, impleme
     assert model.weights.nbytes < (bits + 2.5) / 8 * reference.model.num_parameters()
 
 
+def test_quantize_reaches_falcons_own_linear_layers(tmp_path):
+    folder = save_tiny_type("falcon", tmp_path, hidden_size=128, ffn_hidden_size=512)
+    assert open_model(folder, rounding=Rounding(8)).weights.nbytes < 1.4 * load_reference(folder).num_parameters()
+
+
 @pytest.mark.parametrize(
     ("settings", "words"),
     [

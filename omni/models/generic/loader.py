@@ -17,7 +17,13 @@ from omni.models.generic.long_rope import LongRope
 from omni.models.generic.parity import ParityCheck
 from omni.models.generic.plain import PlainDecoder
 from omni.models.generic.pretrained import is_multimodal, load_pretrained, name_converter, quiet
-from omni.models.generic.products import WeightReads, register_parameters, replace_products, round_weights
+from omni.models.generic.products import (
+    WeightReads,
+    register_parameters,
+    replace_products,
+    round_weights,
+    standardize_linears,
+)
 from omni.models.generic.sites import find_sites
 from omni.models.generic.uncached import UncachedDecoder
 from omni.models.interface import Decoder, Model
@@ -54,6 +60,7 @@ def load_generic(
     refusals: dict[Any, str] = {}
     with refusing(checkpoint, "a trial run"), quiet():
         blocks, body = find_blocks(pretrained)
+        standardize_linears(body)
         if live.rounding != Rounding():
             live.roundings = round_weights(pretrained, body, live.rounding)
         live.convert = name_converter(pretrained)

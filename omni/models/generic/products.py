@@ -45,6 +45,13 @@ class WeightReads(TorchFunctionMode):
         return result
 
 
+def standardize_linears(body: nn.Module) -> None:
+    """Falcon's subclass only adds its bias in a second step, yet would keep its weights off our products."""
+    for module in body.modules():
+        if type(module).__name__ == "FalconLinear":
+            module.__class__ = nn.Linear
+
+
 def round_weights(model: Any, body: nn.Module, rounding: Rounding) -> dict[str, Callable[[Tensor], Tensor]]:
     """Before the model's own forward pass is recorded, so that the start-up check compares like with like.
 
