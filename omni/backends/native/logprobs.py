@@ -13,7 +13,7 @@ _LOGITS_AT_ONCE = {"cpu": 2**22, "cuda": 2**26}
 
 
 def rows_per_head_pass(vocab_size: int, device: torch.device) -> int:
-    """For a prompt's logprobs and the lens, whose logits would otherwise take more memory than the rest of a step."""
+    """For prompt logprobs, the lens and sampling, whose logits would otherwise outweigh the rest of a step."""
     return max(16, _LOGITS_AT_ONCE["cpu" if device.type == "cpu" else "cuda"] // vocab_size)
 
 

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from omni.backends.native.cutoffs import cutoffs_on_device, cutoffs_on_host
 from omni.backends.native.guesses import SampledRows
+from omni.backends.native.logprobs import rows_per_head_pass
 from omni.backends.native.penalties import Penalties
 from omni.backends.native.transfers import Transfers
 from omni.guided.masks import apply_bitmask, full_bitmask
@@ -55,13 +56,14 @@ class Sampler:
 
     def _choose(self, logits: Tensor, rows: SamplingRows) -> Tensor:
         drawn = (rows.options["temperature"] >= _GREEDY_BELOW).nonzero()[0]
-        if len(drawn) == len(logits):
+        at_once = rows_per_head_pass(logits.shape[1], logits.device)  # a draw makes several copies of its logits
+        if len(drawn) == len(logits) <= at_once:
             return self._draw(logits, rows)
         # On a CPU, numpy does this with SIMD, and is about ten times faster than torch.
         token_ids = torch.from_numpy(logits.numpy().argmax(axis=1)) if logits.is_cpu else logits.argmax(dim=1)
-        if len(drawn):
-            index = self._transfers.upload(drawn)
-            token_ids.index_copy_(0, index, self._draw(logits[index], rows.take(drawn)))
+        for start in range(0, len(drawn), at_once):
+            index = self._transfers.upload(part := drawn[start : start + at_once])
+            token_ids.index_copy_(0, index, self._draw(logits[index], rows.take(part)))
         return token_ids
 
     def _draw(self, logits: Tensor, rows: SamplingRows) -> Tensor:

@@ -31,7 +31,7 @@ from omni.transport.info import Info
 from scheduling.running import SchedulerConfig
 
 # Enough rows to run the weight products at full rate. More would only lengthen the gaps between others' tokens.
-_STEP_ROWS = {"cpu": 512, "cuda": 4096}
+_STEP_ROWS = {"cpu": 256, "cuda": 4096}
 _ENCODER_STEP_ROWS = {"cpu": 512, "cuda": 8192}
 _BITS: dict[str | None, int] = {"int8": 8, "int4": 4}
 _RUN_ROWS = 1280  # of an image whose rows see one another, and so share a step. Gemma 4's largest has 1,120
