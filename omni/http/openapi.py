@@ -69,7 +69,7 @@ def _operation(path: str, route: Route, schemas: dict[type[msgspec.Struct], Sche
 
 def _body(form: Form, schemas: dict[type[msgspec.Struct], Schema], is_upload: bool) -> Schema:
     fields = {name: field for struct in form for name, field in schemas[struct]["properties"].items()}
-    required = [name for struct in form for name in schemas[struct].get("required", ())]
+    required = list(dict.fromkeys(name for struct in form for name in schemas[struct].get("required", ())))
     if is_upload:  # a form names a list with brackets, once for each item
         fields = {name + "[]" * (field.get("type") == "array"): field for name, field in fields.items()}
         fields["file"] = {"type": "string", "format": "binary"}

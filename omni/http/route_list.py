@@ -13,10 +13,12 @@ from omni.http.guides import guide_types
 from omni.http.lens import AttentionBody, LensBody
 from omni.http.llama import LlamaRequest
 from omni.http.responses.request import ResponsesRequest
+from omni.http.shapes import Input, Messages
 from omni.http.tokens import DetokenizeRequest, TokenizeChat, TokenizeContent, TokenizeText
 from omni.http.tools import TOOL_STRUCTS
 
-Form = Sequence[type[msgspec.Struct]]  # the struct that `parse` is given, then those of the fields read elsewhere
+# The struct that `parse` is given, then those that describe a field more exactly or that are read elsewhere.
+Form = Sequence[type[msgspec.Struct]]
 
 
 @dataclass(frozen=True)
@@ -36,13 +38,15 @@ _GUIDES = msgspec.defstruct("Guides", [(name, kind | None, None) for name, kind 
 ROUTES = {
     "POST /v1/chat/completions": Route(
         "OpenAI's chat. Add `capture` for hidden states, and `steer` to change them.",
-        [(ChatRequest, _Model, *TOOL_STRUCTS, _GUIDES)],
+        [(ChatRequest, Messages, _Model, *TOOL_STRUCTS, _GUIDES)],
     ),
     "POST /v1/completions": Route(
         "OpenAI's completions, with `capture` and `steer`. If `max_tokens` is left out, it is 16.",
         [(CompletionRequest, _Model, _GUIDES)],
     ),
-    "POST /v1/responses": Route("OpenAI's Responses API, with `capture` and `steer`.", [(ResponsesRequest, _Model)]),
+    "POST /v1/responses": Route(
+        "OpenAI's Responses API, with `capture` and `steer`.", [(ResponsesRequest, Input, _Model)]
+    ),
     "GET /v1/responses/{response_id}": Route("A stored response."),
     "DELETE /v1/responses/{response_id}": Route("Forgets a stored response."),
     "POST /v1/embeddings": Route("A vector for each input, from any layer.", [(EmbeddingRequest, _Model)]),
@@ -56,7 +60,7 @@ ROUTES = {
     "POST /completion": Route("llama.cpp's completions.", [(LlamaRequest, _Model, _GUIDES)]),
     "POST /tokenize": Route(
         "The token ids of a `prompt`, of `messages`, or of llama.cpp's `content`.",
-        [(TokenizeText,), (TokenizeChat, *TOOL_STRUCTS), (TokenizeContent,)],
+        [(TokenizeText,), (TokenizeChat, Messages, *TOOL_STRUCTS), (TokenizeContent,)],
     ),
     "POST /detokenize": Route("The text of token ids.", [(DetokenizeRequest,)]),
     "POST /lens/stream": Route("What each layer predicts at each token, as server-sent events.", [(LensBody,)]),

@@ -19,6 +19,12 @@ from tests.http.support import CHAT, Http
 
 TOOL = {"type": "function", "function": {"name": "f"}}
 ARRAY = {"dtype": "float32", "shape": [1], "data": "AAAAAA=="}
+CALLED = {"role": "assistant", "tool_calls": [TOOL | {"id": "1"}]}
+RESULT = {"role": "tool", "tool_call_id": "1", "content": "a"}
+
+
+def user(part):
+    return {"role": "user", "content": [part]}
 
 
 class ParsedError(Exception):
@@ -87,6 +93,16 @@ def test_a_schema_has_the_struct_and_the_fields_that_its_route_reads(name, monke
         ("/v1/chat/completions", {"messages": CHAT, "tool_choice": "always"}, False),
         ("/v1/chat/completions", {"messages": CHAT, "response_format": {"type": "xml"}}, False),
         ("/v1/chat/completions", {}, False),
+        ("/v1/chat/completions", {"messages": [user({"type": "text", "text": "a"})], "max_tokens": 1}, True),
+        ("/v1/chat/completions", {"messages": [user({"type": "image", "image": "a.png"})]}, False),
+        ("/v1/chat/completions", {"messages": [user({"type": "text"})]}, False),
+        ("/v1/chat/completions", {"messages": [{"content": "a"}]}, False),
+        ("/v1/chat/completions", {"messages": [*CHAT, CALLED, RESULT], "max_tokens": 1}, True),
+        ("/v1/chat/completions", {"messages": [*CHAT, CALLED | {"tool_calls": [{"function": {}}]}]}, False),
+        ("/v1/responses", {"input": [user({"type": "input_text", "text": "a"})], "max_output_tokens": 1}, True),
+        ("/v1/responses", {"input": [user({"type": "text", "text": "a"})]}, False),
+        ("/v1/responses", {"input": [{"role": "tool", "content": "a"}]}, False),
+        ("/v1/responses", {"input": [{"type": "item_reference", "id": "a"}]}, False),
         ("/v1/completions", {"prompt": "a", "capture": {"layers": [1, "final"]}, "logit_bias": {"5": 1}}, True),
         ("/v1/completions", {"prompt": "a", "capture": {"layer": 1}}, False),
         ("/v1/completions", {"prompt": "a", "steer": [{"layer": 1, "vector": "up"}]}, False),
