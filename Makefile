@@ -1,6 +1,8 @@
 VENV := .venv
 BIN := $(VENV)/bin
 PYTHON ?= python3
+# Python compiles the few modules that are used on their first import, which is quicker than pip's compiling them all.
+PIP := $(BIN)/pip install --quiet --no-compile
 
 # The tests start hundreds of processes, and each would compile the project anew.
 unexport PYTHONDONTWRITEBYTECODE
@@ -10,16 +12,20 @@ unexport PYTHONDONTWRITEBYTECODE
 # Each target installs no more than it needs.
 $(VENV)/.base: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable .
+	$(PIP) --constraint constraints.txt --editable .
 	touch $@
 
 $(VENV)/.dev: $(VENV)/.base
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[dev,harvest,speech]"
-	$(BIN)/pip install --quiet --no-deps speculators==0.9.0 hs-connectors==0.9.0  # it pins torchvision, and needs none
+	$(PIP) --constraint constraints.txt --editable ".[dev,harvest,speech]"
+	$(PIP) --no-deps speculators==0.9.0 hs-connectors==0.9.0  # it pins torchvision, and needs none
+	touch $@
+
+$(VENV)/.browser: $(VENV)/.dev
+	tests/install_browser.sh $(BIN)/python
 	touch $@
 
 $(VENV)/.docs: $(VENV)/.base
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[docs]"
+	$(PIP) --constraint constraints.txt --editable ".[docs]"
 	touch $@
 
 demo: $(VENV)/.base
@@ -28,11 +34,11 @@ demo: $(VENV)/.base
 # One thread a worker: threads that spin while they wait for a busy core slow every test several times over.
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile
 
-test: $(VENV)/.dev
+test: $(VENV)/.browser
 	$(PYTEST) -m "not slow"
 
 # Published speech and image models, training, installing, and compiling for other machines.
-test-slow: $(VENV)/.dev
+test-slow: $(VENV)/.browser
 	$(PYTEST) -m slow
 
 test-sglang:
@@ -57,7 +63,7 @@ docs: $(VENV)/.docs
 	$(BIN)/mkdocs build
 
 bench: $(VENV)/.base
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[bench]"
+	$(PIP) --constraint constraints.txt --editable ".[bench]"
 	benchmarks/build_llama_cpp.sh $(BIN)/python
 	for bits in 16 8 4; do $(BIN)/python -m benchmarks.compare --precision $$bits-bit --out build/$$bits-bit.json; done
 	$(BIN)/python -m benchmarks.chart build/16-bit.json build/times.png

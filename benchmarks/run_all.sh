@@ -19,6 +19,7 @@ measure chart build/16-bit.json build/speed.png
 measure compare --precision 8-bit --rounds 2
 measure compare --precision 4-bit --rounds 2
 measure profile_cpu prefix
+measure cpu_kernels
 measure serving --rounds 2
 measure host_overhead
 measure token_cost

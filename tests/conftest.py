@@ -1,3 +1,4 @@
+import gc
 import shutil
 
 import pytest
@@ -5,6 +6,10 @@ import pytest
 from omni import Engine
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def pytest_configure():
+    gc.set_threshold(50_000)  # a full collection walks all of torch and transformers, and a worker would run hundreds
 
 
 def pytest_runtest_setup(item):
@@ -51,14 +56,14 @@ def smollm_reference():
 
 @pytest.fixture(scope="module")
 def chromium():
-    """Launches a browser, with these flags too."""
+    """Launches the browser that `install_browser.sh` provides, with these flags too."""
     from playwright.sync_api import sync_playwright
 
     path = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
-    assert path, "these tests need Chromium on PATH"
     with sync_playwright() as playwright:
         yield lambda *flags: playwright.chromium.launch(
-            executable_path=path, args=["--disable-gpu", "--disable-quic", *flags]
+            executable_path=path or playwright.chromium.executable_path,
+            args=["--disable-gpu", "--disable-quic", *flags],
         )
 
 

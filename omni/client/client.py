@@ -162,7 +162,7 @@ class Client(BaseClient):
         return self._update_weights(arrays_or_folder)
 
     def info(self) -> Info:
-        """What the server serves: the model's name, sizes and sites, and the server's limits."""
+        """The model's name, sizes and sites, and the server's limits, as they were when this client connected."""
         return self._replicas.connected.result()
 
     def stats(self) -> Stats:

@@ -14,20 +14,44 @@ from tests.servers import ROOT
 pytestmark = pytest.mark.slow
 
 
-def test_omni_run_works_from_a_wheel(tmp_path):
+def wheel_in(folder):
+    subprocess.run([sys.executable, "-m", "build", "--wheel", "--no-isolation", "--outdir", folder, ROOT], check=True)
+    (wheel,) = folder.glob("*.whl")
+    return wheel
+
+
+def git_url_in(folder):
+    """Of a repository that holds what git would track here, whether or not it is committed yet."""
+    git = ["git", "--git-dir", folder / "omni.git", "--work-tree", ROOT, "-c", "user.name=test", "-c", "user.email="]
+    subprocess.run(["git", "init", "--quiet", "--bare", folder / "omni.git"], check=True)
+    subprocess.run([*git, "add", "--all"], check=True, cwd=ROOT)
+    subprocess.run([*git, "commit", "--quiet", "--no-gpg-sign", "--message", "test"], check=True, cwd=ROOT)
+    return f"git+{(folder / 'omni.git').as_uri()}"
+
+
+def installed_files(folder):
+    files = [path for name in ("omni", "scheduling") for path in (folder / name).rglob("*") if path.is_file()]
+    return {path.relative_to(folder): path.read_bytes() for path in files if "__pycache__" not in path.parts}
+
+
+def test_a_wheel_holds_every_source_file_and_page(tmp_path):
+    zipfile.ZipFile(wheel_in(tmp_path)).extractall(tmp_path)
+    assert installed_files(tmp_path) == installed_files(ROOT)
+
+
+def test_omni_run_works_from_a_git_url(tmp_path):
+    """pip builds a wheel from the clone, and installs that."""
+
     def run(*command):
         return subprocess.run(command, cwd=tmp_path, check=True, stdout=subprocess.PIPE, text=True).stdout
 
-    run(sys.executable, "-m", "build", "--wheel", "--no-isolation", "--outdir", tmp_path, ROOT)
-    (wheel,) = tmp_path.glob("*.whl")
-    pages = {str(page.relative_to(ROOT)) for page in (ROOT / "omni").rglob("*.html")}
-    assert pages <= set(zipfile.ZipFile(wheel).namelist())
     venv.create(tmp_path / "env")
     python = tmp_path / "env/bin/python"
-    run(sys.executable, "-m", "pip", "--python", python, "install", "--no-deps", "--no-index", wheel)
     # The dependencies are borrowed. A folder named in a .pth file doesn't bring along its editable installs.
     packages = Path(run(python, "-c", "import sysconfig; print(sysconfig.get_path('purelib'))").strip())
     (packages / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
+    run(python, "-m", "pip", "install", "--no-deps", "--no-build-isolation", "--ignore-installed", git_url_in(tmp_path))
+    assert installed_files(packages) == installed_files(ROOT)
     assert run(python, "-c", "import scheduling; print(scheduling.__file__)").startswith(str(packages))
 
     shown = run(tmp_path / "env/bin/omni", "run", "Hello", "--layers", "0,15,final", "--max-tokens", "4")

@@ -4,7 +4,6 @@ import base64
 import difflib
 import io
 import re
-import socket
 import subprocess
 import sys
 import wave
@@ -15,13 +14,13 @@ import openai
 import pytest
 from typer.testing import CliRunner
 
-from omni import Client, RequestError
+from omni import RequestError
 from omni.cli import app
 from omni.config import ServerConfig
 from omni.media.audio import decode_audio
 from tests.media.files import audio_file, chat, part, tone
 from tests.media.speech import RATE, said
-from tests.servers import ROOT, launch, wait_until_idle
+from tests.servers import ROOT
 
 pytestmark = pytest.mark.slow
 
@@ -36,22 +35,6 @@ STORY = [
     "The next morning it began to rain, and it did not stop for a week.",
     "So they stayed inside and read every book in the house.",
 ]
-
-
-@pytest.fixture(scope="module")
-def server():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    with launch("--config", ROOT / "configs/voice.yaml", "--port", port) as process:
-        process.url = f"http://127.0.0.1:{port}"
-        yield process
-
-
-@pytest.fixture(scope="module")
-def client(server):
-    with Client(server.address) as client:
-        yield client
-        wait_until_idle(client)
 
 
 @pytest.fixture(scope="module")

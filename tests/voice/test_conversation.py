@@ -11,31 +11,18 @@ import openai
 import pytest
 from playwright.sync_api import expect
 
-from omni import Client, RequestError
+from omni import RequestError
 from omni.pipeline import Chunk
 from tests.media.files import audio_file
 from tests.media.speech import RATE, said
 from tests.realtime.support import TRANSCRIBED, sound, talk_to, text_of
-from tests.servers import ROOT, launch, wait_until_idle
+from tests.servers import wait_until_idle
 
 pytestmark = pytest.mark.slow
 
 BRIEF = {"instructions": "Answer in one short sentence.", "max_output_tokens": 24}
 QUESTION = "What is the capital of France?"
 LONG = "In the afternoon they walked along the river until they came to an old stone bridge."
-
-
-@pytest.fixture(scope="module")
-def server():
-    with launch("--config", ROOT / "configs/voice.yaml") as process:
-        yield process
-
-
-@pytest.fixture(scope="module")
-def client(server):
-    with Client(server.address) as client:
-        yield client
-        wait_until_idle(client)
 
 
 def is_saying(server, audio, text, others=()):
