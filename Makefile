@@ -37,7 +37,7 @@ PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile
 test: $(VENV)/.browser
 	$(PYTEST) -m "not slow"
 
-# Published speech and image models, training, installing, and compiling for other machines.
+# Speech pipelines, published image models, training, installing, and compiling for other machines.
 test-slow: $(VENV)/.browser
 	$(PYTEST) -m slow
 

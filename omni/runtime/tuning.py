@@ -18,7 +18,8 @@ def limit_spinning() -> None:
 
 @contextlib.contextmanager
 def collect_garbage_rarely() -> Iterator[None]:
-    """A collection over the libraries' objects would pause every stream, and unacknowledged chunks hold no cycles."""
+    """A collection over the libraries' objects slows their import, and later pauses every stream. So enter this before
+    importing them, and again before serving. Unacknowledged chunks hold no cycles."""
     thresholds = gc.get_threshold()
     gc.freeze()
     gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)

@@ -8,7 +8,7 @@ import torch
 from tokenizers import processors
 from transformers import AutoConfig, AutoModel, AutoModelForMaskedLM, AutoTokenizer, BertTokenizer
 
-from omni import Capture, Engine, RequestError
+from omni import Capture, RequestError
 from omni.backends.native import load as load_backend
 from omni.config import ServerConfig
 from omni.errors import LaunchError
@@ -22,7 +22,7 @@ TEXTS = ["query: a", "Die Straße ist nass. 日本", *(f"{'The same long opening
 
 @pytest.fixture(scope="module", params=[MINILM, E5])
 def served(request):
-    with Engine(request.param, device="cpu") as engine:
+    with serve_in_thread(model=request.param, device="cpu") as engine:
         yield engine, AutoTokenizer.from_pretrained(request.param), AutoModel.from_pretrained(request.param)
 
 

@@ -20,6 +20,8 @@ from tests.qwen3_omni.shipped import shipped_stages
 from tests.realtime.support import MANUAL, pcm, talk_to, text_of
 from tests.tiny_models import assert_rows_match
 
+pytestmark = pytest.mark.slow
+
 MAX_TOKENS, MAX_FRAMES = 22, 26
 SYSTEM = turn("system", "You are a helpful voice.")
 # Media lies in the first blocks, which a warm cache skips.
