@@ -32,12 +32,13 @@ demo: $(VENV)/.base
 	$(BIN)/python examples/demo.py
 
 # One thread a worker: threads that spin while they wait for a busy core slow every test several times over.
-PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile
+# Files run in their own order, since xdist's would leave those with a few long tests to one worker at the end.
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
 test: $(VENV)/.browser
 	$(PYTEST) -m "not slow"
 
-# Speech pipelines, published image models, training, installing, and compiling for other machines.
+# Speech pipelines, published image models, training, installing, long waits, and kernels for other machines.
 test-slow: $(VENV)/.browser
 	$(PYTEST) -m slow
 
@@ -66,4 +67,4 @@ bench: $(VENV)/.base
 	$(PIP) --constraint constraints.txt --editable ".[bench]"
 	benchmarks/build_llama_cpp.sh $(BIN)/python
 	for bits in 16 8 4; do $(BIN)/python -m benchmarks.compare --precision $$bits-bit --out build/$$bits-bit.json; done
-	$(BIN)/python -m benchmarks.chart build/16-bit.json build/times.png
+	$(BIN)/python -m benchmarks.chart build/16-bit.json build/speed.png

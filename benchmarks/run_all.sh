@@ -14,7 +14,7 @@ measure() {
     echo "== $1 took $((SECONDS - started)) s"
 }
 
-measure compare --precision 16-bit --out build/16-bit.json
+measure compare --precision 16-bit --rounds 2 --out build/16-bit.json
 measure chart build/16-bit.json build/speed.png
 measure compare --precision 8-bit --rounds 2
 measure compare --precision 4-bit --rounds 2
@@ -38,8 +38,8 @@ measure shared_image --rounds 1
 measure repeated_image --rounds 2 --longest-edge 512
 measure qwen3_omni --rounds 2
 measure quantized
-measure compare --large --precision 8-bit --workloads single uniform --rounds 1 --systems omni-serve llama.cpp OpenVINO
-measure families --workloads uniform prefix --rounds 1
+measure compare --large --precision 8-bit --workloads single uniform --rounds 1 --systems omni-serve OpenVINO
+measure families --models qwen3_5_text qwen3_moe smollm2 --workloads uniform prefix --rounds 1
 measure families --models qwen3_5_text mamba2 --implementation plain --workloads single --rounds 1
 interpreter=.venv-sglang/bin/python PYTHONPATH=tests/sglang/shims measure sglang_overhead --rounds 1
 

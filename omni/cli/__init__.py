@@ -9,7 +9,6 @@ import typer
 from omni import __version__
 from omni.cli import bench, check, harvest, keygen, replay, run, serve, watch
 from omni.errors import OmniError
-from omni.runtime.tuning import collect_garbage_rarely
 
 app = typer.Typer(
     help="Serve a model and stream its hidden states.",
@@ -48,7 +47,6 @@ def _options(version: _Version = False) -> None:
 
 def main(arguments: Sequence[str] | None = None) -> None:
     try:
-        with collect_garbage_rarely():
-            app(arguments, prog_name="omni")
+        app(arguments, prog_name="omni")
     except OmniError as error:
         sys.exit(f"omni: {error}")

@@ -15,7 +15,6 @@ from typing import Any
 import msgspec
 
 from omni.errors import LaunchError
-from omni.runtime.tuning import collect_garbage_rarely
 
 _STOP_SECONDS = 5
 
@@ -107,8 +106,7 @@ def run_child(main: Callable[[Any, Callable[[Any], None]], None]) -> None:
     try:
         threading.Thread(target=follow_parent, daemon=True).start()
         try:
-            with collect_garbage_rarely():
-                main(settings, lambda value: report(ready=value))
+            main(settings, lambda value: report(ready=value))
         except LaunchError as error:
             report(error=str(error))  # the parent may answer by stopping us before this returns
     except KeyboardInterrupt:

@@ -29,7 +29,7 @@ class ModelServer(Lifetime):
         things, probes, audit_log = read_things(config), Probes(config), AuditLog(config.audit_log)
         limit_spinning()
         super().__init__(config.drain_s)
-        with self._starting():
+        with self._starting(), collect_garbage_rarely():
             server = self._listen(ProtocolServer(config))
             context = BackendContext(
                 config,

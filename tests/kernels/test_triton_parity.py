@@ -9,6 +9,8 @@ from tests.kernels.triton_model_check import check_qwen3
 from tests.kernels.triton_planted import run_every_operation, serve_with_a_wrong_kernel
 from tests.kernels.triton_worker import start_workers
 
+pytestmark = pytest.mark.slow
+
 every_dtype = pytest.mark.parametrize("dtype", [bfloat16, float16, float32], ids=str)
 
 

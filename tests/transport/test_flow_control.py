@@ -14,6 +14,7 @@ from tests.transport.results import ALL, assert_same
 WINDOW_BYTES = 0.02 * 2**20
 
 
+@pytest.mark.slow
 def test_a_reader_that_stops_for_20_seconds_loses_nothing_and_delays_no_one(server):
     expected = server.generate("a slow reader", max_tokens=500, capture=ALL)
     with Client(server.address, timeout=3) as slow:
@@ -78,6 +79,7 @@ def test_a_killed_clients_lease_frees_everything(server):
     assert (server.stats().clients, server.stats().watchers) == (1, 0)
 
 
+@pytest.mark.slow
 def test_memory_is_flat_over_10000_requests():
     with Engine(backend="fake", kv_cache_tokens=4096, state_cache_mb=0.5) as engine:
 
