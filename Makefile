@@ -38,7 +38,7 @@ PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile --no-
 test: $(VENV)/.browser
 	$(PYTEST) -m "not slow"
 
-# Speech pipelines, published image models, training, installing, long waits, and kernels for other machines.
+# Sweeps of model types, speech and image models, training, installing, long waits, and kernels for other machines.
 test-slow: $(VENV)/.browser
 	$(PYTEST) -m slow
 

@@ -7,6 +7,8 @@ from tests.model_types import WIDE_STATES, assert_like_transformers, load_refere
 from tests.servers import serve_in_thread
 from tests.tiny_models import rope, save_tiny_model
 
+pytestmark = pytest.mark.slow
+
 KINDS = {
     "a gated delta rule": ("qwen3_5_text", "batched"),
     "the same, with experts": ("qwen3_5_moe_text", "batched"),

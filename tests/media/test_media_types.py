@@ -18,6 +18,8 @@ from tests.media_types import save_tiny_media_type, try_media_in_server
 from tests.servers import serve_in_thread
 from tests.tiny_models import assert_rows_match
 
+pytestmark = pytest.mark.slow
+
 # The implementation, the kinds of media, and the grids of the second image, which is 112 by 56 pixels.
 TYPES = {
     "llava": ("tuned", ["image"], [(4, 4)]),

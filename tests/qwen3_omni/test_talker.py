@@ -17,6 +17,8 @@ from omni.qwen3_omni.voice import Voice
 from tests.qwen3_omni.checkpoint import ACCEPT_LAYER, CODEBOOK_SIZE, TOKEN_IDS
 from tests.qwen3_omni.reference import audio, image, turn
 
+pytestmark = pytest.mark.slow
+
 MAX_TOKENS, MAX_FRAMES = 7, 14
 GREEDY = Voice(temperature=0, max_frames=MAX_FRAMES)
 CONVERSATIONS = [

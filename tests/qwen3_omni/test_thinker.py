@@ -11,6 +11,8 @@ from tests.qwen3_omni.checkpoint import TOKEN_IDS
 from tests.qwen3_omni.reference import audio, image, turn
 from tests.tiny_models import assert_rows_match
 
+pytestmark = pytest.mark.slow
+
 MAX_TOKENS = 24
 PROMPTS = {
     "text": [{"role": "user", "content": "Tell me a story."}],
