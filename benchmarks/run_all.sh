@@ -18,29 +18,28 @@ measure compare --precision 16-bit --rounds 2 --out build/16-bit.json
 measure chart build/16-bit.json build/speed.png
 measure compare --precision 8-bit --rounds 2
 measure compare --precision 4-bit --rounds 2
-measure profile_cpu prefix
-measure cpu_kernels
 measure serving --rounds 2
+measure neighbours
+measure drafts --drafts ngram ${draft:+"$draft"} --rounds 1
+measure realtime --rounds 2
 measure host_overhead
 measure token_cost
-measure neighbours
 measure soak
-measure drafts --drafts ngram ${draft:+"$draft"} --rounds 2
+measure profile_cpu prefix --rounds 3
+measure cpu_kernels --rounds 3
 measure adapter_overhead --rounds 3
-measure realtime
 measure voice_latency --chunks 60
 measure http_overhead --rounds 3
-measure guided_overhead
-measure harvest_overhead
-measure site_overhead --rounds 6
-measure patching
+measure guided_overhead --rounds 2
+measure harvest_overhead --rounds 2
+measure site_overhead --rounds 3
+measure patching --rounds 1
 measure shared_image --rounds 1
 measure repeated_image --rounds 2 --longest-edge 512
 measure qwen3_omni --rounds 2
-measure quantized
+measure families --models qwen3_5_text qwen3_moe smollm2 --workloads uniform --rounds 1
 measure compare --large --precision 8-bit --workloads single uniform --rounds 1 --systems omni-serve OpenVINO
-measure families --models qwen3_5_text qwen3_moe smollm2 --workloads uniform prefix --rounds 1
-measure families --models qwen3_5_text mamba2 --implementation plain --workloads single --rounds 1
-interpreter=.venv-sglang/bin/python PYTHONPATH=tests/sglang/shims measure sglang_overhead --rounds 1
+interpreter=.venv-sglang/bin/python PYTHONPATH=tests/sglang/shims measure sglang_overhead --requests 8 --rounds 1
+measure quantized
 
 [ ${#failed[@]} = 0 ] || { printf 'failed: %s\n' "${failed[@]}"; exit 1; }
