@@ -3,9 +3,11 @@
 The routes read both as plain objects, since a chat template may use any field of a message.
 """
 
-from typing import Any, Literal
+from typing import Literal
 
 from msgspec import Struct
+
+from omni.http.tool_history import FunctionCall
 
 
 class Link(Struct):
@@ -39,11 +41,6 @@ class VideoPart(Struct, tag="video_url"):
 
 class AudioPart(Struct, tag="input_audio"):
     input_audio: Sound
-
-
-class FunctionCall(Struct):
-    name: str
-    arguments: str | dict[str, Any] = ""
 
 
 class ToolCall(Struct):

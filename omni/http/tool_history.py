@@ -14,13 +14,13 @@ from omni.http.tool_calls import CallFormat
 Message = dict[str, Any]
 
 
-class _Called(msgspec.Struct):
+class FunctionCall(msgspec.Struct):
     name: str
     arguments: str | dict[str, Any] = ""
 
 
 class _Call(msgspec.Struct):
-    function: _Called
+    function: FunctionCall
 
 
 def has_calls(messages: list[Message]) -> bool:
