@@ -2,7 +2,6 @@
 
 from scheduling.batch import Batch, Span, StepResult
 from scheduling.capture import Capture
-from scheduling.output import Output
-from scheduling.output_processor import OutputProcessor
+from scheduling.output_processor import Output, OutputProcessor
 
 __all__ = ["Batch", "Capture", "Output", "OutputProcessor", "Span", "StepResult"]

@@ -62,7 +62,7 @@ class Batch(msgspec.Struct, frozen=True):
             next_row = span.offset + span.num_rows
 
 
-class StepResult(msgspec.Struct, frozen=True):
+class StepResult(msgspec.Struct):
     """What a forward pass produced.
 
     For `OutputProcessor`, give `token_ids` a token for each span that samples, and `hidden` each layer's packed
@@ -71,8 +71,9 @@ class StepResult(msgspec.Struct, frozen=True):
 
     token_ids: Sequence[int] = ()  # for each span that samples, in order: its accepted guesses, then one token more
     hidden: Mapping[Layer, np.ndarray] = {}  # layer -> packed [rows, width]
-    logprobs: Mapping[str, Logprobs | list[Logprobs]] = {}  # by request: for its token, or for each of them
-    prompt_logprobs: Mapping[str, Sequence[Logprobs]] = {}  # by request: the prompt tokens scored in this step
-    tapped: Sequence[np.ndarray] = ()  # in place of `hidden`, from a runner that read a plan's taps on its device
-    errors: Mapping[str, str] = {}  # by request: faults that concern that request alone
+    logprobs: dict[str, list[Logprobs]] = {}  # by request: for each of its tokens
+    prompt_logprobs: dict[str, list[Logprobs]] = {}  # by request: the prompt tokens scored in this step
+    tapped: list[np.ndarray] = []  # in place of `hidden`, from a runner that read a plan's taps on its device
+    errors: dict[str, str] = {}  # by request: faults that concern that request alone
     num_accepted: Sequence[int] = ()  # guesses, for each span that samples. Empty if the step had none
+    prompt_ranks: dict[str, list[int]] = {}  # beside `prompt_logprobs`: each token's rank, where 1 is the top

@@ -1,6 +1,7 @@
 """Which hidden states a consumer wants."""
 
 from collections.abc import Sequence
+from itertools import pairwise
 from typing import Any
 
 import msgspec
@@ -45,13 +46,10 @@ class Capture(msgspec.Struct, forbid_unknown_fields=True, omit_defaults=True):
     def layer_names(self, num_layers: int | None = None) -> list[Layer]:
         """The layers as the caller wrote them, which key the arrays that come back."""
         if self.layers != "all":
-            return [self.layers] if isinstance(self.layers, int | str) else list(self.layers)
+            return [self.layers] if isinstance(self.layers, (int, str)) else list(self.layers)
         if num_layers is None:
             raise ValueError('layers="all" needs a model: list the layers')
         return list(range(num_layers + 1))
-
-    def layer_indices(self, num_layers: int) -> tuple[int, ...]:
-        return tuple(layer_index(name, num_layers) for name in self.layer_names(num_layers))
 
     def check(self, hidden_size: int | None = None) -> None:
         if not self.layers and self.layers != 0:
@@ -78,10 +76,29 @@ class Capture(msgspec.Struct, forbid_unknown_fields=True, omit_defaults=True):
             if not np.isfinite(self.project).all():
                 raise ValueError("project holds NaN or infinity")
 
-    @property
-    def is_raw(self) -> bool:
-        """Whether rows come as the model has them. If not, they are computed in float32."""
-        return self.pool is None and self.project is None and self.lens is None and self.features is None
+    def check_order(self, prompt_length: int | None = None) -> None:
+        """Rows come in ascending order, so a list in another would mislabel them. Negative ones need the prompt."""
+        if isinstance(self.positions, str) or self.pool:
+            return
+        for first, second in pairwise(self.positions):
+            if (first < 0) == (second < 0):
+                is_ascending = first < second
+            elif prompt_length is not None:  # they may meet, as 0 and -1 do in a prompt of one token
+                is_ascending = first + prompt_length * (first < 0) <= second + prompt_length * (second < 0)
+            else:
+                continue
+            if not is_ascending:
+                raise ValueError(
+                    f"capture's positions have {second} after {first}, and rows come in ascending order of position: "
+                    "list them in ascending order, each once"
+                )
+
+    def check_without_model(self, prompt_length: int) -> None:
+        self.check()
+        self.check_order(prompt_length)
+        for name in ("dtype", "lens", "heads", "features"):
+            if getattr(self, name) is not None:
+                raise ValueError(f"{name} is a server's work: here, rows come as the result holds them")
 
     @property
     def num_top_features(self) -> int:

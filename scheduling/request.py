@@ -1,37 +1,20 @@
-"""A request inside the server. What changes on every step is in the `RequestTable`."""
+"""A request as the scheduler and the splitter know it. What changes on every step is in the `RequestTable`."""
 
-import secrets
 from collections.abc import Collection, Sequence
-from typing import Any, NamedTuple, Protocol
+from dataclasses import KW_ONLY, dataclass
+from typing import Annotated, NamedTuple, Protocol
 
-import msgspec
+import numpy as np
 
-from scheduling.monitors import Screening
-from scheduling.reader import Reader
-from scheduling.sampling import Sampling
+from scheduling.capture import ENDLESS
+from scheduling.delivery.chunks import Details
+from scheduling.delivery.credit import CreditTable
+from scheduling.delivery.reader import Reader
+from scheduling.delivery.reader_table import Claims, ReaderTable
+from scheduling.plan import Spans
+from scheduling.table import Flags, Floats, Ints, Table
 
-NO_TOKEN = -1  # the id at a position that was given as a row
-
-
-class CrossStates(NamedTuple):
-    """Media that a model reads by cross-attention, as float32 arrays. It shapes every position of its request."""
-
-    states: Any
-    visible: Any  # which of its tiles the positions from its own on attend to
-
-
-class InputRows(msgspec.Struct, frozen=True):
-    """Rows that stand in place of the tokens' embeddings."""
-
-    positions: Sequence[int]  # ascending
-    digest: bytes  # of everything that decides the rows
-    # A float32 array `[layers, positions, hidden]`: the rows, then what to add at layers 1, 2, ... Until the backend
-    # has encoded it, a piece of media.
-    content: Any
-    bidirectional: Sequence[range] = ()  # runs of positions that see one another, so that no span may end inside one
-    # For multimodal RoPE, `[axes, n]`: what is added to each position from its first on. The last holds from there.
-    shifts: Any = None
-    cross: CrossStates | None = None
+_NO_READER = -1
 
 
 class TextStream(Protocol):
@@ -50,68 +33,57 @@ class ReasoningSplitter(Protocol):
         """The part that is reasoning, and the part that is the answer."""
 
 
+class GateRows(NamedTuple):
+    reader: Reader
+    positions: np.ndarray
+    rows: np.ndarray  # [layers, positions, width]
+
+
+class Gate(Protocol):
+    """Holds a request's output back until the rows that it is fed have cleared it, and may end the request."""
+
+    closed_at: int | None  # the first position that must not go out
+    texts: list[str]  # of each token that is held
+
+    def inspect(self, fed: Sequence[GateRows]) -> None:
+        """Take all that one step has for it."""
+
+    def release(self, token_ids: list[int], details: Details, inspected_end: int) -> tuple[list[int], str]:
+        """Hold a step's tokens and logprobs. Gives the cleared tokens and text, with their logprobs in `details`."""
+
+
+@dataclass(eq=False)
 class RequestState:
-    def __init__(
-        self,
-        request_id: str,
-        prompt_token_ids: Sequence[int],
-        sampling: Sampling,
-        readers: Sequence[Reader] = (),
-        *,
-        stop_token_ids: Collection[int] = (),
-        text: TextStream | None = None,
-        reasoning: ReasoningSplitter | None = None,
-        input_rows: Sequence[InputRows] = (),
-        steers: Sequence[Any] = (),
-        constraint: Any = None,
-        last_layer: int | None = None,
-        extra_keys: Sequence[tuple[int, bytes]] = (),
-        open_ended: bool = False,
-        screening: Screening | None = None,
-        adapter: Any = None,
-        weights_version: int = 0,
-    ) -> None:
-        self.request_id = request_id
-        self.token_ids = list(prompt_token_ids)  # the prompt, then each token as its step is collected
-        self.num_prompt_tokens = len(prompt_token_ids)
-        self.sampling = sampling
-        self.readers = readers  # the first is the request's own
-        self.stop_token_ids = stop_token_ids
-        self.text = text
-        self.reasoning = reasoning
-        self.screening = screening  # if it has monitors
-        self.seed = secrets.randbits(63) if sampling.seed is None else sampling.seed
-        self.input_rows = input_rows
-        self.bidirectional = [run for rows in input_rows for run in rows.bidirectional]
-        self.steers = steers  # these three are the runner's business
-        self.adapter = adapter
-        self.constraint = constraint
-        self.last_layer = last_layer  # the deepest that is needed, if the rest can be skipped
-        # Whatever besides tokens shapes the rows, each from some position on. Block hashes cover them.
-        self.extra_keys = [(self.run_around(position).start, key) for position, key in extra_keys]
-        self.extra_keys += [(0 if rows.cross else rows.positions[0], rows.digest) for rows in input_rows]
-        if last_layer is not None:
-            self.extra_keys.append((0, b"depth %d" % last_layer))
-        self.weights_version = weights_version  # it keeps the one that it began on
-        if weights_version:
-            self.extra_keys.append((0, b"weights %d" % weights_version))
-        if adapter is not None:
-            self.extra_keys.append((0, adapter.digest))
-        self.open_ended = open_ended  # it samples nothing, and its input grows through `Scheduler.extend`
+    request_id: str
+    token_ids: list[int]  # the prompt, then each token as its step is collected
+    max_tokens: int
+    readers: Sequence[Reader] = ()  # the first is the request's own
+    _: KW_ONLY
+    stop_token_ids: Collection[int] = ()
+    text: TextStream | None = None
+    reasoning: ReasoningSplitter | None = None
+    gate: Gate | None = None
+    scores_prompt: bool = False
+    runs: Sequence[range] = ()  # of positions that see one another, so that no span may end inside one
+    # Whatever besides tokens shapes the rows, each from some position on. Block hashes cover them.
+    extra_keys: Sequence[tuple[int, bytes]] = ()
+    weights_version: int = 0  # it keeps the one that it began on
+    open_ended: bool = False  # it samples nothing, and its input grows through `Scheduler.extend`
+    row_cost: float = 1.0  # what a row takes of a step's token budget
+    scoring_cost: float = 0.0  # and how much more while the prompt is scored
 
-        # What a row takes of a step's token budget, and how much more while the prompt is scored. A runner sets them.
-        self.row_cost, self.scoring_cost = 1.0, 0.0
-
-        self.slot = -1
-        self.arrival = 0
-        self.num_scored_tokens = self.num_prompt_tokens if sampling.prompt_logprobs is None else 0
+    def __post_init__(self) -> None:
+        self.token_ids = list(self.token_ids)
+        self.num_prompt_tokens = len(self.token_ids)
+        self.slot = self.serial = -1
+        self.num_scored_tokens = 0 if self.scores_prompt else self.num_prompt_tokens
         self.has_prompt_logprobs = False  # whether any have gone out
         self.stopped = False  # by a stop token or string. The last token's own row may still be owed
         self.finished = False
 
     def run_around(self, position: int) -> range:
         """The positions that must be computed together with this one."""
-        return next((run for run in self.bidirectional if position in run), range(position, position + 1))
+        return next((run for run in self.runs if position in run), range(position, position + 1))
 
     def append(self, token_ids: list[int]) -> str:
         """Take sampled tokens, and delete from the list any that follow a stop. Gives the text that is safe to send."""
@@ -124,11 +96,110 @@ class RequestState:
             elif self.text is not None:
                 piece = self.text.push(token_id)
                 self.stopped = self.text.stopped
-            if self.screening is None:
+            if self.gate is None:
                 text += piece
             else:
-                self.screening.texts.append(piece)
+                self.gate.texts.append(piece)
             if self.stopped:
                 del token_ids[len(self.token_ids) - first :]
                 break
         return text
+
+
+class RequestTable(Table):
+    """Every unfinished request's counts and limits. The scheduler and the splitter share one table."""
+
+    num_prompt_tokens: Ints
+    max_length: Ints  # of the prompt and the reply
+    end_position: Ints  # the number of positions to compute in all
+    weights_version: Ints
+    has_runs: Flags  # of positions that see one another
+    has_details: Flags  # on every step, since its text is split into reasoning or held by a gate
+    reader_slots: Annotated[np.ndarray, (np.int64, (1,))]  # widened for the request with the most readers
+    # Advanced when a step is collected.
+    num_tokens: Ints
+    last_token_id: Ints
+    # The scheduler's own, advanced when a step is planned. Under overlap they run ahead of the two above.
+    num_known_tokens: Ints
+    num_computed_tokens: Ints
+    num_cached_tokens: Ints  # below this, positions are recalled from the state cache
+    next_snapshot: Ints  # a span must end here, for its recurrent state to be copied
+    num_offered: Ints  # the most guesses that its next span may carry
+    sample_index: Ints  # its place among the samples of its last step
+    last_step: Ints
+    row_cost: Floats
+    running_index: Ints  # its row in the block tables
+    is_parked: Flags  # running, but out of credit or of input
+
+    def __init__(self, credit: CreditTable) -> None:
+        super().__init__()
+        self.readers = ReaderTable(credit)
+
+    def add(self, request: RequestState) -> None:
+        request.slot = self.insert(
+            request,
+            num_prompt_tokens=request.num_prompt_tokens,
+            end_position=ENDLESS,
+            weights_version=request.weights_version,
+            has_runs=bool(request.runs),
+            has_details=request.reasoning is not None or request.gate is not None,
+            reader_slots=_NO_READER,
+            last_step=-1,
+            row_cost=request.row_cost + request.scoring_cost,
+        )
+        request.serial = int(self.serial[request.slot])
+        if (missing := len(request.readers) - self.reader_slots.shape[1]) > 0:
+            self.reader_slots = np.pad(self.reader_slots, ((0, 0), (0, missing)), constant_values=_NO_READER)
+        for index, reader in enumerate(request.readers):
+            self.readers.add(reader)
+            self.reader_slots[request.slot, index] = reader.slot
+        self.note_input(request)
+        if not request.open_ended:
+            self.limit_length(request, min(request.num_prompt_tokens + request.max_tokens, ENDLESS - 1))
+
+    def note_input(self, request: RequestState) -> None:
+        self.num_tokens[request.slot] = self.num_known_tokens[request.slot] = len(request.token_ids)
+        self.last_token_id[request.slot] = request.token_ids[-1] if request.token_ids else 0
+
+    def limit_length(self, request: RequestState, length: int) -> None:
+        """The last token is fed back only to get its row, and only for a reader that asks for that."""
+        self.max_length[request.slot] = length
+        end = max(length - 1, request.num_prompt_tokens)
+        self.end_position[request.slot] = length if any(each.include_last for each in request.readers) else end
+        for reader in request.readers:
+            if not reader.closed:
+                stop = length if reader.include_last else end
+                self.readers.stop_position[reader.slot] = min(self.readers.stop_position[reader.slot], stop)
+
+    def remove(self, request: RequestState) -> None:
+        """Whatever steps in flight bring for it is then ignored. Harmless if it has finished."""
+        if not request.finished:
+            request.finished = True
+            for reader in request.readers:
+                self.close_reader(request, reader)
+            self.delete(request.slot)
+
+    def close_reader(self, request: RequestState, reader: Reader) -> None:
+        if not reader.closed:
+            self.readers.remove(reader)
+            self.reader_slots[request.slot, request.readers.index(reader)] = _NO_READER
+
+    def owed(self, reader: Reader, start: int = 0, stop: int = ENDLESS) -> Sequence[int]:
+        """The reader's unclaimed positions in `start..stop`."""
+        unclaimed = self.readers.owed(reader)
+        return reader.positions_in(max(start, unclaimed.start), min(stop, unclaimed.stop))
+
+    def readers_of(self, slots: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The slot of each open reader of these requests, and its request's index among them."""
+        reader_slots = self.reader_slots.take(slots, axis=0)
+        is_open = reader_slots != _NO_READER
+        return reader_slots[is_open], is_open.nonzero()[0]
+
+    def spans(self, slots: np.ndarray, first_positions: np.ndarray, ends: np.ndarray, offsets: np.ndarray) -> Spans:
+        """A span samples if it reaches the request's last token, and any rows past that are guesses."""
+        known = self.num_known_tokens[slots]
+        samples, num_guesses = (ends >= known) & (known < self.max_length[slots]), np.maximum(ends - known, 0)
+        return Spans(self.serial[slots], slots, first_positions, ends, offsets, samples, num_guesses)
+
+    def claim(self, spans: Spans) -> Claims:
+        return self.readers.claim(*self.readers_of(spans.slots), spans)

@@ -1,7 +1,7 @@
 """State kept in arrays, so that a step reads and advances it for all its requests at once."""
 
 from itertools import count
-from typing import Annotated, Any, get_args, get_type_hints
+from typing import Annotated, get_args, get_type_hints
 
 import numpy as np
 
@@ -32,16 +32,10 @@ class Table:
     def __len__(self) -> int:
         return len(self.serial) - len(self._free_slots)
 
-    def insert(self, member: object, **values: Any) -> int:
+    def insert(self, member: object, **values: object) -> int:
         """The new member's slot. Columns that are not named hold 0."""
         if not self._free_slots:
-            size = len(self.serial)
-            for name in self._columns:
-                column = getattr(self, name)
-                setattr(
-                    self, name, np.concatenate([column, np.zeros_like(column, shape=(size + 8, *column.shape[1:]))])
-                )
-            self._free_slots = list(reversed(range(size, len(self.serial))))
+            self._grow()
         slot = self._free_slots.pop()
         self.serial[slot], self.member[slot] = next(_serials), member
         for name in self._columns[2:]:
@@ -52,6 +46,14 @@ class Table:
         """The slot's other columns keep their values until the next `insert`."""
         self.serial[slot], self.member[slot] = 0, None
         self._free_slots.append(slot)
+
+    def _grow(self) -> None:
+        size = len(self.serial)
+        for name in self._columns:
+            column = getattr(self, name)
+            more = np.zeros_like(column, shape=(size + 8, *column.shape[1:]))
+            setattr(self, name, np.concatenate([column, more]))
+        self._free_slots = list(reversed(range(size, len(self.serial))))
 
 
 def indices_of(flags: np.ndarray) -> list[int]:

@@ -8,19 +8,27 @@ What each reader should get is worked out apart from all that, by `expected`.
 import random
 from collections import deque
 from dataclasses import dataclass, field
+from types import SimpleNamespace
 from typing import NamedTuple
 
 import numpy as np
 
+from omni.config import MonitorConfig
+from omni.program.compile import compile_capture, compile_probe
+from omni.program.computation import Readout
+from omni.program.device import Device
+from omni.program.model_sites import ModelSites
+from omni.program.store import StateCache, readouts_of
+from omni.server.monitoring import Monitor, Screening
+from omni.transport import framing
 from scheduling import Capture, StepResult
-from scheduling.chunks import POSITION_BYTES, Details
-from scheduling.monitors import FILTERED, Monitor, Screening
-from scheduling.outbox import Channel, Outbox
-from scheduling.reader import Reader
-from scheduling.request import InputRows, RequestState
-from scheduling.row_format import NO_ROWS, Layout, RowFormat, Site
-from scheduling.sampling import Sampling
-from scheduling.scheduler import Scheduler
+from scheduling.batch import Span
+from scheduling.core.scheduler import Scheduler
+from scheduling.delivery.chunks import FILTERED, POSITION_BYTES, Details
+from scheduling.delivery.outbox import Channel, Outbox
+from scheduling.delivery.reader import Reader
+from scheduling.plan import Plan
+from scheduling.request import RequestState
 from scheduling.splitter import OutputSplitter
 
 VOCAB = 6
@@ -44,15 +52,23 @@ def state(context, layer):
     return [context, 7, context + 1] if layer == WIDE_SITE else [context, layer]
 
 
-def format_of(capture):
-    sites = [Site(layer, width := len(state(0, layer)), range(width)) for layer in capture.layers]
-    layout = Layout(sites, 2) if WIDE_SITE in capture.layers else None
-    shape = (1, 0, sum(layout.widths)) if layout else (len(sites), 0, capture.width(2))
-    return RowFormat(capture, capture.layers, np.empty(shape, np.float32), layout=layout)
+MODEL = ModelSites(backend="fake", dtype="float32", num_layers=2, hidden_size=2, vocab_size=VOCAB, sites={WIDE_SITE: 3})
+FLAGGED_ABOVE = 63_000.5  # about one row in 30
+MONITOR = Monitor(
+    MonitorConfig(name="high", layer=1, probe=""), compile_probe(MODEL, 1, np.array([1, 0]), -FLAGGED_ABOVE), None
+)
 
 
-# It flags about one row in 30.
-MONITOR = Monitor("high", RowFormat(Capture([1], project=[[1], [0]]), [1], private_to="high"), -63_000.5, 0.5, True)
+def sent(plan):
+    """As another process would get it."""
+    return framing.decode(framing.encode(plan), Plan)
+
+
+class Poisoning(Device):
+    """So that a row that was never written can't pass for a right one."""
+
+    def empty(self, shape, dtype):
+        return np.full(shape, np.nan, dtype)
 
 
 class Received(NamedTuple):
@@ -100,7 +116,7 @@ class Case:
         return generated, contexts_of(self.prompt + generated, self.salt)
 
     def flagged_position(self):
-        flagged = (at for at, context in enumerate(self.expected()[1]) if context > -MONITOR.bias)
+        flagged = (at for at, context in enumerate(self.expected()[1]) if context > FLAGGED_ABOVE)
         return next(flagged, None) if self.is_monitored else None
 
     def expected_positions(self, capture):
@@ -133,58 +149,70 @@ class Simulation:
         self._cache = {}
         self._recurrent = {}  # by index: a length, and the hash of that many tokens
         self.num_restored = 0
-        self._state_cache = np.full((config.num_state_blocks * config.block_size, 2), np.nan, np.float32)
+        self._state_cache = StateCache(Poisoning(), config.num_state_blocks * config.block_size, 2, np.float32)
+        self._told = {}  # by serial: all that the model knows of each request
         self._in_flight = deque()
         self._last_samples = []
 
     def add(self, case):
+        readouts = [MONITOR.readout]
         for consumer in case.consumers:
             capture = consumer.capture
+            readouts.append(compile_capture(MODEL, capture) if capture else Readout())
             consumer.channel = Channel(self.outbox, self.outbox.new_share())
             consumer.reader = Reader(
                 consumer.channel,
-                format_of(capture) if capture else NO_ROWS,
+                readouts[-1].format,
                 capture.select(len(case.prompt)) if capture else (),
                 include_last=bool(capture and capture.include_last),
                 lossless=consumer.lossless,
             )
             self._consumers[consumer.reader] = consumer
-        readers, screening = [consumer.reader for consumer in case.consumers], None
+        readers, gate = [consumer.reader for consumer in case.consumers], None
         if case.is_monitored:
-            readers.append(Reader(readers[0].channel, MONITOR.format, range(999), include_last=True, monitor=MONITOR))
-            screening = Screening(len(case.prompt), [(MONITOR, range(999))], causal=True)
-        case.request = RequestState(
+            readers.append(
+                Reader(readers[0].channel, MONITOR.readout.format, range(999), include_last=True, feeds_gate=True)
+            )
+            gate = Screening(
+                {readers[-1]: MONITOR}, len(case.prompt), lambda flag: case.flags.append(flag.position), causal=True
+            )
+        case.request = request = RequestState(
             str(len(self.cases)),
             case.prompt,
-            Sampling(max_tokens=case.max_tokens, prompt_logprobs=0 if case.scores_prompt else None),
+            case.max_tokens,
             readers,
-            screening=screening,
-            input_rows=[InputRows(run, b"%d" % run.stop, None, [run]) for run in case.runs],
+            gate=gate,
+            scores_prompt=case.scores_prompt,
+            runs=case.runs,
             stop_token_ids=[STOP_TOKEN] if case.stops else [],
-            extra_keys=[(0, b"%d" % case.salt)] if case.salt else [],
+            extra_keys=[(run.start, b"%d" % run.stop) for run in case.runs] + [(0, b"%d" % case.salt)],
         )
-        self.cases[case.request] = case
-        self.scheduler.add(case.request)
+        self.cases[request] = case
+        self.scheduler.add(request)
+        by_key = {readout.format.key: readout for readout in readouts}
+        self._told[request.serial] = SimpleNamespace(request_id=request.request_id, salt=case.salt, readouts=by_key)
         return case
 
     def end(self, request, reason):
         if not request.finished:
             self._publish(self.splitter.end(request, reason))
             self.scheduler.remove(request)
+            del self._told[request.serial]
 
     def step(self):
         """Whether anything happened."""
-        plan = self.scheduler.next_plan()
-        busy = bool(plan or self._in_flight)
-        if plan:
+        step = self.scheduler.next_step()
+        busy = bool(step or self._in_flight)
+        if step:
+            plan, computing = step.plan, step.requests[: len(step.plan.batch.slots)]
             assert plan.num_rows <= self.config.max_num_batched_tokens + self.config.max_run_rows
-            for request, end in zip(plan.batch.requests, plan.batch.end_positions, strict=True):
+            for request, end in zip(computing, plan.batch.end_positions, strict=True):
                 assert not any(run.start < end < run.stop for run in self.cases[request].runs)
             assert len(self.scheduler.running) <= self.config.max_num_seqs
-            tables = {request: self.scheduler.running.blocks_of(request).tolist() for request in plan.batch.requests}
+            tables = {request: self.scheduler.running.blocks_of(request).tolist() for request in computing}
             self._check_no_block_in_flight_is_reused(plan, tables)
-            self._in_flight.append((plan, tables, self._forward(plan)))
-        while len(self._in_flight) > (self.overlap and bool(plan)):
+            self._in_flight.append((step, tables, self._forward(sent(plan))))
+        while len(self._in_flight) > (self.overlap and bool(step)):
             self._collect(*self._in_flight.popleft())
         return busy
 
@@ -201,20 +229,22 @@ class Simulation:
         raise AssertionError("the scheduler makes no progress")
 
     def _check_no_block_in_flight_is_reused(self, plan, tables):
-        for request, span in map(plan.batch.one, range(len(tables))):
-            positions = range(span.first_position, span.end_position)
+        for index, request in enumerate(tables):
+            positions = range(*plan.batch.bounds(index)[:2])
             written = {tables[request][at // self.config.block_size] for at in positions}
             for _, earlier, _ in self._in_flight:
                 assert not any(written & set(blocks) for other, blocks in earlier.items() if other is not request)
 
     def _forward(self, plan):
-        """Like a device, it reads only the plan's arrays and its own last samples."""
+        """Like a device, it reads only the plan, what it was told of each request, and its own last samples."""
         inputs = plan.token_ids.copy()
         inputs[plan.pending_rows] = [self._last_samples[index] for index in plan.pending_sources]
         packed, token_ids, num_accepted, self._last_samples = [], [], [], []
+        told = [self._told[serial] for serial in plan.spans.serials]
         self._copy_states(plan.copies_before)
         for index, table in enumerate(plan.block_tables.tolist()):
-            (request, span), num_guesses = plan.batch.one(index), plan.batch.num_guesses[index]
+            (first, end, offset), num_guesses = plan.batch.bounds(index), plan.batch.num_guesses[index]
+            span = Span("", first, end - first, offset, plan.batch.samples[index])
             rows = range(span.offset, span.offset + span.num_rows)
             sampled, is_right = [], True
             for row in rows:
@@ -222,11 +252,11 @@ class Simulation:
                 if row >= rows.stop - num_guesses:
                     token_id = (packed[-1] + (self._rng.random() < 0.3)) % VOCAB
                     is_right &= token_id == packed[-1] % VOCAB
-                packed.append(self._compute(table, int(plan.positions[row]), token_id, self.cases[request].salt))
+                packed.append(self._compute(table, int(plan.positions[row]), token_id, told[index].salt))
                 if span.samples and is_right and row >= rows.stop - num_guesses - 1:
                     sampled.append(packed[-1] % VOCAB)
             if self.config.recurrent:
-                self._advance_state(plan.running_indices[index], span, inputs[rows].tolist(), self.cases[request].salt)
+                self._advance_state(plan.running_indices[index], span, inputs[rows].tolist(), told[index].salt)
                 assert self._recurrent[plan.running_indices[index]][1] == packed[-1]
             if span.samples:
                 token_ids += sampled
@@ -236,15 +266,15 @@ class Simulation:
                 self.num_rejected += num_guesses - num_accepted[-1]
         self._copy_states(plan.copies_after)
         prompt_logprobs = {
-            span.request_id: [{0: float(each)} for each in packed[span.offset : span.offset + span.num_rows]]
-            for _, span in plan.scored
+            told[index].request_id: [{0: float(each)} for each in packed[offset : offset + num_rows]]
+            for index, _, num_rows, offset in plan.scored
         }
-        hidden = {layer: np.array([state(each, layer) for each in packed or [0]], np.float32) for layer in range(3)}
-        wide = np.array([[*state(each, WIDE_SITE), np.nan] for each in packed or [0]], np.float32)
-        hidden |= {(WIDE_SITE, 0): wide[:, :2], (WIDE_SITE, 1): wide[:, 2:]}
-        tapped = [tap.read(hidden, self._state_cache) for tap in plan.taps]
-        for layer, row, cache_row, num_rows in plan.cache_writes:
-            self._state_cache[cache_row : cache_row + num_rows] = hidden[layer][row : row + num_rows]
+        readouts = readouts_of(plan, told)
+        store = self._state_cache.store_for(plan, readouts)
+        for layer in (0, 1, 2, WIDE_SITE) if packed else ():
+            store.write(MODEL.site(layer).name, np.array([state(each, layer) for each in packed]))
+        tapped = [self._state_cache.read(store, *each) for each in zip(plan.taps, readouts, strict=True)]
+        self._state_cache.write(store, plan.cache_writes)
         return StepResult(token_ids, prompt_logprobs=prompt_logprobs, tapped=tapped, num_accepted=num_accepted)
 
     def _advance_state(self, index, span, token_ids, salt):
@@ -268,22 +298,19 @@ class Simulation:
         self._cache[slot(position)] = mix(self._cache[slot(position - 1)] if position else salt, token_id)
         return self._cache[slot(position)]
 
-    def _collect(self, plan, _tables, result):
-        if self.failing:
-            self.failing = False
-            self.scheduler.complete(plan, None)
-            for request in plan.spans.requests:
-                self.end(request, "error")
-        else:
-            output = self.splitter.split(plan.spans, plan.claims, result)
-            self.scheduler.complete(plan, result)
+    def _collect(self, step, _tables, result):
+        fails, self.failing = self.failing, False
+        output = None if fails else self.splitter.split(step.requests, step.claims, result)
+        for request in self.scheduler.complete(step, None if fails else result):
+            del self._told[request.serial]
+        if output:
             self._publish(output)
+        for request in step.requests if fails else ():
+            self.end(request, "error")
 
     def _publish(self, output):
         chunks = output.chunks
         assert not output.errors
-        for request, flag in output.flags:
-            self.cases[request].flags.append(flag.position)
         # No row travels but in a chunk, where it is checked: a rejected guess's must not even reach the wire.
         assert sum(each.shape[1] for each in chunks.arrays if each is not None) == sum(map(len, chunks.positions))
         for index, reader in enumerate(output.readers):
@@ -304,7 +331,7 @@ class Simulation:
         running, table = self.scheduler.running, self.scheduler.table
         assert running.kv_blocks.num_held == running.state_blocks.num_held == 0
         assert len(running) == len(running.waiting) == len(running.prefixes) == len(table) == len(table.readers) == 0
-        assert self.outbox.total.used == 0
+        assert self.outbox.total.used == 0 and not self._told
         assert running.snapshots is None or running.snapshots.num_held == 0
 
 

@@ -2,8 +2,8 @@ import weakref
 
 import numpy as np
 
-from scheduling.chunks import CHUNK_BYTES, POSITION_BYTES, ChunkBatch
-from scheduling.outbox import STALL_SECONDS, Channel, Outbox
+from scheduling.delivery.chunks import CHUNK_BYTES, POSITION_BYTES, ChunkBatch
+from scheduling.delivery.outbox import STALL_SECONDS, Channel, Outbox
 
 
 def affordable(outbox, channel, row_bytes):
@@ -55,7 +55,7 @@ def test_chunks_are_kept_until_acknowledged():
 
 
 def test_a_stalled_stream_keeps_its_own_rows_of_a_step_and_no_others(monkeypatch):
-    monkeypatch.setattr("scheduling.outbox._SLACK_BYTES", 0)
+    monkeypatch.setattr("scheduling.delivery.outbox._SLACK_BYTES", 0)
     outbox = Outbox(10_000, 100_000)
     channels = [Channel(outbox, outbox.new_share()) for _ in range(4)]
     rows = np.arange(8, dtype=np.float32).reshape(1, 4, 2).copy()

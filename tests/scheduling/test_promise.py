@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 from scheduling import Capture
-from scheduling.running import SchedulerConfig
-from scheduling.snapshots import RecurrentConfig
+from scheduling.cache.snapshots import RecurrentConfig
+from scheduling.core.running import SchedulerConfig
 from tests.scheduling.simulation import ROW_BYTES, VOCAB, WIDE_SITE, Case, Consumer, Simulation
 
 LONGEST = 48

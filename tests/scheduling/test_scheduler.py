@@ -3,13 +3,12 @@ import sys
 import pytest
 
 from scheduling import Capture, StepResult
-from scheduling.chunks import ChunkBatch
-from scheduling.outbox import Outbox
+from scheduling.cache.snapshots import RecurrentConfig
+from scheduling.core.running import SchedulerConfig
+from scheduling.core.scheduler import Scheduler
+from scheduling.delivery.chunks import ChunkBatch
+from scheduling.delivery.outbox import Outbox
 from scheduling.request import RequestState
-from scheduling.running import SchedulerConfig
-from scheduling.sampling import Sampling
-from scheduling.scheduler import Scheduler
-from scheduling.snapshots import RecurrentConfig
 from tests.scheduling.simulation import ROW_BYTES, Case, Consumer, Simulation
 
 SYSTEM_PROMPT = [1, 2, 3, 4, 5] * 8
@@ -108,14 +107,14 @@ def test_an_encoder_runs_whole_prompts_and_shares_nothing():
 
 def test_a_request_that_waits_for_input_yields_its_slot_and_goes_on_when_input_comes():
     scheduler = Scheduler(config(max_num_seqs=1), Outbox(1, 1).credit)
-    first, second = (RequestState(name, [int(name)] * 3, Sampling(), open_ended=True) for name in "12")
+    first, second = (RequestState(name, [int(name)] * 3, 0, open_ended=True) for name in "12")
 
     def step():
-        if (plan := scheduler.next_plan()) is None:
+        if (planned := scheduler.next_step()) is None:
             return []
-        scheduler.complete(plan, StepResult())
-        spans = [plan.batch.one(index)[1] for index in range(len(plan.batch.slots))]
-        return [(span.request_id, span.first_position, span.num_rows, span.samples) for span in spans]
+        scheduler.complete(planned, StepResult())
+        batch, names = planned.plan.batch, [request.request_id for request in planned.requests]
+        return list(zip(names, batch.first_positions, batch.num_rows, batch.samples, strict=True))
 
     scheduler.add(first)
     assert [step(), step()] == [[("1", 0, 3, False)], []]
@@ -172,7 +171,7 @@ def test_planning_a_step_runs_as_many_lines_for_64_requests_as_for_2():
         for _ in range(num_running):
             simulation.add(case([1], 100))
         simulation.step()
-        return lines_run(simulation.scheduler.next_plan)
+        return lines_run(simulation.scheduler.next_step)
 
     assert planning(64) == planning(2) > 100
 

@@ -2,13 +2,36 @@
 
 from itertools import pairwise
 
+import msgspec
 import numpy as np
 
 from scheduling.capture import ENDLESS
-from scheduling.credit import CreditTable
-from scheduling.plan import Claims, Spans, Tap
-from scheduling.reader import Reader
+from scheduling.delivery.credit import CreditTable
+from scheduling.delivery.reader import Reader, RowFormat
+from scheduling.plan import Spans, Tap
 from scheduling.table import Flags, Ints, Table, indices_of, ranges, starts_of
+
+
+class Claims(msgspec.Struct):
+    """What a step promised: one element for each open reader of each span. Each becomes a chunk, if there is news."""
+
+    spans: Spans
+    reader_slots: np.ndarray
+    serials: np.ndarray
+    span_indices: np.ndarray
+    positions: np.ndarray  # of all the claims, back to back
+    owners: np.ndarray  # for each of those, its claim
+    counts: np.ndarray
+    num_dropped: np.ndarray  # the first positions, which a lossy reader had no credit for
+    taps: list[Tap] = []  # one for each format, even if it has no rows
+    formats: list[RowFormat] = []
+    array_indices: list[int] = []  # a claim's tap, and where its rows begin in what that reads
+    row_starts: list[int] = []
+
+    def to_read(self) -> list[tuple[Tap, RowFormat]]:
+        """The taps that have rows."""
+        pairs = zip(self.taps, self.formats, strict=True)
+        return [(tap, row_format) for tap, row_format in pairs if len(tap.positions)]
 
 
 class ReaderTable(Table):
@@ -29,6 +52,7 @@ class ReaderTable(Table):
     window: Ints  # its channel's slot in the credit table
     is_lossless: Flags
     is_plain: Flags
+    feeds_gate: Flags
 
     def __init__(self, credit: CreditTable) -> None:
         super().__init__()
@@ -46,6 +70,7 @@ class ReaderTable(Table):
             window=reader.channel.window.slot,
             is_lossless=reader.lossless,
             is_plain=reader.is_plain,
+            feeds_gate=reader.feeds_gate,
         )
 
     def remove(self, reader: Reader) -> None:
@@ -95,27 +120,9 @@ class ReaderTable(Table):
         num_dropped = self._reserve_rows(slots, counts)
 
         owners = np.arange(len(slots)).repeat(counts)
-        claims = Claims(slots, self.serial[slots], span_indices, positions, owners, counts, num_dropped)
-        if np.count_nonzero(num_dropped):
-            is_read = np.arange(len(owners)) >= (starts_of(counts) + num_dropped)[owners]
-            positions, owners = positions[is_read], owners[is_read]
-        rows = positions + (spans.offsets - spans.first_positions)[span_indices[owners]]
-        keys, row_starts = self.format_key[slots], starts_of(counts - num_dropped)
-        edges = [0, *(index + 1 for index in indices_of(keys[1:] != keys[:-1])), len(keys)] if len(keys) else []
-        for first, stop in pairwise(edges):
-            part = slice(row_starts[first], row_starts[stop] if stop < len(keys) else None)
-            reader = self.member[slots[first]]
-            tap = Tap(reader.format, rows[part], positions[part], span_indices[owners[part]], monitor=reader.monitor)
-            starts = row_starts[first:stop] - part.start
-            if tap.format.pools and len(tap.rows):
-                # A guessed token's row is summed with no other, since it may be rejected.
-                begins_sum = tap.positions >= certain_ends[owners[part]]
-                begins_sum |= np.diff(owners[part], prepend=-1) != 0
-                tap.sum_indices = begins_sum.cumsum() - 1
-                starts = np.append(tap.sum_indices, 0)[starts]
-            claims.array_indices += [len(claims.taps)] * len(starts)
-            claims.row_starts += starts.tolist()
-            claims.taps.append(tap)
+        claims = Claims(spans, slots, self.serial[slots], span_indices, positions, owners, counts, num_dropped)
+        if len(slots):
+            self._add_taps(claims, certain_ends)
         return claims
 
     def receive(self, claims: Claims, ends: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -130,6 +137,32 @@ class ReaderTable(Table):
         self.watermark[slots] = np.maximum(self.watermark[slots], limits[is_open])
         self._reserve(slots, (claims.num_dropped - claims.counts)[is_open])
         return is_open, counts
+
+    def _add_taps(self, claims: Claims, certain_ends: np.ndarray) -> None:
+        """One for each run of claims that have the same format."""
+        spans, positions, owners = claims.spans, claims.positions, claims.owners
+        if np.count_nonzero(claims.num_dropped):
+            is_read = np.arange(len(owners)) >= (starts_of(claims.counts) + claims.num_dropped)[owners]
+            positions, owners = positions[is_read], owners[is_read]
+        span_indices = claims.span_indices[owners]
+        rows = positions + (spans.offsets - spans.first_positions)[span_indices]
+        keys, row_starts = self.format_key[claims.reader_slots], starts_of(claims.counts - claims.num_dropped)
+        changes = [index + 1 for index in indices_of(keys[1:] != keys[:-1])]
+        for first, stop in pairwise([0, *changes, len(keys)]):
+            part = slice(row_starts[first], row_starts[stop] if stop < len(keys) else None)
+            row_format = self.member[claims.reader_slots[first]].format
+            tap = Tap(row_format.key, positions[part], span_indices[part], rows[part])
+            starts = row_starts[first:stop] - part.start
+            if row_format.pools and len(tap.positions):
+                # A guessed token's row is summed with no other, since it may be rejected.
+                begins_sum = tap.positions >= certain_ends[owners[part]]
+                begins_sum |= np.diff(owners[part], prepend=-1) != 0
+                tap.sum_indices = begins_sum.cumsum() - 1
+                starts = np.append(tap.sum_indices, 0)[starts]
+            claims.array_indices += [len(claims.taps)] * len(starts)
+            claims.row_starts += starts.tolist()
+            claims.taps.append(tap)
+            claims.formats.append(row_format)
 
     def _unclaimed(self, slots: np.ndarray, stops: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Each watermark, and the most positions that can be owed from there up to `stops`."""

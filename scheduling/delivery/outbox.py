@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from scheduling.chunks import ChunkBatch
-from scheduling.credit import ByteLimit, CreditTable
+from scheduling.delivery.chunks import ChunkBatch
+from scheduling.delivery.credit import ByteLimit, CreditTable
 from scheduling.table import indices_of
 
 # Credit is handed out in whole rows, so the total can be exhausted a little below its limit.
@@ -134,9 +134,8 @@ class Outbox:
         for chunks, columns in sent:
             kept, start = indices_of(is_kept[start : start + len(chunks)]), start + len(chunks)
             if kept:  # a batch's chunks share their arrays, so one stalled stream would keep all of them in memory
-                self._sent.append(
-                    _SentBatch(chunks if len(kept) == len(chunks) else chunks.take(kept), columns[:, kept])
-                )
+                remaining = chunks if len(kept) == len(chunks) else chunks.take(kept)
+                self._sent.append(_SentBatch(remaining, columns[:, kept]))
 
     def evictions(self) -> Iterator[Channel]:
         """While the total is full, the channel stalled longest. The caller fails and closes each."""

@@ -5,12 +5,11 @@ from collections.abc import Sequence
 import msgspec
 import numpy as np
 
-from scheduling.blocks import BlockPool, BlockTables
-from scheduling.prefix import Prefix
-from scheduling.request import RequestState
-from scheduling.request_table import RequestTable
-from scheduling.snapshots import RecurrentConfig, SnapshotPool
-from scheduling.waiting import WaitingQueue
+from scheduling.cache.blocks import BlockPool, BlockTables
+from scheduling.cache.prefix import Prefix
+from scheduling.cache.snapshots import RecurrentConfig, SnapshotPool
+from scheduling.core.waiting import WaitingQueue
+from scheduling.request import RequestState, RequestTable
 
 
 class SchedulerConfig(msgspec.Struct, frozen=True, kw_only=True):
@@ -38,9 +37,7 @@ class RunningSet:
     def __init__(self, config: SchedulerConfig, table: RequestTable) -> None:
         self.kv_blocks = BlockPool(config.num_blocks)
         self.state_blocks = BlockPool(config.num_state_blocks)
-        self.snapshots = (
-            SnapshotPool(config.recurrent, config.block_size, config.max_num_seqs) if config.recurrent else None
-        )
+        self.snapshots = config.recurrent and SnapshotPool(config.recurrent, config.block_size, config.max_num_seqs)
         self.block_tables = BlockTables(config.max_num_seqs)
         self.waiting = WaitingQueue()
         self.prefixes: dict[RequestState, Prefix] = {}  # of the waiting ones too
@@ -76,7 +73,11 @@ class RunningSet:
         self._followed_at.pop(request, None)
 
     def blocks_of(self, request: RequestState) -> np.ndarray:
-        return self.block_tables[self._table.running_index[request.slot]]
+        return self.block_tables[self._table.running_index.item(request.slot)]
+
+    def capacities(self, slots: np.ndarray) -> np.ndarray:
+        """How many positions each of these requests' blocks hold."""
+        return self.block_tables.lengths[self._table.running_index[slots]] * self._config.block_size
 
     def admit(self) -> RequestState | None:
         """Start the first waiting request that can run, if there is room for it."""
@@ -94,7 +95,7 @@ class RunningSet:
             # Blocks for the whole input, so that a prompt is never started only to be preempted by its own growth.
             needed = self._blocks_for(min(table.num_known_tokens[slot], table.end_position[slot])) - len(cached)
             if table.last_step[slot] > self._completed_step or not self._make_room(needed, cached):
-                self.waiting.put_back(request)
+                self.waiting.add(request)
                 return None
             table.num_computed_tokens[slot] = prefix.take(cached, states)
             table.num_cached_tokens[slot] = num_cached = len(cached) * self._config.block_size
@@ -110,8 +111,8 @@ class RunningSet:
 
     def grow(self, request: RequestState, num_positions: int, *, may_preempt: bool) -> bool:
         """Give a running request blocks for this many positions. False if there is no room."""
-        row = self._table.running_index[request.slot]
-        needed = self._blocks_for(num_positions) - self.block_tables.lengths[row]
+        row = self._table.running_index.item(request.slot)  # numpy's own scalars are several times slower
+        needed = self._blocks_for(num_positions) - self.block_tables.lengths.item(row)
         while not self.kv_blocks.can_allocate(needed):
             if self._retired or not may_preempt:
                 return False  # blocks come back with the step in flight, so no one else need lose theirs
@@ -149,7 +150,7 @@ class RunningSet:
 
     def _preempt(self, request: RequestState) -> None:
         is_starved = request.open_ended and self._table.num_computed_tokens[request.slot] == len(request.token_ids)
-        (self.waiting.hold if is_starved else self.waiting.put_back)(request)
+        (self.waiting.hold if is_starved else self.waiting.add)(request)
         self._vacate(request)
         self.num_preemptions += 1
 

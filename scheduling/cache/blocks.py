@@ -32,7 +32,7 @@ class BlockPool:
         return self._by_hash.get(block_hash)
 
     def can_allocate(self, count: int, shared: Sequence[int] = ()) -> bool:
-        return count + sum(block in self._idle for block in shared) <= self.num_free
+        return count + sum(map(self._idle.__contains__, shared)) <= self.num_free
 
     def share(self, blocks: Iterable[int]) -> None:
         for block in blocks:
@@ -75,13 +75,14 @@ class BlockTables:
         self._free_rows = list(reversed(range(num_rows)))
 
     def __getitem__(self, row: int) -> np.ndarray:
-        return self._blocks[row, : self.lengths[row]]
+        return self._blocks[row, : self.lengths.item(row)]
 
     def open(self) -> int:
         return self._free_rows.pop()
 
     def extend(self, row: int, blocks: Sequence[int]) -> None:
-        start, stop = self.lengths[row], self.lengths[row] + len(blocks)
+        start = self.lengths.item(row)
+        stop = start + len(blocks)
         if stop > self._blocks.shape[1]:
             self._blocks = np.pad(self._blocks, ((0, 0), (0, stop)))
         self._blocks[row, start:stop], self.lengths[row] = blocks, stop

@@ -1,45 +1,56 @@
-"""One consumer of one request: its owner, a watcher or a monitor. What changes each step is in the `ReaderTable`."""
+"""One consumer of one request. What changes on every step is in the `ReaderTable`."""
 
 from bisect import bisect_left
 from collections.abc import Sequence
-from typing import Any
+from dataclasses import KW_ONLY, dataclass
+from typing import NamedTuple, cast
 
 import numpy as np
 
 from scheduling.capture import ENDLESS
-from scheduling.chunks import ChunkBatch, Details
-from scheduling.monitors import Monitor
-from scheduling.outbox import Channel
-from scheduling.row_format import NO_ROWS, RowFormat
+from scheduling.delivery.chunks import POSITION_BYTES, ChunkBatch, Details
+from scheduling.delivery.outbox import Channel
+from scheduling.plan import Plane
 
 
+class RowFormat(NamedTuple):
+    """All that scheduling knows of what a reader's rows are. Readers of one format share one read of the batch."""
+
+    key: int = 0  # by which a runner knows how to compute them
+    planes: tuple[Plane, ...] = ()  # that they are computed from
+    depth: int = 0  # of the arrays that are read
+    no_rows: np.ndarray | None = None  # `[depth, 0, width]` in the dtype to deliver. If None, rows go as they come
+    pools: bool = False
+    widths: list[int] | None = None  # of the sites, if they differ and so lie side by side
+
+    @property
+    def row_bytes(self) -> int:
+        """To reserve for each position."""
+        if self.no_rows is None or self.pools:
+            return 0
+        return self.depth * self.no_rows.shape[2] * self.no_rows.itemsize + POSITION_BYTES
+
+
+NO_ROWS = RowFormat()
+
+
+@dataclass(eq=False)
 class Reader:
-    def __init__(
-        self,
-        channel: Channel,
-        row_format: RowFormat = NO_ROWS,
-        positions: Sequence[int] = (),
-        *,
-        include_last: bool = False,
-        lossless: bool = True,
-        opening: Details | None = None,
-        watched_id: str | None = None,
-        monitor: Monitor | None = None,
-    ) -> None:
-        """`positions` ascend. `opening` goes in the first chunk, and a watcher's `watched_id` in every chunk.
+    channel: Channel
+    format: RowFormat = NO_ROWS
+    positions: Sequence[int] = ()  # ascending
+    _: KW_ONLY
+    include_last: bool = False
+    lossless: bool = True
+    opening: Details | None = None  # for its first chunk
+    watched_id: str | None = None  # a watcher's, for every chunk
+    feeds_gate: bool = False  # then its rows go to its request's `Gate`, and never leave the server
 
-        A `monitor`'s rows are scored by the splitter, and go no further.
-        """
-        self.channel = channel
-        self.format = row_format
-        self.positions = positions
-        self.include_last = include_last
-        self.lossless = lossless
-        self.watched_id = watched_id
-        self.monitor = monitor
+    def __post_init__(self) -> None:
+        if self.format.widths:
+            self.opening = Details(**self.opening or {}, widths=self.format.widths)
         self.slot = -1
         self.closed = False
-        self._opening = Details(**opening or {}, widths=row_format.widths) if row_format.widths else opening
         self._sum: np.ndarray | None = None
         self._num_pooled = 0
         self._held: tuple[list[int], str, Details] | None = None
@@ -47,7 +58,8 @@ class Reader:
     @property
     def is_plain(self) -> bool:
         """Whether its next chunk is right as the arrays give it, with no call to the methods below."""
-        return self.lossless and not (self._opening or self.format.pools or self.watched_id is not None or self.monitor)
+        is_special = self.opening or self.format.pools or self.watched_id is not None or self.feeds_gate
+        return self.lossless and not is_special
 
     def is_blocked(self) -> bool:
         return self.lossless and not self.closed and not self.channel.has_room(self.format.row_bytes)
@@ -61,7 +73,7 @@ class Reader:
 
     def empty_chunk(self) -> ChunkBatch:
         """With no more than what a first chunk must carry."""
-        opening, self._opening = self._opening, None
+        opening, self.opening = self.opening, None
         return ChunkBatch([[]], [""], [[]], [0], [0], [self.format.no_rows], {0: opening} if opening else {})
 
     def pool(self, chunks: ChunkBatch, index: int, num_sums: int, *, is_last: bool) -> None:
@@ -79,10 +91,8 @@ class Reader:
         """Give its chunk the details. False if nothing goes out, as to a lossy reader that has no credit."""
         if self._held is not None:
             (token_ids, text, earlier), self._held = self._held, None
-            chunks.token_ids[index], chunks.texts[index] = (
-                token_ids + chunks.token_ids[index],
-                text + chunks.texts[index],
-            )
+            chunks.token_ids[index] = token_ids + chunks.token_ids[index]
+            chunks.texts[index] = text + chunks.texts[index]
             details = _joined(earlier, details)
         if not ("finish_reason" in details or chunks.positions[index]):
             if not self.lossless and not self.channel.has_room(self.format.row_bytes):
@@ -90,8 +100,8 @@ class Reader:
                 return False
             if not (chunks.token_ids[index] or details):
                 return False
-        if self._opening:
-            details, self._opening = details | self._opening, None
+        if self.opening:
+            details, self.opening = details | self.opening, None
         if self.watched_id is not None:
             details["watched_id"] = self.watched_id
         if details:
@@ -99,6 +109,9 @@ class Reader:
         return True
 
 
-def _joined(earlier: Any, later: Any) -> Any:
-    """Whatever two chunks can both have is a list, a text or a count."""
-    return earlier | {name: earlier[name] + value if name in earlier else value for name, value in later.items()}
+def _joined(earlier: Details, later: Details) -> Details:
+    """Whatever two chunks can both have is a list, a text or a count, and so can be added."""
+    joined = {**earlier}
+    for name, value in later.items():
+        joined[name] = joined[name] + value if name in joined else value  # type: ignore[operator]
+    return cast(Details, joined)

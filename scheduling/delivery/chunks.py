@@ -1,7 +1,7 @@
 """The one form in which outputs travel, from the splitter through the outbox and the wire to a client."""
 
 from collections.abc import Iterable
-from typing import Any, Self, TypedDict
+from typing import Self, TypedDict
 
 import msgspec
 import numpy as np
@@ -9,8 +9,9 @@ import numpy as np
 from scheduling.batch import Logprobs
 from scheduling.capture import Layer
 
-Prompt = str | list[int | dict[str, Any]]  # text, token ids or chat messages
 MediaGrid = tuple[int, int, int]  # a tile's or a frame's first position, height and width
+
+FILTERED = "content_filter"  # the finish reason of a request whose gate closed
 
 POSITION_BYTES = 8
 # What the server's memory pays to keep a chunk, and each log-probability in it.
@@ -32,6 +33,7 @@ class Details(TypedDict, total=False):
     finish_reason: str
     logprobs: list[Logprobs]
     prompt_logprobs: list[Logprobs | None]
+    prompt_ranks: list[int | None]
     reasoning: str
     # On a request's first chunk.
     prompt_token_ids: list[int]
@@ -39,6 +41,7 @@ class Details(TypedDict, total=False):
     media: list[MediaPlace]
     media_grids: list[MediaGrid]
     weights_version: int  # if not 0
+    weights_id: str
     widths: list[int]  # of the captured sites, if they differ: they then lie side by side, as `[1, rows, their sum]`
     # On a watch.
     watched_id: str
@@ -48,7 +51,7 @@ class Details(TypedDict, total=False):
     data: dict[str, np.ndarray]
     stage: str
     sample_rate: int
-    prompt: Prompt
+    prompt: str | list[int | dict[str, object]]
     transcripts: list[str]
 
 
@@ -115,9 +118,8 @@ class ChunkBatch(msgspec.Struct):
     def sizes(self) -> np.ndarray:
         """The bytes that each chunk counts for, against its reader's credit."""
         row_bytes = np.array([POSITION_BYTES + (0 if array is None else array[:, :1].nbytes) for array in self.arrays])
-        sizes: np.ndarray = (
-            CHUNK_BYTES + np.fromiter(map(len, self.positions), np.int64) * row_bytes[self.array_indices]
-        )
+        num_rows = np.fromiter(map(len, self.positions), np.int64)
+        sizes: np.ndarray = CHUNK_BYTES + num_rows * row_bytes[self.array_indices]
         for index, details in self.details.items():
             sizes[index] += _size_of(details) + len(self.texts[index]) * ("stage" in details)
         return sizes

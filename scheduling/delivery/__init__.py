@@ -1,0 +1,1 @@
+"""Who is owed which rows, and the credit and the chunks by which they get them."""
