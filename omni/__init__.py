@@ -15,10 +15,10 @@ from omni.errors import (
     UnavailableError,
 )
 from omni.harvest import load_states
-from omni.options.features import Features
+from omni.loadables.features import Features
+from omni.loadables.lora import Lora
 from omni.options.guide import Guide
-from omni.options.lora import Lora
-from omni.options.steer import Clamp, Steer
+from omni.program.steer import Clamp, Steer
 from scheduling.capture import Capture
 
 __version__ = "0.1.0"

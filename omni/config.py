@@ -1,6 +1,7 @@
 """A server's settings. Each field is a flag of `omni serve`, a key of a config file and an option of `Engine`."""
 
 import difflib
+import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -24,20 +25,25 @@ NonNegative = Annotated[float, Meta(ge=0)]
 _BACKENDS_OF = {
     **dict.fromkeys(("tp", "capture_layers", "sglang_arg"), ("sglang",)),
     **dict.fromkeys(("static_decode", "encoder_cache_mb", "implementation", "snapshot_cache_mb"), ("native",)),
-    **dict.fromkeys(("features", "lora", "allow_load", "quantize", "int8_activations", "draft"), ("native",)),
-    **dict.fromkeys(("draft_tokens",), ("native", "fake")),
-    **dict.fromkeys(("generation_config",), ("native", "sglang")),
-    **dict.fromkeys(("state_cache_mb", "monitors"), ("native", "fake")),
-    **dict.fromkeys(("device", "dtype", "load_format", "gpu_memory_utilization"), ("native", "sglang")),
+    **dict.fromkeys(("features", "lora", "allow_load", "quantize", "int8_activations"), ("native",)),
+    **dict.fromkeys(("draft", "graph_sites"), ("native",)),
+    **dict.fromkeys(("draft_tokens", "state_cache_mb", "monitors"), ("native", "fake")),
+    **dict.fromkeys(("device", "dtype", "load_format"), ("native", "sglang")),
+    **dict.fromkeys(("generation_config", "gpu_memory_utilization"), ("native", "sglang")),
 }
 HTTP_SETTINGS = (
-    *("http", "host", "port", "api_key", "max_body_mb", "log_interval_s"),
+    *("http", "host", "port", "max_body_mb", "log_interval_s"),
     *("allowed_origins", "allowed_hosts", "states_dir", "states_layers", "tool_call_parser"),
     *("max_sessions", "max_session_s", "max_turn_s", "max_stored_mb"),
 )
 
-_DENIABLE = ("steer", "capture", "prompt_embeds", "lora")
-_BLINDING = ("steer", "prompt_embeds")  # a caller could hide from a monitor with these
+# What callers may not use, without the operator's leave, where a monitor or a guard can stop their replies.
+# These change the states that a probe reads, and so can hide a token from it.
+CHANGING_OPTIONS = ("steer", "prompt_embeds", "lora")
+# These tell what the model would say next, which is the token that a stop keeps back.
+REVEALING_OPTIONS = ("capture", "logprobs", "logprob_token_ids", "prompt_logprobs")
+RESTRICTED_OPTIONS = CHANGING_OPTIONS + REVEALING_OPTIONS
+_DENIABLE = (*RESTRICTED_OPTIONS, "update_weights")
 
 
 class MonitorConfig(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
@@ -77,8 +83,10 @@ class ServerConfig(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fie
         int, Meta(ge=0, le=64), "Most tokens that a step guesses for one request. 0: the draft's own."
     ] = 0
     static_decode: Annotated[bool | None, "Replay decode steps, as CUDA graphs on a GPU. Default: if possible."] = None
+    graph_sites: Annotated[list[str], "Sites inside blocks that graphs can read and steer, such as z.3, or z."] = []
 
     zmq: Annotated[str, "Address to serve on: tcp:// or ipc://."] = DEFAULT_ADDRESS
+    api_key: Annotated[str | None, "Key that every client must give, over HTTP and ZMQ. Default: $OMNI_API_KEY."] = None
     zmq_keys: Annotated[str | None, "Folder of CURVE keys, made by `omni keygen`."] = None
     insecure: Annotated[bool, "Allow binding beyond loopback without keys."] = False
     allow_watch: Annotated[bool, "Let clients watch requests that aren't theirs."] = False
@@ -92,6 +100,7 @@ class ServerConfig(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fie
     monitors: list[MonitorConfig] = []  # probes that score every request. It has no flag
     audit_log: Annotated[str | None, "File that gets a JSON line for each flag of a monitor."] = None
     deny: Annotated[list[str] | str, f"Options to refuse: any of {', '.join(_DENIABLE)}; or none."] = []
+    allow: Annotated[list[str] | str, "Those of --deny's options to take, although a monitor can stop requests."] = []
 
     stream_window_mb: Annotated[Positive | None, "Unacknowledged bytes of one stream."] = None
     max_buffered_mb: Annotated[Positive | None, "Unacknowledged bytes of all streams."] = None
@@ -102,7 +111,6 @@ class ServerConfig(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fie
     http: Annotated[bool, "Serve HTTP too."] = True
     host: Annotated[str, "HTTP address."] = "127.0.0.1"
     port: Annotated[int, Meta(ge=0, le=65535), "HTTP port; 0 takes a free one."] = 8000
-    api_key: Annotated[str | None, "Bearer key for HTTP. Default: $OMNI_API_KEY."] = None
     allowed_origins: Annotated[list[str], "Sites whose pages may call, as https://app.example; * for all."] = []
     allowed_hosts: Annotated[list[str], "Host names to answer to, beside localhost; * for all."] = []
     max_body_mb: Annotated[Positive, "Largest HTTP body."] = 128.0
@@ -146,20 +154,30 @@ class ServerConfig(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fie
             raise LaunchError("two monitors have one name: give each its own")
         if self.audit_log is not None and not self.monitors:
             raise LaunchError("audit_log records what monitors flag, and the config has no `monitors`")
-        if unknown := self.denied.difference(_DENIABLE):
-            raise LaunchError(f"--deny has the unknown option {min(unknown)!r}: use {', '.join(_DENIABLE)} or none")
+        for flag, names in ("deny", _names_in(self.deny) - {"none"}), ("allow", _names_in(self.allow)):
+            if unknown := names.difference(_DENIABLE):
+                raise LaunchError(f"--{flag} has the unknown option {min(unknown)!r}: use {', '.join(_DENIABLE)}")
+        if both := _names_in(self.deny) & _names_in(self.allow):
+            raise LaunchError(f"--deny and --allow both name {min(both)}: take it out of one")
+        if self.allow and not self.monitors:
+            raise LaunchError("--allow names what a monitor would deny, and the config has no `monitors`")
+        if self.states_dir and (reason := self.denied().get("capture")):
+            raise LaunchError(f"--states-dir saves a capture of each completion, and capture is denied: {reason}")
         for flag in "features", "lora":
             if len(self.folders(flag)) < len(getattr(self, flag)) or not all(map(all, self.folders(flag).items())):
                 raise LaunchError(f"--{flag} takes NAME=FOLDER, with each name once, and got {getattr(self, flag)}")
         if shared := self.folders("features").keys() & self.folders("lora"):
             raise LaunchError(f"--features and --lora both have the name {min(shared)!r}: give each its own")
 
-    @property
-    def denied(self) -> set[str]:
-        names = {each.strip() for each in (self.deny.split(",") if isinstance(self.deny, str) else self.deny)}
-        if "none" not in names and any(monitor.action == "stop" for monitor in self.monitors):
-            names.update(_BLINDING)
-        return names - {"none"}
+    def denied(self, *, generates: bool = True) -> dict[str, str]:
+        """Each option to refuse, and why. A model that generates nothing has no next token to reveal."""
+        listed, reasons = _names_in(self.deny), {}
+        if "none" not in listed and any(monitor.action == "stop" for monitor in self.monitors):
+            for name in _DENIABLE:
+                if name not in _names_in(self.allow) and (generates or name not in REVEALING_OPTIONS):
+                    harm = "reveal a token that a monitor stops" if name in REVEALING_OPTIONS else "blind a monitor"
+                    reasons[name] = f"it could {harm}, so it needs --allow {name}"
+        return reasons | dict.fromkeys(listed - {"none"}, "--deny names it")
 
     def folders(self, flag: str) -> dict[str, str]:
         """Of `features` or `lora`, by name."""
@@ -181,9 +199,30 @@ class ServerConfig(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fie
             raise LaunchError(f"bad setting: {error}") from None
 
 
+def api_key_or_default(given: str | None) -> str | None:
+    return os.environ.get("OMNI_API_KEY") if given is None else given
+
+
+def _names_in(given: list[str] | str) -> set[str]:
+    return {each.strip() for each in (given.split(",") if isinstance(given, str) else given)}
+
+
+class _StrictLoader(yaml.SafeLoader):
+    """YAML's own loader keeps only the last of a key's values."""
+
+    def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
+        node, seen = super().compose_mapping_node(anchor), set()
+        for key in (key for key, _ in node.value if isinstance(key, yaml.ScalarNode) and key.value != "<<"):
+            if key.value in seen:
+                raise yaml.YAMLError(f"{key.value} is set again on line {key.start_mark.line + 1}: set it once")
+            seen.add(key.value)
+        return node
+
+
 def read_config_file(path: Path) -> dict[str, Any]:
     try:
-        options = yaml.safe_load(path.read_bytes())
+        with path.open("rb") as file:  # given the text itself, YAML's errors would quote lines, and so the API key
+            options = yaml.load(file, _StrictLoader)
     except (OSError, yaml.YAMLError) as error:
         raise LaunchError(f"can't read {path}: {' '.join(str(error).split())}") from None
     if not isinstance(options, dict | None):

@@ -1,5 +1,8 @@
 """Every error that omni-serve raises on purpose."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 
 class OmniError(Exception):
     """The base class of omni-serve's errors."""
@@ -31,3 +34,14 @@ class UnavailableError(ServerError):
 
 class LaunchError(ServerError):
     """The server can't start. The message is one line that names the cause."""
+
+
+@contextmanager
+def reraising(
+    caught: type[Exception] | tuple[type[Exception], ...], kind: type[OmniError], about: str = ""
+) -> Iterator[None]:
+    """Turns an error of the `caught` types into a `kind`, whose message begins with `about`."""
+    try:
+        yield
+    except caught as error:
+        raise kind(f"{about}: {error}" if about else str(error)) from None

@@ -7,15 +7,14 @@ from typing import Any, Protocol
 import numpy as np
 
 from omni.config import ServerConfig
-from omni.options.features import Features
-from omni.options.lora import Lora
+from omni.loadables.features import Features
+from omni.loadables.lora import Lora
+from omni.program.computation import Computation, InputRows, Readout
 from omni.tokenizer import Tokenizer
 from omni.transport.info import Info
 from omni.transport.messages import Options, Stats
-from scheduling.outbox import Outbox
-from scheduling.request import InputRows, RequestState
-from scheduling.request_table import RequestTable
-from scheduling.row_format import RowFormat
+from scheduling.delivery.outbox import Outbox
+from scheduling.request import RequestState, RequestTable
 from scheduling.splitter import StepOutput
 
 
@@ -36,14 +35,14 @@ class Backend(Protocol):
     tokenizer: Tokenizer
     table: RequestTable
 
-    def check(self, options: Options, row_format: RowFormat, num_prompt_tokens: int) -> None:
+    def check(self, options: Options, readout: Readout, num_prompt_tokens: int) -> None:
         """Raise a `ValueError` that names whatever can't be honoured. Called from intake threads too."""
 
     def encode_media(self, input_rows: Sequence[InputRows], is_wanted: Callable[[], bool]) -> Sequence[InputRows]:
         """On an intake thread: turn each piece of media into its rows, or stop early once no one wants them."""
 
     def load(self, thing: Features | Lora) -> Any:
-        """From any thread: put it on the device, as a `FeatureEncoder` or an adapter, or raise a `ValueError`."""
+        """From any thread: put it on the device, as an `Autoencoder` or an adapter, or raise a `ValueError`."""
 
     def num_weights(self) -> int:
         """The most that an update can hold. Raises a `ValueError` if this backend takes none."""
@@ -51,8 +50,8 @@ class Backend(Protocol):
     def stage_weights(self, arrays: Mapping[str, np.ndarray]) -> Callable[[], int]:
         """From any thread: check an update. The result, called between steps, commits it and gives its version."""
 
-    def add(self, request: RequestState) -> None:
-        """Its readers name layers by number, "final" being `num_layers + 1`, and other sites as `info.sites` does."""
+    def add(self, request: RequestState, computation: Computation) -> None:
+        """`request` is what to deliver, and `computation` is what to run."""
 
     def finish(self, request: RequestState, reason: str, error: str | None = None) -> None:
         """End an unfinished request now, and publish its last outputs."""

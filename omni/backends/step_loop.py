@@ -3,80 +3,92 @@
 import logging
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
 import msgspec
 import numpy as np
 
 from omni.backends.interface import BackendContext
 from omni.errors import RequestError
-from omni.options.features import Features
-from omni.options.lora import Lora
+from omni.loadables.features import Features
+from omni.loadables.lora import Lora
+from omni.program.computation import Computation, ComputationTable, InputRows, Readout
 from omni.tokenizer import Tokenizer
 from omni.transport.info import Info
 from omni.transport.messages import Options, Stats
 from scheduling.batch import StepResult
+from scheduling.core.planner import Step
+from scheduling.core.running import SchedulerConfig
+from scheduling.core.scheduler import Scheduler
 from scheduling.plan import Plan
-from scheduling.request import InputRows, RequestState
-from scheduling.row_format import RowFormat
-from scheduling.running import SchedulerConfig
-from scheduling.scheduler import Scheduler
+from scheduling.request import RequestState
 from scheduling.splitter import OutputSplitter
 
+if TYPE_CHECKING:
+    from omni.runner.versions import WeightVersions
+
 logger = logging.getLogger(__name__)
+
+Value = TypeVar("Value")
 
 MAX_OLD_VERSIONS = 4  # of the weights, each of which may take as much memory as the model
 
 
 class Runner(Protocol):
-    """Each of `launch`, `sample` and `collect` gets what the one before it returned."""
+    """Knows a request only by its slot and its `Computation`, and a step only by its `Plan`."""
+
+    computations: ComputationTable  # a request is removed once no later plan has it, though a step in flight may
+    versions: "WeightVersions | None" = None  # if it takes updates
 
     def check(self, options: Options) -> None:
         """Raise a `ValueError` that names whatever can't be honoured."""
 
-    def encode_media(self, input_rows: Sequence[InputRows], is_wanted: Callable[[], bool]) -> Sequence[InputRows]: ...
+    def encode_media(self, input_rows: Sequence[InputRows], is_wanted: Callable[[], bool]) -> Sequence[InputRows]:
+        return input_rows
 
     def load(self, thing: Features | Lora) -> Any: ...
 
-    def row_costs(self, request: RequestState) -> tuple[float, float]:
+    def row_costs(self, request: RequestState, computation: Computation) -> tuple[float, float]:
         """What one of its rows costs, against a plain row's 1; and how much more while its prompt is scored."""
+        return 1.0, 0.0
 
     def launch(self, plan: Plan) -> Any:
-        """Start the forward pass. A request's last token may still be in the previous step, uncollected."""
+        """Start the forward pass, perhaps before the previous step is collected. The methods below get its result."""
 
-    def sample(self, launched: Any) -> Any:
-        """Start sampling. Every earlier token is in its request by now."""
+    def sample(self, launched: Any) -> None:
+        """Start sampling. Every earlier step has been collected by now."""
 
-    def collect(self, sampled: Any) -> StepResult:
+    def collect(self, launched: Any) -> StepResult:
         """Wait for the step's tokens and taps."""
 
+    def offer_guesses(self, launched: Any, result: StepResult) -> np.ndarray | None:
+        """How many guesses each span of the batch may have next, if that changes."""
+        return None
 
-class Versions(Protocol):
-    """Of a model's weights."""
+    def use_idle_time(self) -> None:
+        """There is no request, so it may hold up the loop."""
+        return
 
-    @property
-    def num_weights(self) -> int: ...
-
-    def stage(self, arrays: Mapping[str, np.ndarray]) -> Callable[[], None]:
-        """From any thread. The result adds the next version, between steps."""
-
-    def drop_before(self, version: int) -> None: ...
+    def check_device(self) -> None:
+        """Raise if a fault has left the device unusable."""
+        return
 
 
 @dataclass(slots=True)
 class _StepInFlight:
-    plan: Plan
-    state: Any
+    step: Step
+    launched: Any = None
     fault: str | None = None
 
-    def advance(self, phase: Callable[[Any], Any]) -> None:
-        """A fault skips the remaining phases, and fails this step's requests when its turn comes."""
+    def attempt(self, phase: Callable[..., Value], *arguments: object) -> Value | None:
+        """A fault skips the remaining phases, and fails this step's requests when it comes to be published."""
         if self.fault is None:
             try:
-                self.state = phase(self.state)
+                return phase(*arguments)
             except Exception as error:
                 logger.exception("a step failed")
-                self.state, self.fault = None, f"the step failed: {type(error).__name__}: {error}"
+                self.launched, self.fault = None, f"the step failed: {type(error).__name__}: {error}"
+        return None
 
 
 class StepLoop:
@@ -89,15 +101,7 @@ class StepLoop:
         runner: Runner,
         *,
         overlap: bool,
-        versions: Versions | None = None,
-        offer_guesses: Callable[[Plan, np.ndarray], np.ndarray] | None = None,
-        when_idle: Callable[[], object] = lambda: None,
-        check_device: Callable[[], object] = lambda: None,
     ) -> None:
-        """`check_device` raises if a fault has left the device unusable. `when_idle` may hold up the loop.
-
-        `offer_guesses` gets a finished step and where its spans ended, and says how many guesses each may have next.
-        """
         self.info = info
         self.tokenizer = tokenizer
         self.scheduler = Scheduler(config, context.outbox.credit)
@@ -105,38 +109,30 @@ class StepLoop:
         self._splitter = OutputSplitter(self.table)
         self._publish = context.publish
         self._runner = runner
+        self.encode_media, self.load = runner.encode_media, runner.load
         self._overlap = overlap
-        self._versions = versions
-        self._offer_guesses = offer_guesses
+        self._versions = runner.versions
         self._oldest_version = 0
-        self._when_idle = when_idle
-        self._check_device = check_device
         self._previous: _StepInFlight | None = None
 
     def step(self) -> bool:
         if self._oldest_version < self.info.weights_version:
             self._drop_unused_versions()
-        if (plan := self.scheduler.next_plan()) is None:
-            if self._previous is None and not self.scheduler.running.prefixes:
-                self._when_idle()
+        if (step := self.scheduler.next_step()) is None:
+            if self._previous is None and not len(self.table):
+                self._runner.use_idle_time()
             return self._publish_previous_step()
-        step = _StepInFlight(plan, plan)
-        step.advance(self._runner.launch)
+        flight = _StepInFlight(step)
+        flight.launched = flight.attempt(self._runner.launch, step.plan)
         self._publish_previous_step()  # on the host, while the device runs this one
-        step.advance(self._runner.sample)
-        self._previous = step
-        if step.fault or not self._overlap:  # the next step must not be planned on tokens that will never come
+        flight.attempt(self._runner.sample, flight.launched)
+        self._previous = flight
+        if flight.fault or not self._overlap:  # the next step must not be planned on tokens that will never come
             self._publish_previous_step()
         return True
 
-    def check(self, options: Options, row_format: RowFormat, num_prompt_tokens: int) -> None:
+    def check(self, options: Options, readout: Readout, num_prompt_tokens: int) -> None:
         self._runner.check(options)
-
-    def encode_media(self, input_rows: Sequence[InputRows], is_wanted: Callable[[], bool]) -> Sequence[InputRows]:
-        return self._runner.encode_media(input_rows, is_wanted)
-
-    def load(self, thing: Features | Lora) -> Any:
-        return self._runner.load(thing)
 
     def num_weights(self) -> int:
         if self._versions is None:
@@ -154,19 +150,21 @@ class StepLoop:
                 raise RequestError(
                     f"{reason}, and only {MAX_OLD_VERSIONS} old ones are kept: try again", retryable=True
                 )
-            add_version()
-            self.info = msgspec.structs.replace(self.info, weights_version=self.info.weights_version + 1)
-            return self.info.weights_version
+            version = self.info.weights_version + 1
+            self.info = msgspec.structs.replace(self.info, weights_version=version, weights_id=add_version())
+            return version
 
         return commit
 
-    def add(self, request: RequestState) -> None:
-        request.row_cost, request.scoring_cost = self._runner.row_costs(request)
+    def add(self, request: RequestState, computation: Computation) -> None:
+        request.row_cost, request.scoring_cost = self._runner.row_costs(request, computation)
         self.scheduler.add(request)
+        self._runner.computations.add(request.slot, computation)
 
     def finish(self, request: RequestState, reason: str, error: str | None = None) -> None:
         output = self._splitter.end(request, reason, error)
         self.scheduler.remove(request)
+        self._runner.computations.remove(request.slot)
         self._publish(output)
 
     @property
@@ -191,16 +189,7 @@ class StepLoop:
         )
 
     def close(self) -> None:
-        """It holds nothing but memory."""
-
-    def _ask_for_guesses(self, offer: Callable[[Plan, np.ndarray], np.ndarray], plan: Plan, result: StepResult) -> None:
-        counts: np.ndarray | int = 0
-        try:
-            counts = offer(plan, plan.spans.outcome(result)[1][: len(plan.batch.slots)])
-        except Exception:  # no request needs its guesses
-            logger.exception("the draft failed")
-            self._check_device()
-        self.table.num_offered[plan.batch.slots] = counts
+        """There is no process or socket to end."""
 
     def _drop_unused_versions(self) -> None:
         assert self._versions is not None
@@ -211,20 +200,30 @@ class StepLoop:
             self._oldest_version = oldest
 
     def _publish_previous_step(self) -> bool:
-        step, self._previous = self._previous, None
-        if step is None:
+        flight, self._previous = self._previous, None
+        if flight is None:
             return False
-        step.advance(self._runner.collect)
-        plan, result = step.plan, step.state
-        step.advance(lambda collected: self._splitter.split(plan.spans, plan.claims, collected))
-        self.scheduler.complete(plan, None if step.fault else result)
-        if step.fault is None:
-            self._publish(step.state)
-            if self._offer_guesses is not None and plan.num_rows:
-                self._ask_for_guesses(self._offer_guesses, plan, result)
+        step = flight.step
+        result = flight.attempt(self._runner.collect, flight.launched)
+        output = flight.attempt(self._splitter.split, step.requests, step.claims, result)
+        for request in self.scheduler.complete(step, None if flight.fault else result):
+            self._runner.computations.remove(request.slot)
+        if result is not None and output is not None:
+            self._publish(output)
+            self._ask_for_guesses(flight, result)
         else:
-            for request in plan.spans.requests:
+            for request in step.requests:
                 if not request.finished:
-                    self.finish(request, "error", step.fault)
-            self._check_device()
+                    self.finish(request, "error", flight.fault)
+            self._runner.check_device()
         return True
+
+    def _ask_for_guesses(self, flight: _StepInFlight, result: StepResult) -> None:
+        slots = flight.step.plan.batch.slots
+        try:
+            if (num_guesses := self._runner.offer_guesses(flight.launched, result)) is not None:
+                self.table.num_offered[slots] = num_guesses
+        except Exception:  # no request needs its guesses
+            logger.exception("the draft failed")
+            self.table.num_offered[slots] = 0
+            self._runner.check_device()

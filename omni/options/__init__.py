@@ -1,1 +1,1 @@
-"""The options of a request that are more than a number: a guide, and a steer."""
+"""The options of a request that choose its tokens."""

@@ -1,9 +1,10 @@
 """Ties streams to requests: who submitted each, who watches it, and what happens when either side ends."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from concurrent.futures import Future
 from functools import partial
+from hashlib import blake2b
 from itertools import count
 from typing import Any, cast
 
@@ -13,18 +14,16 @@ from omni.backends.interface import Backend
 from omni.config import ServerConfig
 from omni.errors import RequestError, ServerError, StateOverflowError
 from omni.guided.thoughts import ThoughtSplitter
-from omni.options.sites import depth_of
+from omni.program.computation import Computation, Readout
 from omni.server.intake import Accepted, Intake, PendingRequest
-from omni.server.monitoring import AuditLog, Probes
+from omni.server.monitoring import AuditLog, Monitor, Probes, Screening
 from omni.transport.info import Info
-from omni.transport.messages import Call, GetStats, Options, Stats, Submit, UpdateWeights, Watch
+from omni.transport.messages import Call, GetStats, Load, Options, Stats, Submit, Unload, UpdateWeights, Watch
 from omni.transport.server import ProtocolServer
 from omni.transport.streams import ServerStream
-from scheduling.chunks import ChunkBatch, Details
-from scheduling.monitors import Screening
-from scheduling.reader import Reader
+from scheduling.delivery.chunks import ChunkBatch, Details
+from scheduling.delivery.reader import Reader
 from scheduling.request import RequestState
-from scheduling.row_format import RowFormat
 from scheduling.splitter import StepOutput
 
 
@@ -42,7 +41,7 @@ class Dispatcher:
     ) -> None:
         self._monitors = probes.monitors(backend.info)
         self._audit_log = audit_log
-        self.watches: dict[ServerStream, tuple[Watch, RowFormat]] = {}
+        self.watches: dict[ServerStream, tuple[Watch, Readout]] = {}
         self._config = config
         self._server = server
         self._streams = server.streams
@@ -51,6 +50,7 @@ class Dispatcher:
         self._in_intake: dict[ServerStream, PendingRequest] = {}
         self._requests: dict[ServerStream, RequestState] = {}  # the unfinished ones, by their own stream
         self._numbers = count()  # clients choose their own ids, which may clash
+        self._note_adapters()
 
     @property
     def info(self) -> Info:
@@ -98,7 +98,7 @@ class Dispatcher:
                         self._backend.table.close_reader(request, reader)
 
     def answer(self, call: Call) -> Future[Any]:
-        if not isinstance(call, GetStats | UpdateWeights):
+        if not isinstance(call, GetStats | UpdateWeights | Load | Unload):
             return self._intake.answer(call)
         reply: Future[Any] = Future()
 
@@ -112,9 +112,7 @@ class Dispatcher:
             self._server.post(partial(between_steps, self.stats))
         else:
             self._intake.answer(call).add_done_callback(
-                lambda staged: self._server.post(
-                    partial(between_steps, lambda: (commit := staged.result()) and commit())
-                )
+                lambda staged: self._server.post(partial(between_steps, partial(self._commit, staged)))
             )
         return reply
 
@@ -130,10 +128,6 @@ class Dispatcher:
         )
 
     def publish(self, output: StepOutput) -> None:
-        for request, flag in output.flags:  # first, so that no client knows of a stop that the log doesn't
-            owner, options = cast(ServerStream, request.readers[0].channel), cast(Options, request.sampling)
-            about = {"request_id": owner.request_id, "topic": options.topic, "metadata": options.metadata}
-            self._audit_log.write(flag, request.token_ids, about)
         streams = cast(list[ServerStream], [reader.channel for reader in output.readers])
         self._streams.put(streams, output.chunks)
         for index in output.chunks.details:
@@ -156,47 +150,75 @@ class Dispatcher:
                 reason = "this lossy watch fell so far behind that its unread tokens passed an eighth of the buffer"
                 self._streams.fail(stream, ServerError(f"{reason} (--max-buffered-mb)"))
 
+    def _commit(self, staged: Future[Callable[[], int] | None]) -> int | None:
+        """Finish a change to the server. Every client hears of it before the one that asked gets its reply."""
+        before = self.info
+        version = None if (commit := staged.result()) is None else commit()
+        self._note_adapters()
+        if self.info != before:
+            self._server.listener.announce(self.info)
+        return version
+
+    def _note_adapters(self) -> None:
+        self._backend.info = msgspec.structs.replace(self.info, adapter_ids=self._intake.loaded.adapter_ids())
+
     def _start(self, stream: ServerStream) -> None:
         if (pending := self._in_intake.pop(stream, None)) is None:
             return  # its client is gone
         if error := pending.exception():
             self._streams.fail(stream, error)
             return
-        accepted = pending.result()
-        readers, length = self._readers_for(stream, accepted), len(accepted.prompt.token_ids)
-        monitored = [(reader.monitor, reader.positions) for reader in readers if reader.monitor]
+        accepted, name = pending.result(), str(next(self._numbers))
+        prompt, options = accepted.prompt.token_ids, accepted.options
+        readers, monitors = self._readers_for(stream, accepted), self._monitor_readers(stream, accepted)
+        readers |= {reader: monitor.readout for reader, monitor in monitors.items()}
+        computation = Computation(
+            name,
+            prompt,
+            options,
+            input_rows=accepted.prompt.input_rows,
+            edits=accepted.edits,
+            readouts={readout.format.key: readout for readout in readers.values()},
+            adapter=accepted.adapter,
+            constraint=accepted.constraint,
+            last_layer=self._last_layer(options, readers.values()),
+        )
         self._requests[stream] = request = RequestState(
-            str(next(self._numbers)),
-            accepted.prompt.token_ids,
-            accepted.options,
-            readers,
+            name,
+            prompt,
+            options.max_tokens,
+            list(readers),
             stop_token_ids=accepted.stop_token_ids,
             text=accepted.text,
             reasoning=None if accepted.thought is None else ThoughtSplitter(accepted.thought),
-            input_rows=accepted.prompt.input_rows,
-            steers=accepted.steers,
-            constraint=accepted.constraint,
-            last_layer=self._last_layer(accepted, readers),
-            extra_keys=accepted.extra_keys,
-            screening=Screening(length, monitored, causal=self.info.generates) if monitored else None,
-            adapter=accepted.adapter,
+            scores_prompt=options.prompt_logprobs is not None,
+            runs=computation.runs,
+            extra_keys=[*accepted.extra_keys, *computation.cache_keys()],
             weights_version=self.info.weights_version,
         )
-        self._backend.add(request)
+        if monitors:  # a flag is logged as it is found, so that no client knows of a stop that the log doesn't
+            about = {"request_id": stream.request_id, "topic": options.topic, "metadata": options.metadata}
+            log = partial(self._audit_log.write, token_ids=request.token_ids, request=about)
+            request.gate = Screening(monitors, len(prompt), log, causal=self.info.generates)
+        self._backend.add(request, computation)
         if pending.is_aborted:
             self.abort(stream)
 
-    def _readers_for(self, stream: ServerStream, accepted: Accepted) -> list[Reader]:
+    def _readers_for(self, stream: ServerStream, accepted: Accepted) -> dict[Reader, Readout]:
+        """The request's own, and then its watchers'."""
         prompt, options = accepted.prompt, accepted.options
         opening: Details = {"prompt_token_ids": prompt.token_ids, "metadata": options.metadata}
         if prompt.media:
             opening |= {"media": list(prompt.media), "media_grids": prompt.media_grids}
         if self.info.weights_version:
             opening["weights_version"] = self.info.weights_version
+        if self.info.weights_id:
+            opening["weights_id"] = _with_adapter(self.info.weights_id, accepted.adapter)
         include_last = options.capture is not None and options.capture.include_last
         positions = accepted.positions(options.capture)
-        readers = [Reader(stream, accepted.row_format, positions, include_last=include_last, opening=opening)]
-        for watcher, (watch, row_format) in list(self.watches.items()):
+        own = Reader(stream, accepted.readout.format, positions, include_last=include_last, opening=opening)
+        readers = {own: accepted.readout}
+        for watcher, (watch, readout) in list(self.watches.items()):
             if watch.topic not in (None, options.topic):
                 continue
             if _wants_turns(watch) and accepted.assistant_positions is None:
@@ -204,25 +226,34 @@ class Dispatcher:
                 self._streams.fail(watcher, ServerError(f"{reason}: it has too many, or began before this watch did"))
                 continue
             positions, about = accepted.positions(watch.capture), stream.request_id
-            readers.append(
-                Reader(watcher, row_format, positions, lossless=watch.lossless, opening=opening, watched_id=about)
+            reader = Reader(
+                watcher, readout.format, positions, lossless=watch.lossless, opening=opening, watched_id=about
             )
-        for monitor, capture in self._monitors:
-            positions = accepted.positions(capture)
-            reads_reply = bool(positions) and positions[-1] >= len(prompt.token_ids)
-            readers.append(Reader(stream, monitor.format, positions, include_last=reads_reply, monitor=monitor))
+            readers[reader] = readout
+        return readers
+
+    def _monitor_readers(self, stream: ServerStream, accepted: Accepted) -> dict[Reader, Monitor]:
+        readers = {}
+        for monitor in self._monitors:
+            positions = accepted.positions(monitor.capture)
+            reads_reply = bool(positions) and positions[-1] >= len(accepted.prompt.token_ids)
+            reader = Reader(stream, monitor.readout.format, positions, include_last=reads_reply, feeds_gate=True)
+            readers[reader] = monitor
         return readers
 
     def _note_watches(self) -> None:
         self._intake.watches_want_turns = any(_wants_turns(watch) for watch, _ in self.watches.values())
 
-    def _last_layer(self, accepted: Accepted, readers: list[Reader]) -> int | None:
+    def _last_layer(self, options: Options, readouts: Iterable[Readout]) -> int | None:
         """The deepest that anyone reads, for a request that predicts nothing and so can skip the rest."""
         num_layers = self.info.num_layers
-        depths = (depth_of(site, num_layers) for reader in readers for site in reader.format.layers)
-        deepest = max(depths, default=num_layers)
-        predicts = accepted.options.max_tokens or accepted.options.prompt_logprobs is not None
+        deepest = max((site.depth for readout in readouts for site in readout.sites), default=num_layers)
+        predicts = options.max_tokens or options.prompt_logprobs is not None
         return None if predicts or deepest >= num_layers else deepest
+
+
+def _with_adapter(weights_id: str, adapter: Any) -> str:
+    return weights_id if adapter is None else blake2b(weights_id.encode() + adapter.digest, digest_size=16).hexdigest()
 
 
 def _wants_turns(watch: Watch) -> bool:

@@ -1,22 +1,29 @@
 """Checks and tokenizes requests on threads of its own, so that a bad or a long one never reaches the step loop."""
 
+import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, InvalidStateError, ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from hashlib import blake2b
 from typing import TYPE_CHECKING, Any, TypeVar
 
+import msgspec
+from cachetools import LRUCache, cached
+
 from omni.backends.interface import Backend
-from omni.config import ServerConfig
-from omni.errors import PromptTooLongError, RequestError
+from omni.config import RESTRICTED_OPTIONS, ServerConfig
+from omni.errors import PromptTooLongError, RequestError, reraising
 from omni.guided.pool import GrammarPool
 from omni.guided.thoughts import ReasoningParser, Thought
-from omni.options.features import Features
-from omni.options.lora import Lora
-from omni.options.steer import ResolvedSteer
+from omni.loadables.features import Features
+from omni.loadables.lora import Lora
+from omni.options.sampling import check_token_ids
+from omni.program.compile import compile_capture, compile_steer
+from omni.program.computation import Edit, Readout
+from omni.program.steer import Steer
 from omni.server.detokenizer import Detokenizer
-from omni.server.formats import row_format_for
 from omni.server.loaded import Loaded
 from omni.server.prompts import Encoded, PromptEncoder
 from omni.server.updates import Updates
@@ -32,10 +39,8 @@ from omni.transport.messages import (
     Unload,
     UpdateWeights,
 )
-from scheduling.capture import Capture
+from scheduling.capture import Capture, check_positions, select_positions
 from scheduling.request import TextStream
-from scheduling.row_format import NO_ROWS, RowFormat
-from scheduling.sampling import check_token_ids
 
 if TYPE_CHECKING:
     from omni.guided.constraint import Compiled, Constraint
@@ -47,17 +52,20 @@ _Call = Tokenize | Detokenize | TokenBytes | ListAdapters | _Change
 MAX_STOP_STRINGS = 256
 MAX_STOP_CHARS = 1024
 MAX_STEERS = 256
+_refusing = partial(reraising, ValueError, RequestError)
 _DEFAULTS = Options()
+_NO_READOUT = Readout()
+_KEPT_READOUTS = 64  # since most requests capture as others have
 
 
 @dataclass(frozen=True, slots=True)
 class Accepted:
     prompt: Encoded
     options: Options
-    row_format: RowFormat
+    readout: Readout
     assistant_positions: Sequence[int] | None  # if anyone was known to want them
-    steers: list[ResolvedSteer]
-    extra_keys: list[tuple[int, bytes]]
+    edits: list[Edit]
+    extra_keys: list[tuple[int, bytes]]  # for the caches, beside those of its `Computation`
     stop_token_ids: frozenset[int]
     text: TextStream | None
     thought: Thought | None = None
@@ -80,15 +88,17 @@ class Intake:
     def __init__(self, config: ServerConfig, backend: Backend, things: Mapping[str, Features | Lora] = {}) -> None:
         self.watches_want_turns = False  # whether a watch has the positions "assistant"
         self._monitors_want_turns = any(monitor.positions == "assistant" for monitor in config.monitors)
-        self._denied = config.denied
+        self._denied = config.denied(generates=backend.info.generates)
         self._allows_load = config.allow_load
-        self._loaded = Loaded(backend, things)
+        self.loaded = Loaded(backend, things)
         self.updates = Updates(backend)
         self._backend = backend
         self._is_closed = False
         self._max_guide_kb = config.max_guide_kb
         self._info = backend.info
         self._tokenizer = backend.tokenizer
+        remembering = cached(LRUCache(_KEPT_READOUTS), key=repr, lock=threading.Lock())
+        self._compile_plain = remembering(partial(compile_capture, self._info))
         self._prompts = PromptEncoder(config, backend)
         self._pool = ThreadPoolExecutor(2, "omni-intake")
         self._media_pool = ThreadPoolExecutor(4, "omni-media")  # a fetch can take seconds, which text must not wait for
@@ -104,14 +114,16 @@ class Intake:
     def answer(self, call: _Call) -> Future[Any]:
         return self._pool_for(call).submit(_refusing()(self._answer), call)
 
-    def check_watch(self, capture: Capture | None) -> RowFormat:
+    def check_watch(self, capture: Capture | None) -> Readout:
         with _refusing():
             if capture is not None and capture.include_last:
                 raise ValueError("include_last would make the watched request run a step more: watchers only observe")
+            if capture is not None:
+                capture.check_order(self._info.max_model_len)  # a short prompt must not fail the watch
             self._check_allowed(Options(capture=capture))
-            row_format = self._row_format(capture)
-            self._backend.check(Options(max_tokens=1, capture=capture), row_format, 1)
-            return row_format
+            readout = self._readout(capture)
+            self._backend.check(Options(max_tokens=1, capture=capture), readout, 1)
+            return readout
 
     def close(self) -> None:
         self._is_closed = True
@@ -149,36 +161,25 @@ class Intake:
             if name not in submit.given and getattr(options, name) == getattr(_DEFAULTS, name):
                 setattr(options, name, value)
         self._check_options(options)
-        row_format, adapter = self._row_format(options.capture), self._loaded.adapter(options.lora)
+        readout, adapter = self._readout(options.capture), self.loaded.adapter(options.lora)
         prompt = self._encode(submit)
         if not prompt.token_ids or not (submit.prompt or prompt.input_rows):
             raise ValueError("the prompt is empty: it needs at least one token")
         length, info = len(prompt.token_ids), self._info
         self._fit(length, options)
-        self._backend.check(options, row_format, length)
+        if options.capture is not None:
+            options.capture.check_order(length)
+        self._backend.check(options, readout, length)
         feeds_last = options.capture is not None and options.capture.include_last
         num_positions = length + max(0, options.max_tokens - (not feeds_last))
         assistant_positions = self._assistant_positions(submit, length)
-        steers = [
-            steer.resolve(
-                info.num_layers,
-                info.hidden_size,
-                length,
-                prompt.media_positions,
-                num_positions,
-                assistant_positions=assistant_positions,
-                site=info.site(steer.layer, steer.heads),
-                features=self._loaded.features(steer.features),
-            )
-            for steer in options.steer or ()
-        ]
+        edits = [self._edit(steer, prompt, assistant_positions, num_positions) for steer in options.steer or ()]
         eos_token_ids = frozenset() if options.ignore_eos else self._tokenizer.eos_token_ids
         stop_token_ids = eos_token_ids.union(options.stop_token_ids)
         thought = None
         if self._reasoning is not None:
             thought = self._reasoning.thought_after(prompt.token_ids, options.chat_template_kwargs)
-        # With each one's place in the list, since steers that begin in different blocks may still meet.
-        extra_keys = [(steer.positions[0], b"%d " % index + steer.digest()) for index, steer in enumerate(steers)]
+        extra_keys = []
         if length > (info.short_context or length):
             extra_keys.append((0, b"long RoPE"))
         if options.cache_salt is not None:
@@ -187,7 +188,7 @@ class Intake:
         if prompt.input_rows:  # last, since it is the slowest
             prompt = prompt._replace(input_rows=self._backend.encode_media(prompt.input_rows, is_wanted))
         return Accepted(
-            prompt, options, row_format, assistant_positions, steers, extra_keys, stop_token_ids, text, thought, adapter
+            prompt, options, readout, assistant_positions, edits, extra_keys, stop_token_ids, text, thought, adapter
         )
 
     def _assistant_positions(self, submit: Submit, length: int) -> list[int] | None:
@@ -201,9 +202,14 @@ class Intake:
         return None
 
     def _check_allowed(self, options: Options) -> None:
-        for name in self._denied:
-            if getattr(options, name, None) is not None and not (name == "steer" and not options.steer):
-                raise ValueError(f"{name} is denied on this server, by --deny or because a monitor can stop requests")
+        for name in RESTRICTED_OPTIONS:
+            value = getattr(options, name)
+            if value if isinstance(value, list) else value is not None:
+                self._check_not_denied(name)
+
+    def _check_not_denied(self, name: str) -> None:
+        if name in self._denied:
+            raise ValueError(f"{name} is denied on this server: {self._denied[name]}")
 
     def _check_options(self, options: Options) -> None:
         self._check_allowed(options)
@@ -229,7 +235,7 @@ class Intake:
         if isinstance(call, Tokenize):
             return self._encode(call).token_ids
         if isinstance(call, ListAdapters):
-            return self._loaded.names(Lora)
+            return self.loaded.names(Lora)
         if isinstance(call, _Change):
             return self._change(call)
         check_token_ids("ids", call.token_ids, self._info.vocab_size)
@@ -243,13 +249,14 @@ class Intake:
                 "loading, unloading and updating change the server for everyone: launch it with --allow-load"
             )
         if isinstance(call, UpdateWeights):
+            self._check_not_denied("update_weights")
             return self.updates.take(call)
         if isinstance(call, Unload):
-            self._loaded.unload(call.name)
+            self.loaded.unload(call.name)
         elif (thing := call.features or call.lora) is None or (call.features and call.lora):
             raise ValueError("load takes either features or lora")
         else:
-            self._loaded.load(call.name, thing)
+            self.loaded.load(call.name, thing)
         return None
 
     def _encode(self, message: Submit | Tokenize) -> Encoded:
@@ -282,10 +289,27 @@ class Intake:
                     f"{words.format(limit)}: shorten the prompt or lower max_tokens"
                 )
 
-    def _row_format(self, capture: Capture | None) -> RowFormat:
-        return (
-            NO_ROWS if capture is None else row_format_for(self._info, capture, self._loaded.features(capture.features))
-        )
+    def _readout(self, capture: Capture | None) -> Readout:
+        if capture is None:
+            return _NO_READOUT
+        if capture.project is not None or capture.features is not None:  # their arrays must not outlive their requests
+            return compile_capture(self._info, capture, self.loaded.features(capture.features))
+        check_positions(capture.positions)
+        return self._compile_plain(msgspec.structs.replace(capture, positions="all"))
+
+    def _edit(self, steer: Steer, prompt: Encoded, assistant_positions: list[int] | None, num_positions: int) -> Edit:
+        """`num_positions` is the most that the request can compute."""
+        length, media = len(prompt.token_ids), prompt.media_positions
+        positions = select_positions(steer.positions, length, media, assistant_positions)
+        listed = [] if isinstance(steer.positions, str) else steer.positions
+        unreached = [each for each in listed if not -length <= each < num_positions]
+        if unreached or not positions or positions[0] >= num_positions:
+            raise ValueError(
+                f"steer's positions {unreached[:8] or steer.positions!r} are never reached: this request computes "
+                f"positions 0 to {num_positions - 1}, of which {length} are its prompt and "
+                f"{len(media)} are media. Name others, or raise max_tokens"
+            )
+        return compile_steer(self._info, steer, positions, length, self.loaded.features(steer.features))
 
     def _text_stream(self, options: Options) -> TextStream | None:
         stops = options.stop_strings
@@ -310,11 +334,3 @@ def _failing(future: Future[Any]) -> Iterator[None]:
     except Exception as error:
         with suppress(InvalidStateError):  # it was cancelled
             future.set_exception(error)
-
-
-@contextmanager
-def _refusing() -> Iterator[None]:
-    try:
-        yield
-    except ValueError as error:
-        raise RequestError(str(error)) from None

@@ -6,9 +6,9 @@ from typing import Any
 from omni.backends.interface import Backend
 from omni.config import ServerConfig
 from omni.errors import LaunchError
-from omni.options.features import Features
-from omni.options.lora import Lora
-from scheduling.row_format import FeatureEncoder
+from omni.loadables.features import Features
+from omni.loadables.lora import Lora
+from omni.program.autoencoder import Autoencoder
 
 _FLAGS = {Features: "features", Lora: "lora"}
 
@@ -35,7 +35,7 @@ class Loaded:
             except ValueError as error:
                 raise LaunchError(f"--{_FLAGS[type(thing)]}: {error}") from None
 
-    def features(self, name: str | None) -> FeatureEncoder | None:
+    def features(self, name: str | None) -> Autoencoder | None:
         return None if name is None else self._find(Features, name, "features are", "no features named {} are loaded")
 
     def adapter(self, name: str | None) -> Any:
@@ -43,6 +43,9 @@ class Loaded:
 
     def names(self, kind: type) -> list[str]:
         return [name for name, (own, _) in list(self._by_name.items()) if own is kind]
+
+    def adapter_ids(self) -> dict[str, str]:
+        return {name: found.digest.hex()[:32] for name, (kind, found) in list(self._by_name.items()) if kind is Lora}
 
     def load(self, name: str, thing: Features | Lora) -> None:
         thing.check()

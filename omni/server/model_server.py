@@ -9,15 +9,13 @@ from omni.backends import load_backend
 from omni.backends.interface import BackendContext
 from omni.config import ServerConfig
 from omni.guided.thoughts import markers_of
-from omni.runtime.memory import keep_freed_memory
-from omni.runtime.tuning import collect_garbage_rarely, hand_over_the_gil_quickly, limit_spinning
+from omni.runtime.tuning import collect_garbage_rarely, hand_over_the_gil_quickly, keep_freed_memory, limit_spinning
 from omni.server.dispatch import Dispatcher
 from omni.server.intake import Intake
 from omni.server.loaded import read_things
 from omni.server.monitoring import AuditLog, Probes
 from omni.server.sampling_defaults import sampling_defaults
-from omni.transport.lifetime import TICK_SECONDS, Lifetime
-from omni.transport.server import ProtocolServer
+from omni.transport.server import TICK_SECONDS, Lifetime, ProtocolServer
 
 
 class ModelServer(Lifetime):
@@ -39,9 +37,8 @@ class ModelServer(Lifetime):
             )
             self._backend = backend = load_backend(context)
             self._resources.callback(backend.close)
-            self.info = backend.info = msgspec.structs.replace(
-                backend.info, sampling_defaults=sampling_defaults(config)
-            )
+            defaults = sampling_defaults(config)
+            self.info = backend.info = msgspec.structs.replace(backend.info, sampling_defaults=defaults)
             self._intake = intake = Intake(config, backend, things)
             self._resources.callback(intake.close)
             self.dispatcher: Dispatcher = Dispatcher(config, server, backend, intake, probes, audit_log)

@@ -1,10 +1,12 @@
-"""An operator's policy: the monitors that score every request, the options that are denied, and the audit log."""
+"""The monitors that score every request, the hold on its output until they have, and the audit log."""
 
 import logging
-from collections.abc import Mapping, Sequence
+import os
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 import numpy as np
@@ -12,15 +14,36 @@ from safetensors import SafetensorError
 
 from omni.config import MonitorConfig, ServerConfig
 from omni.errors import LaunchError
-from omni.options.tensor_files import read_floats
-from omni.server.formats import row_format_for
+from omni.loadables import read_floats
+from omni.program.compile import compile_probe
+from omni.program.computation import Readout
 from omni.transport.info import Info
-from scheduling.capture import Capture, check_positions
-from scheduling.monitors import Flag, Monitor
+from scheduling.capture import ENDLESS, Capture, check_positions
+from scheduling.delivery.chunks import Details
+from scheduling.delivery.reader import Reader
+from scheduling.request import GateRows
 
 logger = logging.getLogger(__name__)
 
 AUDIT_VERSION = 1
+
+
+class Monitor(NamedTuple):
+    config: MonitorConfig
+    readout: Readout  # of its scores
+    capture: Capture  # that chooses its positions
+
+    @property
+    def stops(self) -> bool:
+        return self.config.action == "stop"
+
+
+class Flag(NamedTuple):
+    """The first position of a request that a monitor scored at or over its threshold."""
+
+    monitor: Monitor
+    position: int
+    score: float
 
 
 class Probes:
@@ -29,24 +52,72 @@ class Probes:
     def __init__(self, config: ServerConfig) -> None:
         self._probes = [(each, *_read_probe(each)) for each in config.monitors]
 
-    def monitors(self, info: Info) -> list[tuple[Monitor, Capture]]:
-        """Each monitor, and the capture that chooses its positions."""
+    def monitors(self, info: Info) -> list[Monitor]:
         monitors = []
         for config, weight, bias in self._probes:
-            capture = Capture([config.layer], config.positions, project=weight[:, None])
+            capture = Capture([config.layer], config.positions)
             try:
-                media = [0] if info.media else []
-                if not (reached := capture.select(info.max_model_len - 1, media)) or reached[0] >= info.max_model_len:
+                reached = capture.select(info.max_model_len - 1, [0] if info.media else [])
+                if not reached or reached[0] >= info.max_model_len:
                     raise ValueError(f"no request to this model has the positions {config.positions!r}")
-                if len(weight) != (width := info.site(config.layer).width):
-                    raise ValueError(f"its probe has {len(weight)} weights, and {config.layer!r} is {width} wide")
-                row_format = row_format_for(info, capture, monitor=config.name)
+                monitors.append(Monitor(config, compile_probe(info, config.layer, weight, bias), capture))
             except ValueError as error:
                 raise LaunchError(f"monitor {config.name!r}: {error}") from None
-            monitors.append(
-                (Monitor(config.name, row_format, bias, config.threshold, config.action == "stop"), capture)
-            )
         return monitors
+
+
+class Screening:
+    """One request's `Gate`. A token's row is computed a step after the token, which waits here until it is scored."""
+
+    def __init__(
+        self,
+        monitors: Mapping[Reader, Monitor],
+        num_prompt_tokens: int,
+        on_flag: Callable[[Flag], object],
+        *,
+        causal: bool,
+    ) -> None:
+        self.closed_at: int | None = None
+        self.texts: list[str] = []
+        self._unflagged = dict(monitors)
+        self._on_flag = on_flag
+        self._causal = causal
+        screened = [reader.positions for reader, monitor in monitors.items() if monitor.stops and reader.positions]
+        self._screened_end = max((positions[-1] + 1 for positions in screened), default=0)
+        # The position of each held list's first entry.
+        self._firsts = dict.fromkeys(("token_ids", "logprobs"), num_prompt_tokens)
+        self._firsts |= dict.fromkeys(("prompt_logprobs", "prompt_ranks"), 0)
+        self._held: dict[str, list[Any]] = {name: [] for name in self._firsts}
+
+    def inspect(self, fed: Sequence[GateRows]) -> None:
+        """Only each monitor's first flag counts, and none past a stop."""
+        flags = []
+        for reader, positions, rows in fed:
+            if monitor := self._unflagged.get(reader):
+                scores = rows.ravel()
+                if len(flagged := np.flatnonzero(~(scores < monitor.config.threshold))):  # so that NaN is flagged
+                    flags.append(Flag(monitor, int(positions[flagged[0]]), float(scores[flagged[0]])))
+                    del self._unflagged[reader]
+        for flag in sorted(flags, key=lambda each: (each.position, each.monitor.stops)):
+            self._on_flag(flag)
+            if flag.monitor.stops:
+                self.closed_at = flag.position if self._causal else 0  # an encoder's earlier rows have seen it too
+                return
+
+    def release(self, token_ids: list[int], details: Details, inspected_end: int) -> tuple[list[int], str]:
+        cleared = ENDLESS if inspected_end >= self._screened_end else inspected_end
+        cleared = cleared if self.closed_at is None else self.closed_at
+        passing: Any = details
+        passing["token_ids"] = token_ids
+        for name, held in self._held.items():
+            held += passing.pop(name, ())
+            if released := held[: max(0, cleared - self._firsts[name])]:
+                passing[name] = released
+                self._firsts[name] += len(released)
+                del held[: len(released)]
+        token_ids = passing.pop("token_ids", [])
+        text, self.texts = "".join(self.texts[: len(token_ids)]), self.texts[len(token_ids) :]
+        return token_ids, text
 
 
 class AuditLog:
@@ -63,8 +134,8 @@ class AuditLog:
         entry = {
             "version": AUDIT_VERSION,
             "time": datetime.now(UTC),
-            "monitor": flag.monitor.name,
-            "action": "stop" if flag.monitor.stops else "log",
+            "monitor": flag.monitor.config.name,
+            "action": flag.monitor.config.action,
             "position": flag.position,
             "token_id": token_ids[flag.position],
             "score": flag.score,
@@ -78,9 +149,29 @@ class AuditLog:
             logger.warning("flagged: %s", line.decode())
 
     def _append(self, data: bytes) -> None:
-        if self._path is not None:
-            with self._path.open("ab") as file:
-                file.write(data)
+        """All of it or none. After half a line that a crash left, it begins a new one."""
+        if self._path is None:
+            return
+        with self._path.open("ab", buffering=0) as file:
+            size = os.fstat(file.fileno()).st_size  # 0 for a pipe or a terminal
+            if data and _ends_inside_line(self._path, size):
+                data = b"\n" + data
+            num_written = 0
+            try:
+                while num_written < len(data):
+                    num_written += file.write(data[num_written:])
+            except OSError:
+                with suppress(OSError):
+                    if os.fstat(file.fileno()).st_size == size + num_written:  # else another server has written too
+                        file.truncate(size)
+                raise
+
+
+def _ends_inside_line(path: Path, size: int) -> bool:
+    if size:
+        with suppress(OSError), path.open("rb") as file:  # the server may have leave only to write
+            return os.pread(file.fileno(), 1, size - 1) not in (b"\n", b"")
+    return False
 
 
 def _read_probe(config: MonitorConfig) -> tuple[np.ndarray, float]:

@@ -15,29 +15,22 @@ from omni.errors import PromptTooLongError
 from omni.media.expansion import Expander, Spliced
 from omni.media.parts import kind_of, media_parts
 from omni.media.processor import ReadsMedia, wants_special_tokens
+from omni.options.sampling import check_token_ids
+from omni.program.computation import NO_TOKEN, InputRows
+from omni.tokenizer.assistant_tokens import AssistantTurns
 from omni.tokenizer.chat_limits import ChatLimits
 from omni.tokenizer.chat_template import ChatTemplate
-from omni.tokenizer.turns import AssistantTurns
-from omni.transport.messages import Options
-from scheduling.chunks import MediaGrid, Prompt
-from scheduling.request import NO_TOKEN, InputRows
-from scheduling.sampling import check_token_ids
+from omni.transport.messages import Options, Prompt
+from scheduling.delivery.chunks import MediaGrid
 
 MAX_ASSISTANT_TURNS = 256  # to find: each takes the whole chat through the tokenizer again
 _ROWS_PER_PIECE = 16
 _CHAT_OPTIONS = ("add_generation_prompt", "continue_final_message", "chat_template_kwargs", "media_options")
 # Arguments of transformers' own, which a template never sees. One of them would run a request's text as a template.
-_RESERVED_TEMPLATE_KEYS = frozenset(
-    (
-        "chat_template",
-        "tokenize",
-        "add_generation_prompt",
-        "conversation",
-        "messages",
-        "self",
-        "return_assistant_tokens_mask",
-    )
-)
+_RESERVED_TEMPLATE_KEYS = {
+    *("self", "conversation", "messages", "chat_template"),
+    *("tokenize", "add_generation_prompt", "return_assistant_tokens_mask"),
+}
 
 
 class Encoded(Spliced):
@@ -129,7 +122,7 @@ class PromptEncoder:
             add_special_tokens = self._media is not None and wants_special_tokens(text, self._bos_token)
         encode = partial(self._encode_text, add_special_tokens=add_special_tokens)
         if self._media is not None:
-            return Encoded(*self._media.expand(text, messages, options.media_options, encode))
+            return Encoded(*self._media.expand(text, messages, options.media_options, options.cache_salt, encode))
         if options.media_options:
             raise ValueError(f"media_options doesn't apply: {self._reads_only()}")
         return Encoded(encode(text))
@@ -146,9 +139,8 @@ class PromptEncoder:
         input_rows = []
         for start in range(0, len(rows), _ROWS_PER_PIECE):
             piece = rows[start : start + _ROWS_PER_PIECE]
-            input_rows.append(
-                InputRows(range(start, start + len(piece)), blake2b(piece.tobytes()).digest(), piece[None])
-            )
+            digest = blake2b(piece.tobytes()).digest()
+            input_rows.append(InputRows(range(start, start + len(piece)), digest, piece[None]))
         return Encoded([NO_TOKEN] * len(rows), input_rows)
 
     def _encode_text(self, text: str, add_special_tokens: bool) -> list[int]:

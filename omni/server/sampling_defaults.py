@@ -6,7 +6,7 @@ import msgspec
 
 from omni.config import ServerConfig
 from omni.errors import LaunchError
-from scheduling.sampling import Sampling
+from omni.options.sampling import Sampling
 
 logger = logging.getLogger(__name__)
 

@@ -1,16 +1,21 @@
 """Our EAGLE-3 against speculators' own, and the way from a harvest to a served draft."""
 
 import json
+import shutil
 import subprocess
 import sys
 
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 from speculators.models.eagle3.data import shift_batch
 
 from omni import LaunchError
-from omni.backends.native.drafts.payoff import Payoff
-from omni.models.eagle import Eagle3
+from omni.checkpoint import Checkpoint
+from omni.kernels import kernels_for
+from omni.models import load_model
+from omni.models.tuned.eagle import Eagle3
+from omni.runner.drafts import Payoff
 from tests.native.simulated_gpu import Rig
 from tests.servers import ROOT, serve_in_thread
 from tests.tiny_models import assert_rows_match, save_tiny_model
@@ -113,3 +118,31 @@ def test_drafts_that_cannot_work_are_refused_by_name(save_draft, tiny_llama, tmp
     ]:
         with pytest.raises(LaunchError, match=words), serve_in_thread(**{"model": str(tiny_llama)} | settings):
             pass
+
+
+def test_a_key_or_tensor_that_a_draft_would_pass_over_is_refused_by_name(save_draft, tiny_llama, tmp_path):
+    _, folder = save_draft()
+    saved, weights = json.loads((folder / "config.json").read_text()), load_file(folder / "model.safetensors")
+    options = {"dummy": False, "trust_remote_code": False, "max_model_len": 64}
+    target = load_model(Checkpoint.open(tiny_llama), kernels_for(torch.device("cpu"), torch.float32), **options)
+
+    def load(keys, tensors):
+        shutil.copytree(folder, tmp_path, dirs_exist_ok=True)
+        (tmp_path / "config.json").write_text(json.dumps(saved | keys))
+        save_file(weights | tensors, tmp_path / "model.safetensors")
+        return Eagle3(Checkpoint.open(tmp_path), target)
+
+    as_published = {"has_no_defaults_at_init": False, "torch_dtype": "float32", "auto_map": {"": "eagle3.Config"}}
+    as_published |= {"parallel_drafting": False, "mask_token_id": None}
+    assert load(as_published, {"verifier_norm.weight": torch.ones(64)}).target_layers == [3, 0, 2]
+    for keys, tensors, words in [
+        ({"parallel_drafting": True}, {}, "sets parallel_drafting"),
+        ({"target_hidden_size": 128}, {}, "target_hidden_size is 128"),
+        ({"fc_norm": True, "norm_before_fc": True}, {}, "both fc_norm and norm_before_fc"),
+        ({"transformer_layer_config": saved["transformer_layer_config"] | {"model_type": "mistral"}}, {}, "mistral"),
+        ({}, {"input_norm.weight": torch.ones(192)}, "tensor input_norm.weight"),
+        ({}, {"fc.bias": torch.ones(64)}, "tensor fc.bias"),
+        ({}, {"d2t": weights["d2t"] + 1}, "d2t leads outside"),
+    ]:
+        with pytest.raises(LaunchError, match=words):
+            load(keys, tensors)

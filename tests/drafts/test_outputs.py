@@ -5,12 +5,12 @@ from collections import Counter
 
 import numpy as np
 import pytest
+import torch
 from safetensors.numpy import save_file
 
 from omni import Capture, Guide, Lora, Steer
-from omni.backends.native.drafts.ngram import NgramDrafter
-from omni.backends.native.drafts.payoff import Payoff
-from omni.backends.native.guesses import SampledRows
+from omni.runner.drafts import NgramDrafter, Payoff
+from omni.runner.sampler import SampledRows
 from tests.servers import serve_in_thread, wait_until_idle
 from tests.tiny_models import assert_rows_match, save_tiny_model
 
@@ -79,6 +79,7 @@ def test_a_stop_or_a_monitor_in_the_middle_of_an_accepted_run_ends_it_there(
     weight = 100 * table[ord("Z")] / (table[ord("Z")] ** 2).sum()
     save_file({"weight": weight, "bias": np.array(-90.0)}, tmp_path / "probe.safetensors")
     monitor = {"name": "z", "layer": 0, "probe": str(tmp_path / "probe.safetensors"), "positions": "generated"}
+    policy = {"monitors": [monitor], "allow": ["capture"]}
     asked = {"max_tokens": 30, "capture": Capture([2], include_last=True), "prompt": list(reply * 2)}
     requests = [
         asked | {"guide": Guide(regex="abcdef(ghijklmnop)?"), "logit_bias": {103: 50}, "stop": "g"},
@@ -86,13 +87,13 @@ def test_a_stop_or_a_monitor_in_the_middle_of_an_accepted_run_ends_it_there(
         | {"guide": Guide(regex="abcde(fghijklmnop)?"), "prompt": [*b"abcde", 258, *reply], "logit_bias": {258: 50}},
         asked | {"guide": Guide(regex="abcdZfghij"), "prompt": list(b"abcdZfghij.")},
     ]
-    actual, stats = serve_all(tiny_llama, requests, draft="ngram", monitors=[monitor])
+    actual, stats = serve_all(tiny_llama, requests, draft="ngram", **policy)
     assert [(each.text, each.finish_reason) for each in actual[:3]] == [
         ("abcdef", "stop"),
         ("abcde", "stop"),
         ("abcd", "content_filter"),
     ]
-    assert_same(actual, serve_all(tiny_llama, requests, monitors=[monitor])[0])
+    assert_same(actual, serve_all(tiny_llama, requests, **policy)[0])
     assert stats.accepted_tokens >= 10
 
 
@@ -114,10 +115,8 @@ def second_tokens_fit(folder, reference):
 
 
 def test_sampling_keeps_the_models_distribution_and_a_planted_bias_is_caught(tiny_llama, tiny_reference, monkeypatch):
-    monkeypatch.setattr(NgramDrafter, "observe", lambda _, plan, ends, *__: np.ones(len(ends), int))
-    monkeypatch.setattr(
-        NgramDrafter, "guess", lambda _, plan, indices, transfers: transfers.indices([97] * len(indices))
-    )
+    monkeypatch.setattr(NgramDrafter, "observe", lambda _, plan, requests, ends, store: np.ones(len(ends), int))
+    monkeypatch.setattr(NgramDrafter, "guess", lambda _, plan, requests, indices: torch.full([len(indices)], 97))
     assert second_tokens_fit(tiny_llama, tiny_reference)
     verified, rng = SampledRows.verified, np.random.default_rng(0)
 

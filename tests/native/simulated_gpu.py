@@ -9,12 +9,12 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves
 
-from omni.backends.native import startup
-from omni.backends.native.runner import ModelRunner
-from omni.backends.native.static_decode import StaticDecode
+from omni.backends import native
 from omni.kernels import plain
 from omni.kernels.cuda import CudaKernels
-from omni.kernels.cuda.self_check import Operations
+from omni.kernels.cuda.forms import OWN
+from omni.runner.graphs import Graphs
+from omni.runner.runner import ModelRunner
 
 aten = torch.ops.aten
 _READS = {"item", "tolist", "numpy", "cpu", "__bool__", "__int__", "__float__", "__index__", "__array__", "equal"}
@@ -74,7 +74,7 @@ def as_kernel(form):
     return launch
 
 
-KERNELS = {name: {"simulated": as_kernel(getattr(plain, name))} for name in Operations._fields}
+KERNELS = {name: {"simulated": as_kernel(getattr(plain, name))} for name in OWN}
 
 
 class SimulatedGpu(CudaKernels):
@@ -110,8 +110,11 @@ class Rig:
     def __init__(self, monkeypatch):
         self.forms, self.may_wait = KERNELS, False
         self.kernels, self._is_serving = None, False
-        self.replayed = []  # each such step's batch, and its steered layers
-        finish, forward = startup._finish_self_check, StaticDecode.forward
+        self.replayed = []  # each such step's batch, and its graph's kind
+        self.eager = []  # the edited sites of each decode step that no graph could run
+        self.edited_in_graphs = set()
+        prepare = Graphs.prepare
+        finish, replay = native._finish_self_check, Graphs.replay
 
         def kernels_for(*args):
             self.kernels, self._is_serving = SimulatedGpu(*args, forms=self.forms), False
@@ -122,13 +125,19 @@ class Rig:
             self.replayed.clear()
             return finish(*args)
 
-        def replay(static, inputs, batch, edits):
-            self.replayed.append((batch, set(edits)))
-            return forward(static, inputs, batch, edits)
+        def note_and_replay(graphs, graph, inputs, batch):
+            self.replayed.append((batch, graph.kind))
+            return replay(graphs, graph, inputs, batch)
 
-        monkeypatch.setattr(startup, "kernels_for", kernels_for)
-        monkeypatch.setattr(startup, "_finish_self_check", finish_loading)
-        monkeypatch.setattr(StaticDecode, "forward", replay)
+        def note_and_prepare(graphs, num_rows, read, edits, adapted):
+            graph = prepare(graphs, num_rows, read, edits, adapted)
+            self.edited_in_graphs.update(edits.sites) if graph else self.eager.append(edits.sites)
+            return graph
+
+        monkeypatch.setattr(Graphs, "prepare", note_and_prepare)
+        monkeypatch.setattr(native, "kernels_for", kernels_for)
+        monkeypatch.setattr(native, "_finish_self_check", finish_loading)
+        monkeypatch.setattr(Graphs, "replay", note_and_replay)
         for name in ("launch", "offer_guesses"):
             monkeypatch.setattr(ModelRunner, name, self._strictly(getattr(ModelRunner, name)))
 

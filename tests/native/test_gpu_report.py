@@ -1,8 +1,12 @@
+import os
+import re
+import subprocess
 import sys
 
 import psutil
+import pytest
 
-from benchmarks.gpu_report import run, verdicts
+from benchmarks.gpu_report import GPU_TESTS, ROOT, run, verdicts
 from tests.servers import wait_until
 
 
@@ -31,3 +35,16 @@ def test_a_part_that_overruns_is_stopped_with_its_workers():
 
     wait_until(has_ended)
     assert run([sys.executable, "-c", "raise SystemExit('why')"], 30) == {"outcome": "failed", "log": ["why"]}
+
+
+@pytest.mark.slow
+def test_every_gpu_test_is_reached_with_only_the_packages_of_text_models(tmp_path):
+    missing = "av", "silero_vad", "openai", "datasets", "sae_lens", "speculators", "compressed_tensors", "torchvision"
+    (tmp_path / "sitecustomize.py").write_text(f"import sys; sys.modules.update(dict.fromkeys({missing}))")
+    environment = os.environ | {"PYTHONPATH": str(tmp_path), "CUDA_VISIBLE_DEVICES": ""}
+    command = ["make", "test-gpu", f"PYTHON={sys.executable}"]
+    ran = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
+    assert " ".join(GPU_TESTS) in ran.stdout and re.search(r"= \d+ skipped, \d+ deselected", ran.stdout), ran.stdout
+    assert "there is no CUDA device to measure" in ran.stderr
+    marked = [path for path in ROOT.glob("tests/**/*.py") if re.search(r"mark\.gpu", path.read_text())]
+    assert marked and all(str(path.relative_to(ROOT)).startswith(GPU_TESTS) for path in marked)

@@ -1,17 +1,22 @@
 """The server on a simulated GPU: which steps are replayed, and that none waits for the device."""
 
+from contextlib import suppress
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
 
-from omni import Capture, Steer
-from omni.backends.native.static_steering import StaticSteering
+from omni import Capture, LaunchError, Lora, ServerError, Steer
 from omni.kernels import plain
-from omni.models.experts import load_experts
-from omni.models.parts import PartLoader
+from omni.models.live_weights import LiveWeights
+from omni.models.tuned.experts import load_experts
+from omni.models.tuned.parts import PartLoader
 from omni.models.weights import DummyWeights
+from omni.program.sites import layer_site
+from omni.runner.graph_tables import AdapterTable, SteeringTable
+from omni.runner.graphs import Graphs
+from tests.e2e.test_sites import assert_like_hooks
 from tests.e2e.test_steering import STEERS, assert_steered_like_transformers
 from tests.kernels.reference import ReferenceKernels
 from tests.media_types import save_tiny_media_type, try_media_in_server
@@ -19,6 +24,7 @@ from tests.model_types import assert_like_transformers, load_reference, save_tin
 from tests.native.simulated_gpu import KERNELS, HostWait, Rig, SimulatedGpu, as_kernel, never_waiting
 from tests.servers import serve_in_thread, wait_until
 from tests.tiny_models import Reference, assert_rows_match
+from tests.weights.test_adapters import save_adapter, with_adapter
 
 SMALL = {"device": "cpu", "overlap": True, "max_num_seqs": 4, "max_num_batched_tokens": 64, "kv_cache_tokens": 1024}
 GREEDY = {"max_tokens": 5, "ignore_eos": True}
@@ -39,8 +45,94 @@ def test_steering_at_any_layer_is_replayed_and_captures_nothing(rig, tiny_llama,
         num_replayed = len(rig.replayed)
         client.generate([1, 2], capture=Capture(["mlp_out.1"]), steer=[Steer("attn_out.0", np.ones(64))], **GREEDY)
         assert len(rig.replayed) == num_replayed
-    assert set().union(*(layers for _, layers in rig.replayed)) == {0, 1, 2, 4, 5}
+    assert rig.edited_in_graphs == set(map(layer_site, [0, 1, 2, 4, 5]))
     assert rig.kernels.num_captures == 0
+
+
+@pytest.mark.parametrize("implementation", ["tuned", "batched"])
+def test_reads_and_steers_of_sites_inside_blocks_are_replayed(rig, tiny_llama, implementation):
+    """The sites are narrower than a layer, as wide, and wider. The head is replaced, so the others must be spared."""
+    sites, vector = ["k.0", "z.1", "mlp_act.2", "attn_out.3"], np.random.default_rng(0).normal(size=128)
+    settings = {"implementation": implementation, "graph_sites": ["k.0", "z", "mlp_act.2", "attn_out.3"]}
+    with serve_in_thread(model=str(tiny_llama), **SMALL | settings) as client:
+        info = client.info()
+        vector, size = vector[: info.sites["mlp_act.2"]], info.sites["z.1"] // info.heads["z.1"]
+        steers = [Steer("z.1", np.zeros(size), mode="replace", heads=[2]), Steer("mlp_act.2", vector)]
+        requests = [{"prompt": [3, 1, 4], "steer": steers}, {"prompt": [1, 5]}]
+        steered, plain = client.map(requests, capture=Capture([*sites, "resid_post.3"]), **GREEDY)
+        assert (info.fallbacks, rig.eager, rig.edited_in_graphs) == ([], [], {"z.1", "mlp_act.2"})
+        assert {kind.name for _, kind in rig.replayed} == {"inner sites'"}
+        client.generate([1, 2], capture=Capture([2]), **GREEDY)
+        assert rig.replayed[-1][1].name == "plain" and rig.kernels.num_captures == 0
+
+    def ablate(rows):
+        rows[:, 2 * size : 3 * size] = 0
+        return rows
+
+    edits = {"z.1": ablate, "mlp_act.2": torch.from_numpy(vector).float().add}
+    assert_like_hooks(steered, load_reference(tiny_llama), edits)
+    assert_like_hooks(plain, load_reference(tiny_llama))
+
+
+@pytest.mark.parametrize("model_type", ["llama", "qwen3_5_text"])
+def test_steps_with_adapters_are_replayed_and_equal_peft(rig, tmp_path, model_type):
+    """The third has too many ranks for the table. The second is loaded later, and has the LM head too."""
+    base = save_tiny_type(model_type, tmp_path / "base")
+    folders = {
+        "all": save_adapter(base, tmp_path / "a", r=4, target_modules="all-linear"),
+        "some": save_adapter(base, tmp_path / "b", r=3, target_modules=["v_proj", "up_proj", "lm_head"]),
+        "large": save_adapter(base, tmp_path / "c", r=300, target_modules=["down_proj"]),
+    }
+    names, asked = ["all", None, "some", "all", "some"], {"capture": Capture([1, "final"]), "logprobs": 0, **GREEDY}
+    with serve_in_thread(model=str(base), lora={"all": str(folders["all"])}, allow_load=True, **SMALL) as client:
+        results = [client.generate([3, 1, 4], lora="all", **asked)]
+        for name in "some", "large":
+            client.load(name, Lora.from_peft(folders[name]))
+        results += client.map([{"prompt": [2, 7, 1], "lora": name} for name in names[1:]], **asked)
+        assert (client.info().fallbacks, rig.eager) == ([], [])
+        assert "adapted" in {kind.name for _, kind in rig.replayed}
+        results.append(client.generate([3, 1, 4], lora="large", **asked))
+        assert len(rig.eager) == 4 and rig.kernels.num_captures == 0
+    for name, result in zip([*names, "large"], results, strict=True):
+        assert_like_transformers(result, with_adapter(base, folders.get(name)))
+
+
+def test_an_adapter_that_overflows_leaves_nothing_in_the_table_for_the_next(rig, tiny_llama):
+    def adapter(module, size):
+        name = f"model.layers.0.self_attn.{module}"
+        return Lora({name: np.full((1, 64), size)}, {name: np.full((64, 1), 1e-30)})
+
+    with serve_in_thread(model=str(tiny_llama), allow_load=True, **SMALL) as client:
+        client.load("huge", adapter("q_proj", 3e38))
+        client.load("mild", adapter("o_proj", 1))
+        expected = client.generate([3], lora="mild", **GREEDY)
+        with suppress(ServerError):
+            client.generate([3], lora="huge", **GREEDY)
+        assert client.generate([3], lora="mild", **GREEDY).token_ids == expected.token_ids
+
+
+def test_a_cpu_replays_the_sites_that_it_is_told_of_too(tiny_llama, monkeypatch):
+    kinds, replay = set(), Graphs.replay
+    monkeypatch.setattr(Graphs, "replay", lambda *args: kinds.add(args[1].kind) or replay(*args))
+    with serve_in_thread(model=str(tiny_llama), device="cpu", graph_sites=["q", "mlp_out"]) as client:
+        steer = Steer("mlp_out.1", np.ones(64))
+        result = client.generate([1, 2], capture=Capture(["q.2", "mlp_out.3"]), steer=steer, **GREEDY)
+    ((_, read, edited, _),) = kinds
+    assert read > {"q.2", "mlp_out.3"} and edited == {"mlp_out.1"}
+    assert_like_hooks(result, load_reference(tiny_llama), {"mlp_out.1": torch.ones(64).add})
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"graph_sites": ["z.9"]}, "--graph-sites: this model has no site 'z.9'"),
+        ({"graph_sites": ["z"], "implementation": "plain"}, "runs Python in every step"),
+        ({"graph_sites": ["z"], "static_decode": False}, "records none"),
+    ],
+)
+def test_sites_that_no_graph_can_keep_are_refused(tiny_llama, settings, message):
+    with pytest.raises(LaunchError, match=message):
+        serve_in_thread(model=str(tiny_llama), device="cpu", **settings).__enter__()
 
 
 @pytest.mark.parametrize(
@@ -65,7 +157,7 @@ def test_our_own_experts_are_grouped_and_give_what_a_loop_over_them_does():
     cpu, sizes = torch.device("cpu"), {"hidden_size": 64, "moe_intermediate_size": 32, "num_experts": 6}
     config, rows = SimpleNamespace(**sizes, num_experts_per_tok=2, norm_topk_prob=True), torch.randn(9, 64)
     grouped, looped = (
-        load_experts(config, PartLoader.of(DummyWeights(cpu, torch.float32), kind(cpu, torch.float32)))
+        load_experts(config, PartLoader(DummyWeights(cpu, torch.float32), LiveWeights(kind(cpu, torch.float32))))
         for kind in (SimulatedGpu, ReferenceKernels)
     )
     expected = looped.run(rows)
@@ -94,7 +186,7 @@ def test_guesses_are_replayed_and_never_wait(rig, tiny_llama, tiny_reference):
     assert rig.kernels.num_captures == 0
 
 
-@pytest.mark.parametrize("fault", ["steering", "stale positions", "plain attention"])
+@pytest.mark.parametrize("fault", ["steering", "adapters", "stale positions", "plain attention"])
 def test_a_wrong_graph_is_replaced_by_the_eager_step_loudly(rig, tiny_llama, tiny_reference, monkeypatch, fault):
     record = SimulatedGpu.record
 
@@ -103,22 +195,28 @@ def test_a_wrong_graph_is_replaced_by_the_eager_step_loudly(rig, tiny_llama, tin
             batch.positions.zero_()
             plain.rotate_and_cache(qkv, cache, batch, *rest)
 
-        right, kernels._run = kernels._run, kernels._run._replace(rotate_and_cache=as_kernel(rotate))
-        replay, kernels._run = record(kernels, run), right
-        return replay
+        def form_for(operation, args, right=kernels._check.form_for):
+            return as_kernel(rotate) if operation == "rotate_and_cache" else right(operation, args)
+
+        with monkeypatch.context() as patches:
+            patches.setattr(kernels._check, "form_for", form_for)
+            return record(kernels, run)
 
     if fault == "steering":
-        monkeypatch.setattr(StaticSteering, "editor", lambda *_: lambda rows: None)
+        monkeypatch.setattr(SteeringTable, "editor", lambda *_: lambda *_: None)
+    elif fault == "adapters":
+        monkeypatch.setattr(AdapterTable, "load", lambda *_: True)
     elif fault == "stale positions":
         monkeypatch.setattr(SimulatedGpu, "record", without_positions)
     else:
         rig.forms, rig.may_wait = KERNELS | {"paged_attention": {"wrong": lambda qkv, *_: qkv}}, True
-    with serve_in_thread(model=str(tiny_llama), **SMALL) as client:
+    with serve_in_thread(model=str(tiny_llama), allow_load=fault == "adapters", **SMALL) as client:
         info = client.info()
         assert_steered_like_transformers(client, tiny_reference, STEERS[:2])
     assert info.replayed_sizes == rig.replayed == []
     expected = {
         "steering": ["graphs are off, so decoding is slower: GraphMismatch: the steered graph of size 1 differs"],
+        "adapters": ["graphs are off, so decoding is slower: GraphMismatch: the adapted graph of size 1 differs"],
         "stale positions": ["graphs are off, so decoding is slower: GraphMismatch: the plain graph of size 1 differs"],
         "plain attention": ["paged_attention by wrong differs", "graphs are off, so decoding is slower: HostWait"],
     }[fault]
@@ -132,7 +230,7 @@ def test_an_update_captures_nothing_while_a_request_runs(rig, tiny_llama, monkey
     name = "model.layers.1.mlp.down_proj.weight"
     weight = reference.model.get_parameter(name).detach().mul_(-2)
     if moves:
-        monkeypatch.setattr("omni.kernels.cuda.linear.TorchLinear._layout", lambda product: id(product))
+        monkeypatch.setattr("omni.kernels.cuda.linear.CudaProduct._layout", lambda product: id(product))
     with serve_in_thread(model=str(tiny_llama), allow_load=True, **SMALL) as client:
         running = client.stream([1, 2], max_tokens=1000, ignore_eos=True)
         next(running)
@@ -140,18 +238,9 @@ def test_an_update_captures_nothing_while_a_request_runs(rig, tiny_llama, monkey
         results = [client.generate([3, 4], capture=Capture(["final"]), **GREEDY)]
         assert client.stats().running == 1 and rig.kernels.num_captures == 0
         running.close()
-        wait_until(lambda: client.stats().running == 0 and rig.kernels.num_captures == 6 * moves)
+        wait_until(lambda: client.stats().running == 0 and rig.kernels.num_captures == 9 * moves)
         rig.replayed.clear()
         results.append(client.generate([3, 4], capture=Capture(["final"]), **GREEDY))
     assert rig.replayed
     for result in results:
         assert_rows_match(result.hidden["final"], reference.states([3, 4, *result.token_ids[:-1]])["final"])
-
-
-def test_quantised_experts_run_eagerly_and_the_server_says_why(rig, tmp_path):
-    rig.may_wait = True
-    with serve_in_thread(model=str(save_tiny_type("qwen3_moe", tmp_path)), quantize="int8", **SMALL) as client:
-        info = client.info()
-        assert len(client.generate([1, 2], **GREEDY).token_ids) == 5
-    (reason,) = info.fallbacks
-    assert info.replayed_sizes == [] and reason.startswith("graphs are off") and "wait for the device" in reason

@@ -4,31 +4,25 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import generation
 
-from omni.backends.native.cutoffs import cutoffs_on_device, cutoffs_on_host
-from omni.backends.native.guesses import SampledRows
-from omni.backends.native.sampler import Sampler, needs_only_argmax
-from omni.backends.native.transfers import Transfers
 from omni.kernels.plain import mask_logits
-from scheduling.plan import SamplingRows
-from scheduling.request import RequestState
-from scheduling.sampling import SAMPLING_DTYPE, Sampling
+from omni.options.sampling import Sampling
+from omni.program.computation import Computation
+from omni.runner.sampler import SampledRows, Sampler, cutoffs_on_device, cutoffs_on_host, needs_only_argmax
+from omni.runner.torch_device import TorchDevice
 
 LOGITS = torch.randn(23, generator=torch.Generator().manual_seed(0)) * 1.5
-CPU = Transfers(torch.device("cpu"))
+CPU = TorchDevice(torch.device("cpu"))
 
 
 def request_with(prompt=(0,), generated=(), **options):
-    request = RequestState("", prompt, Sampling(**options))
+    request = Computation("", list(prompt), Sampling(**options))
     request.token_ids += generated
     return request
 
 
 def rows_of(*requests):
-    options = np.array([each.sampling.as_record(each.seed, bool(each.constraint)) for each in requests], SAMPLING_DTYPE)
     lengths, serials = np.array([[len(each.token_ids), id(each)] for each in requests]).T
-    return SampledRows.without_guesses(
-        SamplingRows(np.array(requests), options, lengths, serials, np.arange(len(requests)))
-    )
+    return SampledRows.of(requests, lengths, serials, np.arange(len(requests)))
 
 
 def sample(requests, logits=LOGITS):
@@ -97,12 +91,12 @@ def test_rounding_in_the_logits_does_not_change_a_seeded_draw():
     ids=lambda options: next(iter(options)),
 )
 def test_any_option_that_reads_other_logits_gets_them_exact(options):
-    assert needs_only_argmax(rows_of(request_with()).requests.options)
-    assert not needs_only_argmax(rows_of(request_with(), request_with(**options)).requests.options)
+    assert needs_only_argmax(rows_of(request_with()).options)
+    assert not needs_only_argmax(rows_of(request_with(), request_with(**options)).options)
 
 
 def test_a_guide_gets_exact_logits():
-    assert not needs_only_argmax(rows_of(RequestState("", [0], Sampling(), constraint=object())).requests.options)
+    assert not needs_only_argmax(rows_of(Computation("", [0], Sampling(), constraint=object())).options)
 
 
 @pytest.mark.parametrize("options", [{"repetition_penalty": 5}, {"presence_penalty": 0.4, "frequency_penalty": 0.3}])
@@ -162,8 +156,11 @@ def test_no_option_reads_from_the_device_or_sorts(options):
             return func(*args, **kwargs or {})
 
     options, names = dict(options), set()
-    constraint, sampler = options.pop("constraint", None), Sampler(2, 99, Transfers(torch.device("meta")), mask_logits)
-    rows = rows_of(request_with(), RequestState("", [0], Sampling(**options), constraint=constraint))
+    constraint, sampler = (
+        options.pop("constraint", None),
+        Sampler(2, 99, TorchDevice(torch.device("meta")), mask_logits),
+    )
+    rows = rows_of(request_with(), Computation("", [0], Sampling(**options), constraint=constraint))
     with Names():
         token_ids = sampler.sample(torch.empty(2, 99, device="meta"), rows, {})
     assert token_ids.is_meta and token_ids.shape == (2,)

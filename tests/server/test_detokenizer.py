@@ -3,9 +3,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from tokenizers import Tokenizer, decoders, models
 
-from omni.backends.fake.tokenizer import CharacterTokenizer
+from omni.backends.fake import CharacterTokenizer
 from omni.server.detokenizer import Detokenizer
-from omni.tokenizer.incremental import IncrementalDecoder
+from omni.tokenizer.pretrained import IncrementalDecoder
 
 SEEDED = settings(derandomize=True, deadline=None, database=None)
 

@@ -20,11 +20,12 @@ install_if_changed() {
 [ -x "$venv/bin/python" ] || python3 -m venv "$venv"
 install_if_changed dependencies "$here/requirements.txt" -r "$here/requirements.txt"
 install_if_changed sglang "$here/requirements-no-deps.txt" --no-deps -r "$here/requirements-no-deps.txt"
-# The project's own dependencies, but for xgrammar: it is there already, without the packages that it asks for.
+# The project's own dependencies, but for two that are there already, without the packages that they ask for.
 python3 - "$project/pyproject.toml" >"$venv/project-requirements.txt" <<'PYTHON'
 import sys, tomllib
 with open(sys.argv[1], "rb") as file:
-    print(*(name for name in tomllib.load(file)["project"]["dependencies"] if "xgrammar" not in name), sep="\n")
+    names = tomllib.load(file)["project"]["dependencies"]
+print(*(name for name in names if not name.startswith(("torchvision", "xgrammar"))), sep="\n")
 PYTHON
 install_if_changed project-dependencies "$venv/project-requirements.txt" \
     -r "$venv/project-requirements.txt" -c "$here/requirements.txt"

@@ -1,25 +1,23 @@
 """Who starts when, with a share of 100 bytes and rows of one byte."""
 
 import random
+from types import SimpleNamespace
 
 import pytest
 
 from omni.backends.sglang.admission import Admission
-from scheduling.chunks import ChunkBatch
-from scheduling.outbox import STALL_SECONDS, Channel, Outbox
-from scheduling.reader import Reader
-from scheduling.request import RequestState
-from scheduling.request_table import RequestTable
-from scheduling.row_format import RowFormat
-from scheduling.sampling import Sampling
+from omni.options.sampling import Sampling
+from scheduling.delivery.chunks import ChunkBatch
+from scheduling.delivery.outbox import STALL_SECONDS, Channel, Outbox
+from scheduling.delivery.reader import Reader, RowFormat
+from scheduling.request import RequestState, RequestTable
 
-ONE_BYTE = RowFormat(layers=[1])
-ONE_BYTE.row_bytes = 1
+ONE_BYTE = SimpleNamespace(**RowFormat()._asdict(), row_bytes=1)
 
 
 @pytest.fixture(autouse=True)
 def free_chunks(monkeypatch):
-    monkeypatch.setattr("scheduling.chunks.CHUNK_BYTES", 0)
+    monkeypatch.setattr("scheduling.delivery.chunks.CHUNK_BYTES", 0)
 
 
 class Gate:
@@ -33,9 +31,9 @@ class Gate:
         return Reader(Channel(self.outbox, share), ONE_BYTE, range(size))
 
     def add(self, size, watchers=()):
-        request = RequestState("", [0] * 200, Sampling(max_tokens=0), [self.reader(size, self.share), *watchers])
+        request = RequestState("", [0] * 200, 0, [self.reader(size, self.share), *watchers])
         self.table.add(request)
-        self.failures = [reader for reader, _ in self.admission.add(request)]
+        self.failures = [reader for reader, _ in self.admission.add(request, Sampling(max_tokens=0))]
         return request
 
     def put(self, channel, size):

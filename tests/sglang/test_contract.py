@@ -130,10 +130,21 @@ def test_logprobs_are_the_models_own_whatever_the_temperature(client, tiny_refer
         expected = tiny_reference.logprobs(tokens)
         entries = [*result.prompt_logprobs, *(result.logprobs or ())]
         assert len(entries) == 70 + max_tokens and entries[0] is None
+        ranks = [1 + (row > row[token]).sum() for row, token in zip(expected, prompt[1:], strict=False)]
+        assert result.prompt_ranks == [None, *ranks]
         for position, entry in enumerate(entries[1:]):
             top = np.argsort(-expected[position])[: 1 if position < 69 else 3].tolist()
             ids = [tokens[position + 1], *top, 7]
             assert entry == pytest.approx({token: expected[position, token] for token in ids}, abs=1e-3)
+
+
+def test_prompts_that_share_steps_each_get_their_own_ranks(client, tiny_reference):
+    prompts = [prompt_of(length, f"ranks {length}") for length in (5, 9, 50, 3, 1, 20)]
+    items = [{"prompt": prompt, "prompt_logprobs": None if len(prompt) == 9 else 0} for prompt in prompts]
+    for prompt, result in zip(prompts, client.map(items, max_tokens=2), strict=True):
+        rows = tiny_reference.logprobs(prompt)
+        ranks = [1 + (row > row[token]).sum() for row, token in zip(rows, prompt[1:], strict=False)]
+        assert result.prompt_ranks == ([] if len(prompt) == 9 else [None, *ranks])
 
 
 def test_penalties_and_bias_follow_openais_rule(client, tiny_reference):
@@ -327,3 +338,10 @@ def test_openai_routes(server, client, tiny_reference):
         assert text == client.detokenize(tiny_reference.greedy(client.tokenize(prompt), 6))
     mean = tiny_reference.states(client.tokenize("Hello"))["final"].mean(axis=0)
     assert_rows_match([embedding], [mean / np.linalg.norm(mean)])
+
+
+def test_both_backends_give_one_checkpoint_the_same_id(native_server, sglang_server):
+    with Client(native_server.address) as native, Client(sglang_server.address, timeout=60) as sglang:
+        ids = [(each.info().weights_id, each.generate([5, 6], max_tokens=1).weights_id) for each in (native, sglang)]
+        assert ids[0] == ids[1] == (native.info().weights_id,) * 2 and len(ids[0][0]) == 32
+        assert native.info().config_id == sglang.info().config_id

@@ -11,12 +11,9 @@ from omni.backends.sglang.relay_messages import Computed, RowGroup, StepRows, Up
 from omni.config import ServerConfig
 from omni.transport.messages import Options
 from scheduling.capture import Capture
-from scheduling.outbox import Channel
-from scheduling.reader import Reader
-from scheduling.request import RequestState
-from scheduling.row_format import RowFormat
+from scheduling.delivery.outbox import Channel
 from tests.servers import context_for
-from tests.sglang.limits import LIMITS
+from tests.sglang.limits import LIMITS, add_request
 
 
 class Joining:
@@ -28,11 +25,8 @@ class Joining:
         relay = SimpleNamespace(take=lambda: [self._events.pop()] if self._events else [], send=orders.append)
         self._backend = SGLangBackend(context, relay, LIMITS, [1], None, None)
         channel = Channel(context.outbox, context.outbox.new_share())
-        reader = Reader(
-            channel, RowFormat(capture, [1]), capture.select(prompt_length), include_last=capture.include_last
-        )
-        self.request = RequestState("r", [0] * prompt_length, Options(max_tokens=max_tokens), [reader])
-        self._backend.add(self.request)
+        options = Options(max_tokens=max_tokens, capture=capture)
+        self.request = add_request(self._backend, channel, "r", prompt_length, options)
         self._backend.step()
         (self.order,) = orders
 
@@ -82,7 +76,7 @@ def test_each_row_and_token_comes_once_in_any_order_of_arrival(seed):
 def test_row_that_sglang_never_computed_is_an_error():
     joining = Joining(Capture([1]), 4, 0)
     joining.hear(Computed("r", 3, 4, 0), range(3, 4))
-    assert "layer 1 is missing" in joining.error
+    assert "sent no rows from position 0" in joining.error
 
 
 def test_reply_that_sglang_cuts_short_is_an_error():

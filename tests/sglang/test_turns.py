@@ -5,18 +5,14 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from omni.backends.sglang import options
 from omni.backends.sglang.backend import SGLangBackend
 from omni.backends.sglang.relay_messages import Computed, RowGroup, StepRows, Update, Updates
 from omni.config import ServerConfig
 from omni.transport.messages import Options
 from scheduling.capture import Capture
-from scheduling.outbox import Channel
-from scheduling.reader import Reader
-from scheduling.request import RequestState
-from scheduling.row_format import RowFormat
+from scheduling.delivery.outbox import Channel
 from tests.servers import context_for
-from tests.sglang.limits import LIMITS
+from tests.sglang.limits import LIMITS, add_request
 
 
 @pytest.mark.parametrize(("share_bytes", "num_rows_before_the_token"), [(2**20, 4), (10 * 8 * 4, 40)])
@@ -25,7 +21,7 @@ def test_neighbours_token_passes_a_projection_unless_its_rows_fill_a_share(
 ):
     rng = np.random.default_rng(0)
     rows, capture = rng.normal(size=(1, 40, 8)).astype(np.float32), Capture([1], project=rng.normal(size=(8, 16)))
-    monkeypatch.setattr(options, "_PRODUCTS_A_TURN", 4 * capture.project.size)
+    monkeypatch.setattr("omni.backends.sglang.backend._PRODUCTS_A_TURN", 4 * capture.project.size)
     events = [
         [],
         [StepRows([Computed("wide", 0, 40, 0), Computed("plain", 0, 1, 0)], [RowGroup([("wide", 0, 40)], rows)])],
@@ -36,9 +32,8 @@ def test_neighbours_token_passes_a_projection_unless_its_rows_fill_a_share(
     context = context_for(ServerConfig(), outputs.append, 2 * share_bytes)
     backend = SGLangBackend(context, link, LIMITS, [1], None, None)
     wide, plain = (Channel(context.outbox, context.outbox.new_share()) for _ in range(2))
-    reader = Reader(wide, RowFormat(capture, [1]), range(40))
-    backend.add(RequestState("wide", [0] * 40, Options(max_tokens=0, capture=capture), [reader]))
-    backend.add(RequestState("plain", [0], Options(max_tokens=1), [Reader(plain)]))
+    add_request(backend, wide, "wide", 40, Options(max_tokens=0, capture=capture))
+    add_request(backend, plain, "plain", 1, Options(max_tokens=1))
     backend.step()
     while backend.step():
         pass
@@ -47,3 +42,20 @@ def test_neighbours_token_passes_a_projection_unless_its_rows_fill_a_share(
     assert sum(each.shape[1] for each in pieces[:token_at]) == num_rows_before_the_token
     projected = np.concatenate([each for each in pieces if each is not None], axis=1)
     np.testing.assert_allclose(projected, rows @ capture.project, atol=1e-5)
+
+
+def test_a_request_that_is_aborted_between_its_turns_is_forgotten(monkeypatch):
+    rows, capture = np.ones((1, 40, 8), np.float32), Capture([1], project=np.ones((8, 16)))
+    monkeypatch.setattr("omni.backends.sglang.backend._PRODUCTS_A_TURN", 4 * capture.project.size)
+    events = [[], [StepRows([Computed("wide", 0, 40, 0)], [RowGroup([("wide", 0, 40)], rows)])]]
+    link, outputs = SimpleNamespace(take=lambda: events.pop(0) if events else [], send=lambda _: None), []
+    context = context_for(ServerConfig(), outputs.append)
+    backend = SGLangBackend(context, link, LIMITS, [1], None, None)
+    channel = Channel(context.outbox, context.outbox.new_share())
+    add_request(backend, channel, "wide", 40, Options(max_tokens=0, capture=capture))
+    backend.step()
+    assert backend.step()
+    (request,) = backend.table.member[backend.table.serial > 0]
+    backend.finish(request, "abort")
+    assert not backend.step()
+    assert outputs[-1].chunks.details[0]["finish_reason"] == "abort"

@@ -3,20 +3,38 @@
 from bisect import bisect_left
 from collections import Counter, deque
 from collections.abc import Iterator
-from itertools import count
 
-from omni.backends.sglang.stalls import NUM_PROBES, is_awaited, stalled_bytes
 from omni.config import MB
+from omni.options.sampling import Sampling
 from omni.transport.messages import Options
-from scheduling.chunks import LOGPROB_BYTES, ChunkBatch, count_logprobs
-from scheduling.credit import ByteLimit
-from scheduling.outbox import Outbox
-from scheduling.reader import Reader
-from scheduling.request import RequestState
-from scheduling.request_table import RequestTable
-from scheduling.row_format import RowFormat
-from scheduling.sampling import Sampling
+from scheduling.delivery.chunks import LOGPROB_BYTES, ChunkBatch, count_logprobs
+from scheduling.delivery.credit import ByteLimit
+from scheduling.delivery.outbox import STALL_SECONDS, Channel, Outbox
+from scheduling.delivery.reader import Reader, RowFormat
+from scheduling.request import RequestState, RequestTable
 from scheduling.splitter import StepOutput
+
+# A waiting request has no chunk whose acknowledgement would show a reader, so it is sent empty ones. One is too few:
+# a consumer that merges streams takes a chunk from each before it finds that it can't pass the chunk on.
+NUM_PROBES = 2
+
+
+def is_awaited(channel: Channel) -> bool:
+    """Whether the reader of a request that has not started took its probes, and so is waiting for more.
+
+    The HTTP gateway is one client, with both streams that no one reads and streams that someone waits for.
+    """
+    return channel.next_seq >= NUM_PROBES and not channel.unacknowledged
+
+
+def stalled_bytes(outbox: Outbox) -> Counter[ByteLimit]:
+    """What stalled streams hold, by share. They are those that the outbox fails if the server runs out of room."""
+    cutoff = outbox.clock() - STALL_SECONDS
+    held: Counter[ByteLimit] = Counter()
+    for channel in outbox.channels:
+        if channel.unacknowledged and channel.idle_since <= cutoff:
+            held[channel.share] += channel.window.used
+    return held
 
 
 def check_size(options: Options, row_format: RowFormat, num_prompt_tokens: int, share_bytes: int) -> None:
@@ -43,10 +61,9 @@ def _logprob_bytes(options: Sampling, num_prompt_tokens: int) -> int:
 class _Reservation:
     """The bytes that a request must reserve. A lossy watcher reserves none: it loses what it has no credit for."""
 
-    def __init__(self, request: RequestState, table: RequestTable, arrival: int) -> None:
+    def __init__(self, request: RequestState, sampling: Sampling, table: RequestTable) -> None:
         self.request = request
-        self.arrival = arrival
-        logprob_bytes = _logprob_bytes(request.sampling, request.num_prompt_tokens)
+        logprob_bytes = _logprob_bytes(sampling, request.num_prompt_tokens)
         self._sizes = {
             reader: len(table.owed(reader)) * reader.format.row_bytes + logprob_bytes
             for reader in request.readers
@@ -126,11 +143,8 @@ class _Queue:
             yield reservation
 
     def _bytes_that_passed(self, first: _Reservation) -> int:
-        self._overtakers = {
-            each
-            for each in self._overtakers
-            if each.arrival > first.arrival and (each.channel.window.used or not each.request.finished)
-        }
+        later = (each for each in self._overtakers if each.request.serial > first.request.serial)
+        self._overtakers = {each for each in later if each.channel.window.used or not each.request.finished}
         return sum(each.channel.window.used for each in self._overtakers)
 
 
@@ -143,15 +157,14 @@ class Admission:
         self._stalled_bytes: Counter[ByteLimit] = Counter()
         self._queues: dict[ByteLimit, _Queue] = {}  # by the client's share
         self._shares: dict[RequestState, ByteLimit] = {}
-        self._arrivals = count()
         self.num_parked = 0  # requests that waited for bytes when last tried
 
     def __len__(self) -> int:
         return len(self._shares)
 
-    def add(self, request: RequestState) -> list[tuple[Reader, Exception]]:
+    def add(self, request: RequestState, sampling: Sampling) -> list[tuple[Reader, Exception]]:
         """Returns an error to publish for each watcher that would keep this request waiting for ever."""
-        reservation = _Reservation(request, self._table, next(self._arrivals))
+        reservation = _Reservation(request, sampling, self._table)
         self._shares[request] = share = reservation.channel.share
         self._queues.setdefault(share, _Queue(share)).reservations[request] = reservation
         return [(reader, RuntimeError(error)) for reader, error in reservation.oversized_watchers()]

@@ -68,7 +68,9 @@ def passed_settings(config: ServerConfig) -> dict[str, str]:
         key, equals, value = argument.partition("=")
         if not equals:
             raise LaunchError(f"--sglang-arg {argument} has no value: write KEY=VALUE, or KEY=true for a switch")
-        settings[key.lstrip("-").replace("-", "_")] = value
+        if (name := key.lstrip("-").replace("-", "_")) in settings:
+            raise LaunchError(f"--sglang-arg sets {name} twice: set it once")
+        settings[name] = value
     return settings
 
 

@@ -1,28 +1,36 @@
 """Hands admitted requests to SGLang, and what it computes to the splitter."""
 
+import math
+import sys
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import NoReturn
+
+import numpy as np
 
 from omni.backends.interface import BackendContext
 from omni.backends.sglang.admission import Admission, check_size
-from omni.backends.sglang.options import check_layers, check_options, order_for, positions_a_turn
+from omni.backends.sglang.options import check_layers, check_options, order_for
 from omni.backends.sglang.progress import Progress, packed
 from omni.backends.sglang.relay_client import RelayClient
 from omni.backends.sglang.relay_messages import Cancel, Limits, StepRows, Updates
-from omni.options.sites import depth_of, residual_sites
+from omni.program.computation import Computation, InputRows, Readout
+from omni.program.device import Device
+from omni.program.sites import residual_sites
 from omni.tokenizer import Tokenizer
 from omni.transport.info import Info
 from omni.transport.messages import Options, Stats
 from scheduling.batch import Span, StepResult
-from scheduling.chunks import ChunkBatch
-from scheduling.packed_splitter import PackedSplitter
-from scheduling.request import InputRows, RequestState
-from scheduling.request_table import RequestTable
-from scheduling.row_format import RowFormat
+from scheduling.delivery.chunks import ChunkBatch
+from scheduling.output_processor import PackedSplitter
+from scheduling.plan import Tap
+from scheduling.request import RequestState, RequestTable
 from scheduling.splitter import StepOutput
 
 # SGLang gets a queue as long as its batch: enough to refill it, without reserving bytes for a long wait.
 _ADMITTED_PER_SLOT = 2
+# Programs run on the server's thread. This many multiplications take a core some tens of milliseconds.
+_PRODUCTS_A_TURN = 2**31
 
 
 class SGLangBackend:
@@ -48,11 +56,7 @@ class SGLangBackend:
             dtype=limits.dtype,
             device=limits.device,
             revision=revision,
-            sites={
-                name: width
-                for name, width in residual_sites(limits.num_layers, limits.hidden_size).items()
-                if depth_of(name, limits.num_layers) - name.startswith("resid_pre") in layers
-            },
+            sites=residual_sites(limits.num_layers, limits.hidden_size, layers),
         )
         self.tokenizer = tokenizer
         self.table = RequestTable(context.outbox.credit)
@@ -63,16 +67,17 @@ class SGLangBackend:
         self._layers = layers
         self._splitter = PackedSplitter(self.table)
         self._admission = Admission(context.outbox, self.table)
+        self._computations: dict[str, Computation] = {}
         self._admitted: dict[str, Progress] = {}
         self._behind: dict[Progress, None] = {}  # those whose turn ended before their rows did
         self._num_preemptions = 0
         self._num_computed_tokens = 0
         self._num_cached_tokens = 0
 
-    def check(self, options: Options, row_format: RowFormat, num_prompt_tokens: int) -> None:
+    def check(self, options: Options, readout: Readout, num_prompt_tokens: int) -> None:
         check_options(options, num_prompt_tokens, self._limits)
-        check_layers(row_format.layers, self._layers, self.info.num_layers)
-        check_size(options, row_format, num_prompt_tokens, self._share_bytes)
+        check_layers(readout, self._layers, self.info.num_layers)
+        check_size(options, readout.format, num_prompt_tokens, self._share_bytes)
 
     def encode_media(self, input_rows: Sequence[InputRows], is_wanted: Callable[[], bool]) -> Sequence[InputRows]:
         raise ValueError("the SGLang backend reads only text")
@@ -86,9 +91,10 @@ class SGLangBackend:
     def stage_weights(self, arrays: object) -> NoReturn:
         self.num_weights()
 
-    def add(self, request: RequestState) -> None:
-        self._splitter.track(request)
-        if failures := self._admission.add(request):
+    def add(self, request: RequestState, computation: Computation) -> None:
+        self._splitter.add(request)
+        self._computations[request.request_id] = computation
+        if failures := self._admission.add(request, computation.sampling):
             self._publish(StepOutput(ChunkBatch(), [], failures))
 
     def finish(self, request: RequestState, reason: str, error: str | None = None) -> None:
@@ -104,7 +110,7 @@ class SGLangBackend:
             news |= dict.fromkeys(self._note_step(event) if isinstance(event, StepRows) else self._note_updates(event))
         self._advance(list(news))
         for request in self._admission.admit(_ADMITTED_PER_SLOT * self.info.max_num_seqs - len(self._admitted)):
-            order = order_for(request, self.table, self._limits)
+            order = order_for(request, self._computations[request.request_id], self.table, self._limits)
             self._admitted[request.request_id] = Progress(request, order)
             self._relay.send(order)
         if (probes := self._admission.probes()).readers:
@@ -134,12 +140,16 @@ class SGLangBackend:
     def _note_step(self, step: StepRows) -> list[Progress]:
         """SGLang runs a finished request a little longer, so some of a step may concern no one."""
         news = []
-        for span in step.computed:
+        for index, span in enumerate(step.computed):
             self._num_computed_tokens += span.stop - span.start
             if progress := self._admitted.get(span.request_id):
                 self._num_preemptions += span.num_retractions - progress.num_retractions
                 self._num_cached_tokens += 0 if progress.num_computed else span.start
                 progress.add_span(span)
+                if step.peak_logits is not None and not math.isfinite(step.peak_logits[index]):
+                    progress.add_bad_logits(span.stop - 1)
+                if (ranks := step.ranks.get(span.request_id)) is not None:
+                    progress.add_ranks(span.stop - len(ranks), ranks.tolist())
                 news.append(progress)
         for group in step.groups:
             offset = 0
@@ -159,9 +169,10 @@ class SGLangBackend:
 
     def _advance(self, news: list[Progress]) -> None:
         """Publish what has come whole, as steps of one span a request, up to the end of each one's turn."""
-        ends = {progress: progress.num_joined + positions_a_turn(progress.request) for progress in news}
+        ends = {each: each.num_joined + self._positions_a_turn(each.request) for each in news}
         while parts := {each: part for each in news if (part := self._next_span(each, ends[each]))}:
-            output = self._splitter.split_packed(*packed(list(parts.values())))
+            batch, result = packed(list(parts.values()))
+            output = self._splitter.split_packed(batch, result, partial(self._read, result))
             self._admission.spend(output)
             for progress in (news := list(parts)):
                 if progress.request.finished:
@@ -174,14 +185,27 @@ class SGLangBackend:
         request = progress.request
         try:
             if not request.finished and (part := progress.next_span(int(self.table.max_length[request.slot]), end)):
-                self._splitter.check_span(*part, part[0].num_rows)
+                if self._splitter.check_span(part[0]) and not part[1].hidden:
+                    raise ValueError(f"SGLang sent no rows from position {part[0].first_position} on")
                 return part
         except ValueError as error:
             self.finish(request, "error", str(error))
         return None
 
+    def _positions_a_turn(self, request: RequestState) -> int:
+        """How far a request may advance before the others have their turn."""
+        cost = self._computations[request.request_id].readouts[request.readers[0].format.key].cost
+        return max(1, _PRODUCTS_A_TURN // cost) if cost else sys.maxsize
+
+    def _read(self, result: StepResult, request_id: str, tap: Tap) -> np.ndarray:
+        readout = self._computations[request_id].readouts[tap.format_key]
+        planes = np.stack([result.hidden[site.depth][tap.rows] for site in readout.sites])
+        return readout.run(Device(), planes, tap.sum_indices)
+
     def _forget(self, request: RequestState) -> None:
+        del self._computations[request.request_id]
         self._admission.remove(request)
-        progress = self._admitted.pop(request.request_id, None)
-        if progress is not None and not progress.has_ended:
-            self._relay.send(Cancel(request.request_id))
+        if progress := self._admitted.pop(request.request_id, None):
+            self._behind.pop(progress, None)
+            if not progress.has_ended:
+                self._relay.send(Cancel(request.request_id))

@@ -15,6 +15,8 @@ from omni.errors import LaunchError
 VERSIONS = ("1.0.1",)
 _PLUGIN_GROUP = "sglang.srt.plugins"
 _WORKER = "sglang.srt.managers.tp_worker.TpModelWorker"
+_SAMPLE = "sglang.srt.model_executor.model_runner.ModelRunner.sample"
+_SCORE_PROMPTS = "sglang.srt.layers.logprob_processor.InputLogprobProcessor.forward"
 _FINAL_NORM = "sglang.srt.layers.layer_boundary.residual.batch.final_norm"
 _KEEP = "omni_keep"  # on a final norm: what to call with its input
 # SGLang aborts by prefix, so without this an abort of request 1 would end request 10 too.
@@ -43,7 +45,8 @@ def prepare_environment(on_cpu: bool, rendezvous_file: str | None) -> None:
     os.environ["SGLANG_RETURN_ORIGINAL_LOGPROB"] = "1"  # before temperature
     os.environ["SGLANG_BLOCK_NONZERO_RANK_CHILDREN"] = "0"  # or `Engine` never returns on the other nodes
     # A guide that allows no token leaves a row of minus infinity, on which the sampler raises and ends the scheduler.
-    # Made finite, the row gives some token, which the grammar then rejects for that request alone.
+    # Made finite, the row gives some token, which the grammar then rejects for that request alone. This hides the
+    # model's own NaN too, so the plugin looks for that first.
     os.environ["SGLANG_SANITIZE_NAN_LOGITS"] = "1"
     if on_cpu:
         os.environ["SGLANG_USE_CPU_ENGINE"] = "1"
@@ -119,7 +122,17 @@ class Runtime:
 # In each scheduler's process.
 
 
-def register_hooks(before_graphs: Callable[[Any], None], after_step: Callable[[Any, Any], None]) -> None:
+def register_hooks(
+    before_graphs: Callable[[Any], None],
+    before_sampling: Callable[[Any], None],
+    after_ranking: Callable[[Any, Sequence[int]], None],
+    after_step: Callable[[Any, Any], None],
+) -> None:
+    """`before_sampling` gets a row of logits for each span.
+
+    `after_ranking` gets the rank of the token that follows each scored row, and how many rows of each span those are.
+    They are a span's last.
+    """
     from sglang.srt.plugins.hook_registry import HookRegistry, HookType
 
     def on_attention_setup(_result: None, worker: Any) -> None:
@@ -127,6 +140,29 @@ def register_hooks(before_graphs: Callable[[Any], None], after_step: Callable[[A
 
     def on_step(result: Any, _worker: Any, batch: Any, *_args: Any, **_kwargs: Any) -> None:
         after_step(batch, result.logits_output)
+
+    def on_sample(_runner: Any, output: Any, *_args: Any, **_kwargs: Any) -> None:
+        before_sampling(output.next_token_logits)
+
+    def on_scoring(score: Any, processor: Any, **given: Any) -> Any:
+        scored_rows, metadata, get_logits = (
+            given[name] for name in ("input_logprob_indices", "logits_metadata", "get_logits_fn")
+        )
+        next_ids = scored_rows.new_zeros(len(given["pruned_states"]), 1)
+        next_ids[scored_rows, 0] = metadata.extend_input_logprob_token_ids_gpu.to(next_ids.dtype)
+        ranks, num_ranked = next_ids.new_zeros(len(next_ids)), 0
+
+        def get_and_rank(*args: Any, **kwargs: Any) -> Any:  # called for a few rows at a time, in order
+            nonlocal num_ranked
+            logits = get_logits(*args, **kwargs)
+            rows = slice(num_ranked, num_ranked + len(logits))
+            ranks[rows] = 1 + (logits > logits.gather(1, next_ids[rows])).count_nonzero(dim=1)
+            num_ranked = rows.stop
+            return logits
+
+        result = score(processor, **given | {"get_logits_fn": get_and_rank})
+        after_ranking(ranks[scored_rows], metadata.extend_logprob_pruned_lens_cpu)
+        return result
 
     def on_final_norm(final_norm: Any, rows: Any, batch: Any, norm: Any, capture: Any = None, **options: Any) -> Any:
         def keep(residual: Any) -> None:
@@ -138,6 +174,8 @@ def register_hooks(before_graphs: Callable[[Any], None], after_step: Callable[[A
 
     HookRegistry.register(f"{_WORKER}.init_attention_backends", on_attention_setup, HookType.AFTER)
     HookRegistry.register(f"{_WORKER}.forward_batch_generation", on_step, HookType.AFTER)
+    HookRegistry.register(_SAMPLE, on_sample, HookType.BEFORE)
+    HookRegistry.register(_SCORE_PROMPTS, on_scoring, HookType.AROUND)
     HookRegistry.register(_FINAL_NORM, on_final_norm, HookType.AROUND)
 
 

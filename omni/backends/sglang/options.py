@@ -1,25 +1,21 @@
 """A request in SGLang's terms, and the options that it can't honour."""
 
 import secrets
-import sys
 from collections.abc import Sequence
 from hashlib import blake2b
 from typing import Any
 
 from omni.backends.sglang.relay_messages import Limits, StartRequest, Wanted
 from omni.errors import PromptTooLongError
+from omni.program.computation import Computation, Readout
 from omni.transport.messages import Options
-from scheduling.capture import Layer
-from scheduling.request import RequestState
-from scheduling.request_table import RequestTable
+from scheduling.request import RequestState, RequestTable
 
 _LEAST_BIAS = -1e30  # SGLang takes no infinity
 _LOGIT_EDITS = ("presence_penalty", "frequency_penalty", "logit_bias", "guide")
 # SGLang lists a prompt's logprobs in Python, all at once, while every other request waits.
 _LOGPROBS_A_PROMPT_TOKEN = 32
 _LOGPROBS_OF_ANY_PROMPT = 2**17
-# Projections run on the server's thread. This many multiplications take a core some tens of milliseconds.
-_PRODUCTS_A_TURN = 2**31
 
 
 def check_options(options: Options, num_prompt_tokens: int, limits: Limits) -> None:
@@ -70,19 +66,11 @@ def _check_prompt_logprobs(options: Options, num_prompt_tokens: int) -> None:
         )
 
 
-def positions_a_turn(request: RequestState) -> int:
-    """How far a request may advance before the others have their turn."""
-    row_format = request.readers[0].format
-    if row_format.project is None or row_format.pools:
-        return sys.maxsize
-    return max(1, _PRODUCTS_A_TURN // (len(row_format.layers) * row_format.project.size))
-
-
-def check_layers(layers: Sequence[Layer], available: Sequence[int], num_layers: int) -> None:
+def check_layers(readout: Readout, available: Sequence[int], num_layers: int) -> None:
     def name(layer: int) -> str:
         return '"final"' if layer > num_layers else str(layer)
 
-    for layer in map(int, layers):
+    for layer in (site.depth for site in readout.sites):
         if layer not in available:
             raise ValueError(
                 f"layer {name(layer)} is not captured: on the SGLang backend layers are chosen at launch, and this "
@@ -90,10 +78,10 @@ def check_layers(layers: Sequence[Layer], available: Sequence[int], num_layers: 
             )
 
 
-def order_for(request: RequestState, table: RequestTable, limits: Limits) -> StartRequest:
-    options, vocab_size = request.sampling, limits.vocab_size
+def order_for(request: RequestState, computation: Computation, table: RequestTable, limits: Limits) -> StartRequest:
+    options, vocab_size = computation.sampling, limits.vocab_size
     assert isinstance(options, Options)
-    wanted = _wanted(request, table)
+    wanted = _wanted(request, computation, table)
     # SGLang computes no row of a cached prefix, which may be all but the last prompt token.
     if wanted is not None and wanted.start < request.num_prompt_tokens - 1:
         salt: str | None = secrets.token_hex(16)
@@ -102,7 +90,7 @@ def order_for(request: RequestState, table: RequestTable, limits: Limits) -> Sta
     return StartRequest(
         request.request_id,
         request.token_ids,
-        _sampling_params(request, int(table.end_position[request.slot]), limits),
+        _sampling_params(request, computation, int(table.end_position[request.slot]), limits),
         salt,
         wanted,
         logprobs=min(options.logprobs or 0, vocab_size) if options.wants_logprobs and options.max_tokens else None,
@@ -111,17 +99,19 @@ def order_for(request: RequestState, table: RequestTable, limits: Limits) -> Sta
     )
 
 
-def _wanted(request: RequestState, table: RequestTable) -> Wanted | None:
+def _wanted(request: RequestState, computation: Computation, table: RequestTable) -> Wanted | None:
     """One range and one set of layers that cover every reader."""
     owed = [(reader, rows) for reader in request.readers if (rows := table.owed(reader))]
     if not owed:
         return None
-    layers = sorted({int(layer) for reader, _ in owed for layer in reader.format.layers})
+    layers = sorted({site.depth for reader, _ in owed for site in computation.readouts[reader.format.key].sites})
     return Wanted(tuple(layers), min(rows[0] for _, rows in owed), max(rows[-1] for _, rows in owed) + 1)
 
 
-def _sampling_params(request: RequestState, end_position: int, limits: Limits) -> dict[str, Any]:
-    options = request.sampling
+def _sampling_params(
+    request: RequestState, computation: Computation, end_position: int, limits: Limits
+) -> dict[str, Any]:
+    options = computation.sampling
     stops_alike = all(token_id in request.stop_token_ids for token_id in limits.stop_token_ids)
     is_seeded = options.seed is not None and options.temperature > 0
     return {
@@ -137,6 +127,6 @@ def _sampling_params(request: RequestState, end_position: int, limits: Limits) -
         "presence_penalty": options.presence_penalty,
         "frequency_penalty": options.frequency_penalty,
         "logit_bias": {str(token): max(bias, _LEAST_BIAS) for token, bias in options.logit_bias.items()} or None,
-        "sampling_seed": request.seed % 2**63 if is_seeded else None,
-        "ebnf": None if request.constraint is None else request.constraint.ebnf,
+        "sampling_seed": computation.seed % 2**63 if is_seeded else None,
+        "ebnf": None if computation.constraint is None else computation.constraint.ebnf,
     }

@@ -3,8 +3,7 @@
 import logging
 import os
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from functools import partial
 from queue import Queue
 from typing import Any
@@ -17,6 +16,10 @@ from torch import Tensor
 from omni.backends.sglang import internals
 from omni.backends.sglang.relay_messages import LAUNCH_VARIABLE, Launch, Refusal, RowGroup, StepRows
 from omni.errors import LaunchError
+from omni.program.executor import Executor
+from omni.program.sites import Site, layer_site
+from omni.program.store import Store
+from omni.runner.torch_device import TorchDevice
 from omni.transport import framing
 
 # If the server falls this far behind, the scheduler waits for it.
@@ -27,106 +30,108 @@ def register() -> None:
     """SGLang's entry point. It does nothing in an SGLang that omni-serve didn't start."""
     if LAUNCH_VARIABLE in os.environ:
         plugin = Plugin(Launch.from_environment())
-        internals.register_hooks(plugin.before_graphs, plugin.after_step)
+        internals.register_hooks(plugin.before_graphs, plugin.before_sampling, plugin.after_ranking, plugin.after_step)
 
 
 class Plugin:
     def __init__(self, launch: Launch) -> None:
         self._launch = launch
         self._sender: _Sender | None = None  # on the first rank alone: every rank has the same rows
-        self._num_layers = 0
-        self._copies: dict[int, Tensor] = {}  # of the layers that no tap gives, each once its hook has run
+        self._hooked: set[int] = set()  # the layers that no tap gives, each once its hook has run
+        # Of the running step.
+        self._peak_logits: list[Tensor] = []
+        self._ranks: Sequence[Tensor] = ()  # of each span, if it scores any prompt
 
     def before_graphs(self, runner: Any) -> None:
-        self._num_layers, max_rows, width = internals.step_shape(runner)
+        launch, (self._num_layers, max_rows, width) = self._launch, internals.step_shape(runner)
+        self._device = TorchDevice(torch.device(runner.device))
+        self._sites = {layer: Site(layer_site(layer), width, layer) for layer in launch.layers}
         if internals.is_first_rank():
-            self._sender = _Sender(self._launch.events_address)
-        launch = self._launch
+            self._sender = _Sender(launch.events_address)
         if launch.tapped_layers:
             internals.tap_blocks(runner, launch.architecture, launch.tapped_layers)
-        for layer in launch.layers:
-            if layer <= self._num_layers and layer not in launch.tapped_layers:
-                # Its memory never moves, so a graph that recorded the copy refills it on every replay.
-                buffer = torch.empty(max_rows, width, dtype=runner.dtype, device=runner.device)
-                internals.hook_layer(runner, launch.architecture, layer, partial(self._keep, layer, buffer))
+        hooked = [
+            self._sites[each] for each in launch.layers if each <= self._num_layers and each not in launch.tapped_layers
+        ]
+        # Its memory never moves, so a graph that recorded the visits refills it on every replay.
+        memory = self._device.empty((len(hooked) * max_rows, width), runner.dtype)
+        self._store = Store.of_whole_sites(self._device, hooked, max_rows, memory)
+        executor = Executor(self._store, {})
 
-    def _keep(self, layer: int, buffer: Tensor, rows: Tensor) -> None:
-        buffer[: len(rows)].copy_(rows[: len(buffer)])  # any excess is a graph's padding
-        self._copies[layer] = buffer
+        def visit(site: Site, rows: Tensor) -> None:
+            executor.visit(site.name, rows[:max_rows])  # any excess is a graph's padding
+            self._hooked.add(site.depth)
+
+        for site in hooked:
+            internals.hook_layer(runner, launch.architecture, site.depth, partial(visit, site))
+
+    def before_sampling(self, logits: Tensor) -> None:
+        if self._sender is not None:
+            self._peak_logits = [logits.amax(dim=1).float()]
+
+    def after_ranking(self, ranks: Tensor, counts: Sequence[int]) -> None:
+        self._ranks = ranks.split(list(counts))
 
     def after_step(self, batch: Any, output: Any) -> None:
         if self._sender is None:
             return
-        step, offset = StepRows([], []), 0
-        groups: dict[tuple[int, ...], tuple[list[tuple[str, int, int]], list[int]]] = {}
+        computed, num_rows = [], 0
+        groups: dict[tuple[int, ...], tuple[list[tuple[str, int, int]], list[int]]] = {}  # by layers: runs, and rows
         for span, wanted in internals.spans_of(batch):
-            step.computed.append(span)
+            computed.append(span)
             if wanted is not None and (positions := range(max(span.start, wanted.start), min(span.stop, wanted.stop))):
-                runs, indices = groups.setdefault(wanted.layers, ([], []))
+                runs, rows = groups.setdefault(wanted.layers, ([], []))
                 runs.append((span.request_id, positions.start, len(positions)))
-                indices += range(offset + positions.start - span.start, offset + positions.stop - span.start)
-            offset += span.stop - span.start
-        if groups:
-            with self._reporting():
-                states = self._states(output, offset)
-            for layers, (runs, indices) in groups.items():
-                step.groups.append(RowGroup(runs, _gather([states[layer] for layer in layers], indices)))
-        self._sender.send(step, after_device=bool(groups) and states[layers[0]].is_cuda)
+                rows += range(num_rows + positions.start - span.start, num_rows + positions.stop - span.start)
+            num_rows += span.stop - span.start
+        states = self._states(self._sender, output, num_rows) if groups else {}
+        gathered = [
+            torch.stack([self._device.take(states[layer], np.array(rows)) for layer in layers])
+            for layers, (_, rows) in groups.items()
+        ]
+        ranks = {span.request_id: own for span, own in zip(computed, self._ranks, strict=False) if len(own)}
+        download = self._device.download([*gathered, *ranks.values(), *self._peak_logits])
+        self._peak_logits, self._ranks = [], ()
+        runs_of_groups, ranked_ids = [runs for runs, _ in groups.values()], list(ranks)
 
-    def _states(self, output: Any, num_rows: int) -> dict[int, Tensor]:
+        def message() -> StepRows:
+            arrays = iter(download())
+            row_groups = [RowGroup(runs, next(arrays)) for runs in runs_of_groups]
+            ranks_by_id = {request_id: next(arrays) for request_id in ranked_ids}
+            return StepRows(computed, row_groups, next(arrays, None), ranks_by_id)
+
+        self._sender.send(message)
+
+    def _states(self, sender: "_Sender", output: Any, num_rows: int) -> dict[int, Tensor]:
         tapped_layers = self._launch.tapped_layers
         tapped, final = internals.states_of(output, len(tapped_layers))
-        states = self._copies | dict(zip(tapped_layers, tapped, strict=True)) | {self._num_layers + 1: final}
+        states = {layer: self._store.rows_of(self._sites[layer], num_rows) for layer in self._hooked}
+        states |= dict(zip(tapped_layers, tapped, strict=True)) | {self._num_layers + 1: final}
         for layer in self._launch.layers:
             if states.get(layer) is None or len(states[layer]) < num_rows:
                 name = '"final"' if layer > self._num_layers else layer
-                raise LaunchError(f"SGLang's model doesn't give layer {name}: leave it out of --capture-layers")
+                reason = f"SGLang's model doesn't give layer {name}: leave it out of --capture-layers"
+                sender.send(partial(Refusal, reason))  # the fault ends SGLang, whose own account of that is only a log
+                sender.flush()
+                raise LaunchError(reason)
         return states
-
-    @contextmanager
-    def _reporting(self) -> Iterator[None]:
-        """A fault here ends SGLang, whose own account of that is only a log."""
-        try:
-            yield
-        except LaunchError as error:
-            if self._sender is not None:
-                self._sender.send(Refusal(str(error)), after_device=False)
-                self._sender.flush()
-            raise
-
-
-def _gather(layers: list[Tensor], indices: list[int]) -> np.ndarray:
-    """`[layers, indices, width]` on the host. From a GPU, it is filled once the work queued so far is done."""
-    on_gpu = layers[0].is_cuda
-    index = torch.tensor(indices, pin_memory=on_gpu).to(layers[0].device, non_blocking=True)
-    rows = torch.stack([layer.index_select(0, index) for layer in layers])
-    if on_gpu:
-        rows = torch.empty_like(rows, device="cpu", pin_memory=True).copy_(rows, non_blocking=True)
-    return rows.view(torch.uint8).numpy().view(framing.DTYPES[str(rows.dtype).removeprefix("torch.")])
 
 
 class _Sender:
     """Waits for the device on a thread of its own, so that the scheduler can launch the next step meanwhile."""
 
     def __init__(self, address: str) -> None:
-        self._queue: Queue[tuple[StepRows | Refusal, torch.cuda.Event | None]] = Queue(_STEPS_AHEAD)
+        queue: Queue[Callable[[], StepRows | Refusal]] = Queue(_STEPS_AHEAD)
+        self._queue, self.send, self.flush = queue, queue.put, queue.join
         self._socket = zmq.Context().socket(zmq.PUSH)
         self._socket.sndhwm = _STEPS_AHEAD
         self._socket.connect(address)
         threading.Thread(target=self._run, name="omni-rows", daemon=True).start()
 
-    def send(self, message: StepRows | Refusal, after_device: bool) -> None:
-        self._queue.put((message, torch.cuda.current_stream().record_event() if after_device else None))
-
-    def flush(self) -> None:
-        self._queue.join()
-
     def _run(self) -> None:
         try:
             while True:
-                message, copied = self._queue.get()
-                if copied is not None:
-                    copied.synchronize()
+                message = self._queue.get()()
                 self._socket.send_multipart(framing.encode(message), copy=False)
                 self._queue.task_done()
         except Exception:

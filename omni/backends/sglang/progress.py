@@ -1,5 +1,6 @@
 """Joins one request's rows, from the plugin, with its tokens, from SGLang's stream. Either may come first."""
 
+import math
 import sys
 from collections import deque
 from collections.abc import Sequence
@@ -8,6 +9,7 @@ import msgspec
 import numpy as np
 
 from omni.backends.sglang.relay_messages import Computed, StartRequest, Update
+from omni.options.sampling import bad_logits_message
 from scheduling.batch import Batch, Logprobs, Span, StepResult
 from scheduling.capture import Layer
 from scheduling.request import RequestState
@@ -26,6 +28,8 @@ class Progress:
         self._token_ids: deque[int] = deque()
         self._logprobs: deque[Logprobs] = deque()
         self._prompt_logprobs: list[Logprobs] | None = None
+        self._ranks: list[int] = []  # by position: of the prompt token that follows it
+        self._bad_positions: set[int] = set()  # whose logits are not finite
 
     @property
     def held_bytes(self) -> int:
@@ -37,6 +41,12 @@ class Progress:
 
     def add_rows(self, first_position: int, rows: np.ndarray) -> None:
         self._rows.append((first_position, rows))
+
+    def add_ranks(self, first_position: int, ranks: list[int]) -> None:
+        self._ranks[first_position : first_position + len(ranks)] = ranks
+
+    def add_bad_logits(self, position: int) -> None:
+        self._bad_positions.add(position)
 
     def add_update(self, update: Update) -> None:
         self._token_ids += update.token_ids
@@ -55,16 +65,21 @@ class Progress:
         if stop <= start:
             return None
         samples = stop == num_known < max_length
-        scores = stop == request.num_prompt_tokens and request.sampling.prompt_logprobs is not None
+        scores = stop == request.num_prompt_tokens and request.scores_prompt
+        if samples and stop - 1 in self._bad_positions:
+            raise ValueError(bad_logits_message(stop - 1))
         if (samples and not self._token_ids) or (scores and self._prompt_logprobs is None):
             if self.has_ended:
                 raise ValueError(f"SGLang ended the request early, after {num_known} of {max_length} tokens")
             return None
+        if scores:
+            _check_not_nan(self._prompt_logprobs or [])
         result = StepResult(
             [self._token_ids.popleft()] if samples else [],
             hidden,
-            {request_id: self._logprobs.popleft()} if samples and self._logprobs else {},
+            {request_id: [self._logprobs.popleft()]} if samples and self._logprobs else {},
             {request_id: self._prompt_logprobs or []} if scores else {},
+            prompt_ranks={request_id: self._ranks[: stop - 1]} if scores else {},
         )
         self.num_joined = stop
         return Span(request_id, start, stop - start, 0, samples), result
@@ -80,6 +95,12 @@ class Progress:
                 return min(stop, end), dict(zip(self._layers, rows[:, start - first :], strict=True))
             self._rows.popleft()
         return stop, {}
+
+
+def _check_not_nan(prompt_logprobs: Sequence[Logprobs]) -> None:
+    for position, entry in enumerate(prompt_logprobs):
+        if any(map(math.isnan, entry.values())):
+            raise ValueError(bad_logits_message(position))
 
 
 def packed(parts: Sequence[tuple[Span, StepResult]]) -> tuple[Batch, StepResult]:
@@ -99,4 +120,5 @@ def packed(parts: Sequence[tuple[Span, StepResult]]) -> tuple[Batch, StepResult]
         hidden,
         {name: entry for _, result in parts for name, entry in result.logprobs.items()},
         {name: entries for _, result in parts for name, entries in result.prompt_logprobs.items()},
+        prompt_ranks={name: ranks for _, result in parts for name, ranks in result.prompt_ranks.items()},
     )

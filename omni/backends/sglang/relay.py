@@ -84,19 +84,6 @@ def _logprobs(meta: dict[str, Any], side: str, top_count: int) -> list[Logprobs]
     ]
 
 
-def _choose_device(name: str) -> str:
-    import torch  # slow, and each of SGLang's processes imports this module
-
-    if name == "auto":
-        return "cuda" if torch.cuda.is_available() else "cpu"
-    kind, _, number = name.partition(":")
-    if name != "cpu" and (kind != "cuda" or not (number or "0").isdecimal()):
-        raise LaunchError(f"--device {name} is unknown: use auto, cpu, cuda or cuda:N")
-    if name != "cpu" and int(number or 0) >= torch.cuda.device_count():
-        raise LaunchError(f"--device {name}: torch finds {torch.cuda.device_count()} CUDA devices here")
-    return name
-
-
 def _end_with_first_child() -> None:
     multiprocessing.connection.wait([child.sentinel for child in multiprocessing.active_children()])
     _end()
@@ -111,11 +98,13 @@ def _end() -> None:
 
 
 def main(settings: dict[str, Any], ready: Callable[[Any], None]) -> None:
+    from omni.runner.torch_device import resolve_device  # slow, and each of SGLang's processes imports this module
+
     launch = msgspec.convert(settings, Launch)
     os.environ[LAUNCH_VARIABLE] = msgspec.json.encode(launch).decode()
     # SGLang's own sockets go there too, out of other users' reach.
     tempfile.tempdir = launch.socket_folder
-    device = _choose_device(launch.config.device)
+    device = resolve_device(launch.config.device)
     is_alone = arguments.passed_settings(launch.config).get("nnodes", "1") == "1"
     internals.prepare_environment(device == "cpu", f"{launch.socket_folder}/ranks" if is_alone else None)
     argv = arguments.command_line(launch, device, internals.launcher_flags())

@@ -109,6 +109,8 @@ class RowGroup(msgspec.Struct, frozen=True):
 class StepRows(Message):
     computed: list[Computed]
     groups: list[RowGroup]
+    peak_logits: np.ndarray | None = None  # if the step sampled: the largest logit of each span's last row
+    ranks: dict[str, np.ndarray] = {}  # by request: of the token that follows each of its span's last rows
 
 
 class Refusal(Message):

@@ -3,6 +3,7 @@
 import logging
 import tempfile
 import time
+from concurrent.futures import ThreadPoolExecutor
 from typing import NoReturn
 
 import msgspec
@@ -26,8 +27,12 @@ _HOOK_SECONDS = 10  # how long after the trial's token its rows may come
 
 
 def load(context: BackendContext) -> SGLangBackend:
+    # Here, since it imports torch, and each of SGLang's processes imports this module.
+    from omni.models.weights_id import config_id, watch_weight_files
+
     config = context.config
     internals.check_installation()
+    check_files_unchanged = watch_weight_files(config.model)
     checkpoint = Checkpoint.open(config.model)
     if checkpoint.gguf is not None:
         raise LaunchError("a GGUF file is not supported on the SGLang backend: use --backend native")
@@ -43,18 +48,39 @@ def load(context: BackendContext) -> SGLangBackend:
     shared = msgspec.structs.replace(config, api_key=None, max_model_len=max_model_len)
     launch = Launch(shared, str(checkpoint.folder), model.architecture, tokenizer.has_text, layers, tapped, folder)
     relay = RelayClient(launch, context.wake)
+    pool = ThreadPoolExecutor(1)
     try:
+        reading = pool.submit(_weights_id, config, checkpoint)  # while SGLang reads the same files
         limits = relay.wait_ready()
         if limits is None:
             _lend_devices(relay)
         _try_one_token(relay, layers, limits)
+        weights_id = reading.result()
+        check_files_unchanged()
     except BaseException as error:
         relay.close()
         if isinstance(error, ServerError):
             raise LaunchError(str(error)) from None
         raise
+    finally:
+        pool.shutdown(wait=False)
     revision = "dummy" if config.load_format == "dummy" else checkpoint.revision
-    return SGLangBackend(context, relay, limits, layers, tokenizer, revision)
+    backend = SGLangBackend(context, relay, limits, layers, tokenizer, revision)
+    backend.info = msgspec.structs.replace(backend.info, weights_id=weights_id, config_id=config_id(checkpoint))
+    return backend
+
+
+def _weights_id(config: ServerConfig, checkpoint: Checkpoint) -> str:
+    import torch
+
+    from omni.models.weights_id import WeightDigests
+
+    dtype = torch.float32 if config.dtype == "auto" else getattr(torch, config.dtype)
+    quantization = arguments.passed_settings(config).get("quantization")
+    if config.load_format == "dummy":
+        drawn_by = f"sglang on {config.device}, tp {config.tp}"
+        return WeightDigests.of_dummy(checkpoint, drawn_by, dtype, quantization).weights_id
+    return WeightDigests.read(checkpoint, dtype, quantization).weights_id
 
 
 def _capture_layers(config: ServerConfig, num_layers: int) -> list[int]:

@@ -1,0 +1,228 @@
+"""The whole server with no weights, no download and no torch, for other programs' tests."""
+
+import math
+import random
+import sys
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from typing import Any, NoReturn
+
+import numpy as np
+
+from omni.backends.interface import BackendContext
+from omni.backends.step_loop import Runner, StepLoop
+from omni.config import MB
+from omni.program.computation import Computation, ComputationTable, Readout
+from omni.program.device import Device
+from omni.program.sites import layer_site, residual_sites
+from omni.program.store import StateCache, readouts_of
+from omni.transport.info import Info
+from omni.transport.messages import Options
+from scheduling.batch import Logprobs, StepResult
+from scheduling.core.running import SchedulerConfig
+from scheduling.plan import Plan
+
+VOCAB_SIZE = sys.maxunicode + 1
+NUM_LAYERS = 4
+HIDDEN_SIZE = 32
+_ALPHABET = range(32, 127)  # what it writes: printable ASCII
+_RANK_LOGITS = -0.25 * np.arange(len(_ALPHABET))
+_RANK_LOGPROBS: list[float] = (_RANK_LOGITS - np.log(np.exp(_RANK_LOGITS).sum())).tolist()
+_OTHER_LOGPROB = -40.0  # so small that all other characters together add nothing to the total
+_FREQUENCIES = np.arange(1, (NUM_LAYERS + 2) * HIDDEN_SIZE + 1).reshape(NUM_LAYERS + 2, 1, HIDDEN_SIZE)
+_WEIGHTS_ID = "fake" * 8
+_BLOCK_SIZE = 16
+_STATE_BLOCK_BYTES = _BLOCK_SIZE * HIDDEN_SIZE * 4
+
+
+def _character(token_id: int) -> str:
+    return "\ufffd" if 0xD800 <= token_id < 0xE000 else chr(token_id)  # a surrogate is no character
+
+
+class _Decoder:
+    push = staticmethod(_character)
+
+    def flush(self) -> str:
+        return ""
+
+
+class CharacterTokenizer:
+    """One token a character: its code point."""
+
+    eos_token_ids: frozenset[int] = frozenset()
+    has_text = True
+
+    def encode(self, text: str, add_special_tokens: bool) -> list[int]:
+        return list(map(ord, text))
+
+    def decode(self, token_ids: list[int], skip_special_tokens: bool) -> str:
+        return "".join(map(_character, token_ids))
+
+    def decoder(self, skip_special_tokens: bool) -> _Decoder:
+        return _Decoder()
+
+    def token_bytes(self, token_id: int) -> bytes:
+        return _character(token_id).encode()
+
+    def render_chat(self, messages: Sequence[Mapping[str, Any]], **template_options: Any) -> str:
+        turns = "".join(f"{message['role']}: {message['content']}\n" for message in messages)
+        return turns + "assistant: " if template_options["add_generation_prompt"] else turns
+
+
+class FakeRunner(Runner):
+    """A model whose every output is a hash of the tokens so far. The hashes live in a real paged cache.
+
+    It computes in `collect`, where every input token is known. Two in three of its guesses are right.
+    """
+
+    def __init__(self, config: SchedulerConfig) -> None:
+        self._cache = [0] * (config.num_blocks * _BLOCK_SIZE)
+        self._state_cache = StateCache(Device(), config.num_state_blocks * _BLOCK_SIZE, HIDDEN_SIZE, np.float32)
+        self.computations = ComputationTable()
+
+    def check(self, options: Options) -> None:
+        for name in ("steer", "guide", "prompt_embeds"):
+            if getattr(options, name) is not None:
+                raise ValueError(f"{name} needs a real model, and this server runs the fake backend")
+        if options.capture is not None and options.capture.lens is not None:
+            raise ValueError("lens needs a real model, and this server runs the fake backend")
+
+    def load(self, thing: object) -> NoReturn:
+        raise ValueError("features and adapters need a real model, and this server runs the fake backend")
+
+    def launch(self, plan: Plan) -> tuple[Plan, np.ndarray]:
+        return plan, self.computations.members[plan.spans.slots]
+
+    def sample(self, launched: object) -> None:
+        pass
+
+    def collect(self, launched: tuple[Plan, np.ndarray]) -> StepResult:
+        plan, requests = launched
+        contexts: list[int] = []
+        token_ids, num_accepted, logprobs = [], [], {}
+        for index, (table, request) in enumerate(zip(plan.block_tables.tolist(), requests, strict=False)):
+            (first, end, _), num_guesses = plan.batch.bounds(index), int(plan.batch.num_guesses[index])
+            # A token is missing only if the step before failed, and then no one reads its row.
+            known = [*request.token_ids[first:end], 0][: end - first - num_guesses]
+            contexts += [self._forward(table, first + at, each) for at, each in enumerate(known)]
+            if plan.batch.samples[index]:
+                first_row, options = len(contexts) - 1, request.sampling
+                sampled = self._guess_and_verify(request, table, end - num_guesses, num_guesses, contexts)
+                request.token_ids += sampled
+                token_ids += sampled
+                num_accepted.append(len(sampled) - 1)
+                if options.wants_logprobs:
+                    pairs = zip(contexts[first_row:], sampled, strict=False)
+                    logprobs[request.request_id] = [_logprobs(*pair, options.logprobs, request) for pair in pairs]
+        prompt_logprobs = {}
+        for index, first, num_rows, offset in plan.scored:
+            request = requests[index]
+            pairs = zip(contexts[offset : offset + num_rows], request.token_ids[first + 1 :], strict=False)
+            top_count = request.sampling.prompt_logprobs
+            prompt_logprobs[request.request_id] = [_logprobs(*pair, top_count, request) for pair in pairs]
+        ranks = {name: [_rank(next(iter(entry.values()))) for entry in own] for name, own in prompt_logprobs.items()}
+        tapped = self._read_taps(plan, readouts_of(plan, requests), contexts)
+        return StepResult(token_ids, {}, logprobs, prompt_logprobs, tapped, {}, num_accepted, ranks)
+
+    def _forward(self, table: Sequence[int], position: int, token_id: int) -> int:
+        def slot(at: int) -> int:
+            return table[at // _BLOCK_SIZE] * _BLOCK_SIZE + at % _BLOCK_SIZE
+
+        before = self._cache[slot(position - 1)] if position else 0
+        self._cache[slot(position)] = context = (before * 1_000_003 + token_id + 1) % (2**31 - 1)
+        return context
+
+    def _guess_and_verify(
+        self, request: Computation, table: Sequence[int], position: int, num_guesses: int, contexts: list[int]
+    ) -> list[int]:
+        """Adds every guess's row to `contexts`, right or wrong. Gives the accepted guesses, and one token more."""
+        sampled, is_right = [_choose(contexts[-1], request, [])], True
+        for at in range(position, position + num_guesses):
+            guess = sampled[-1] + (contexts[-1] % 3 == 0)
+            is_right &= guess == sampled[-1]
+            contexts.append(self._forward(table, at, guess))
+            if is_right:
+                sampled.append(_choose(contexts[-1], request, sampled))
+        return sampled
+
+    def _read_taps(self, plan: Plan, readouts: list[Readout], contexts: list[int]) -> list[np.ndarray]:
+        store = self._state_cache.store_for(plan, readouts)
+        if store.sites:
+            for layer, rows in enumerate(np.sin(_FREQUENCIES * (np.array(contexts)[:, None] / 2**20))):
+                store.write(layer_site(layer), rows)
+        tapped = [self._state_cache.read(store, *each) for each in zip(plan.taps, readouts, strict=True)]
+        self._state_cache.write(store, plan.cache_writes)
+        return tapped
+
+
+def _token_at(context: int, rank: int) -> int:
+    return _ALPHABET[(context + rank) % len(_ALPHABET)]
+
+
+def _logprob(context: int, token_id: int) -> float:
+    if token_id not in _ALPHABET:
+        return _OTHER_LOGPROB
+    return _RANK_LOGPROBS[(token_id - _ALPHABET.start - context) % len(_ALPHABET)]
+
+
+def _rank(logprob: float) -> int:
+    return 1 + sum(each > logprob for each in _RANK_LOGPROBS)
+
+
+def _logprobs(context: int, token_id: int, top_count: int | None, request: Computation) -> Logprobs:
+    ranks = range(top_count or 0)
+    top = [_token_at(context, rank) if rank < len(_ALPHABET) else rank + _ALPHABET.start for rank in ranks]
+    return {each: _logprob(context, each) for each in (token_id, *top, *request.sampling.logprob_token_ids)}
+
+
+def _choose(context: int, request: Computation, accepted: list[int]) -> int:
+    options = request.sampling
+    penalized = options.presence_penalty or options.frequency_penalty or options.repetition_penalty != 1
+    if not (options.temperature or penalized or options.logit_bias):
+        return _token_at(context, 0)
+    logits = {token_id: _logprob(context, token_id) for token_id in (*_ALPHABET, *options.logit_bias)}
+    history = request.token_ids + accepted
+    for token_id in logits.keys() & history if penalized else ():
+        logits[token_id] *= options.repetition_penalty
+    for token_id, count in Counter(history[request.num_prompt_tokens :] if penalized else ()).items():
+        logits[token_id] -= options.presence_penalty + options.frequency_penalty * count
+    for token_id, bias in options.logit_bias.items():
+        logits[token_id] += bias
+    ranked = sorted(logits, key=lambda token_id: -logits[token_id])[: options.top_k if options.top_k > 0 else None]
+    if not options.temperature or logits[ranked[0]] == -math.inf:
+        return ranked[0]
+    weights = [math.exp((logits[token_id] - logits[ranked[0]]) / options.temperature) for token_id in ranked]
+    mass = np.cumsum(weights)
+    count = min(int(np.searchsorted(mass, options.top_p * mass[-1])) + 1, sum(w >= options.min_p for w in weights))
+    return random.Random(f"{options.seed or 0} {context}").choices(ranked[:count], weights[:count])[0]
+
+
+def load(context: BackendContext) -> StepLoop:
+    config = context.config
+    max_model_len = config.max_model_len or 4096
+    state_cache_mb = 16 if config.state_cache_mb is None else config.state_cache_mb
+    scheduling = SchedulerConfig(
+        max_num_seqs=config.max_num_seqs,
+        max_num_batched_tokens=config.max_num_batched_tokens or 2048,
+        num_blocks=-(-(config.kv_cache_tokens or max(1 << 18, max_model_len)) // _BLOCK_SIZE),
+        block_size=_BLOCK_SIZE,
+        num_state_blocks=int(state_cache_mb * MB) // _STATE_BLOCK_BYTES,
+        state_block_bytes=_STATE_BLOCK_BYTES,
+        max_guesses=config.draft_tokens,
+    )
+    info = Info(
+        model=config.served_model_name or config.model,
+        weights_id=_WEIGHTS_ID,
+        backend=config.backend,
+        num_layers=NUM_LAYERS,
+        hidden_size=HIDDEN_SIZE,
+        vocab_size=VOCAB_SIZE,
+        max_model_len=max_model_len,
+        max_num_seqs=scheduling.max_num_seqs,
+        kv_cache_tokens=scheduling.num_blocks * _BLOCK_SIZE,
+        dtype="float32",
+        device="cpu",
+        sites=residual_sites(NUM_LAYERS, HIDDEN_SIZE),
+    )
+    runner = FakeRunner(scheduling)
+    return StepLoop(context, info, CharacterTokenizer(), scheduling, runner, overlap=bool(config.overlap))

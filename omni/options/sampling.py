@@ -1,0 +1,95 @@
+"""How a request picks its tokens, and which log-probabilities it wants."""
+
+import math
+
+import msgspec
+import numpy as np
+
+MAX_LOGPROBS = 1024
+
+# Every bound is inclusive, and NaN lies inside none.
+_RANGES: dict[str, tuple[float, float]] = {
+    "max_tokens": (0, math.inf),
+    "temperature": (0, 1e6),
+    "top_p": (0, 1),
+    "top_k": (-1, math.inf),
+    "min_p": (0, 1),
+    "presence_penalty": (-2, 2),
+    "frequency_penalty": (-2, 2),
+    "repetition_penalty": (1e-3, 1e3),
+    "logprobs": (0, MAX_LOGPROBS),
+    "prompt_logprobs": (0, MAX_LOGPROBS),
+}
+
+# The options that a sampler reads for a whole batch at once.
+_NUMBERS = ("temperature", "top_p", "min_p", "presence_penalty", "frequency_penalty", "repetition_penalty")
+SAMPLING_DTYPE = np.dtype(
+    [
+        *((name, np.float32) for name in _NUMBERS),
+        ("top_k", np.int64),
+        ("seed", np.uint64),
+        *((name, np.bool_) for name in ("is_adjusted", "is_guided", "wants_logprobs")),
+    ]
+)
+
+
+class Sampling(msgspec.Struct, kw_only=True, forbid_unknown_fields=True, omit_defaults=True):
+    max_tokens: int = 128
+    temperature: float = 0.0
+    top_p: float = 1.0
+    top_k: int = 0  # 0 and -1 keep every token
+    min_p: float = 0.0
+    seed: int | None = None
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    repetition_penalty: float = 1.0
+    logit_bias: dict[int, float] = {}
+    stop: str | list[str] = []
+    stop_token_ids: list[int] = []
+    ignore_eos: bool = False
+    logprobs: int | None = None
+    prompt_logprobs: int | None = None
+    logprob_token_ids: list[int] = []
+
+    @property
+    def stop_strings(self) -> list[str]:
+        return [self.stop] if isinstance(self.stop, str) else self.stop
+
+    @property
+    def wants_logprobs(self) -> bool:
+        return self.logprobs is not None or bool(self.logprob_token_ids)
+
+    def as_record(self, seed: int, is_guided: bool = False) -> tuple[float, ...]:
+        """One element of `SAMPLING_DTYPE`."""
+        is_penalized = self.repetition_penalty != 1 or self.presence_penalty or self.frequency_penalty
+        flags = bool(is_penalized or self.logit_bias), is_guided, self.wants_logprobs
+        return *(getattr(self, name) for name in _NUMBERS), min(self.top_k, 2**62), seed % 2**64, *flags
+
+    def check(self, vocab_size: int) -> None:
+        for name, (low, high) in _RANGES.items():
+            value = getattr(self, name)
+            if value is not None and not low <= value <= high:
+                bounds = f"at least {low}" if high == math.inf else f"from {low:g} to {high:g}"
+                raise ValueError(f"{name} is {value}: it must be {bounds}")
+        for name in ("logit_bias", "stop_token_ids", "logprob_token_ids"):
+            check_token_ids(name, list(getattr(self, name)), vocab_size)
+        if len(self.logprob_token_ids) > MAX_LOGPROBS:
+            raise ValueError(f"logprob_token_ids has {len(self.logprob_token_ids)} ids: the limit is {MAX_LOGPROBS}")
+        for token_id, bias in self.logit_bias.items():
+            if not bias <= 1e6:
+                raise ValueError(f"logit_bias of token {token_id} is {bias}: it must be at most 1e6")
+        if "" in self.stop_strings:
+            raise ValueError("stop holds an empty string, which would match at once")
+
+
+def check_token_ids(name: str, token_ids: list[int], vocab_size: int) -> None:
+    for token_id in (min(token_ids), max(token_ids)) if token_ids else ():
+        if not 0 <= token_id < vocab_size:
+            raise ValueError(f"token id {token_id} in {name} is out of range: this model has 0 to {vocab_size - 1}")
+
+
+def bad_logits_message(position: int) -> str:
+    return (
+        f"the model's logits at position {position} hold NaN or infinity, so they predict no token: "
+        "a state may have overflowed its dtype, so steer less or use a wider --dtype"
+    )

@@ -1,0 +1,97 @@
+"""The sites that one model has, and how users' names for them are looked up."""
+
+import difflib
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import msgspec
+
+from omni.program.attention import AttentionLayout
+from omni.program.sites import Site, is_layer, layer_site, own_name, split_site
+from scheduling.capture import FINAL, Capture, Layer, layer_index
+
+
+class Selection(NamedTuple):
+    site: Site
+    columns: list[int] | None = None  # of some heads, if it is not the whole site
+
+    @property
+    def width(self) -> int:
+        return self.site.width if self.columns is None else len(self.columns)
+
+
+class ModelSites(msgspec.Struct, frozen=True, kw_only=True):
+    """The part of a server's `Info` that programs are compiled against."""
+
+    backend: str
+    implementation: str | None = None  # on the native backend: "tuned", "batched" or "plain"
+    dtype: str
+    num_layers: int
+    hidden_size: int
+    final_size: int | None = None  # the width of "final", if it is not `hidden_size`
+    vocab_size: int
+    sites: dict[str, int] = {}  # each one's width
+    heads: dict[str, int] = {}  # how many, for each site that has them
+    attention: dict[int, AttentionLayout] = {}  # of each block whose weights can be rebuilt from its sites
+    aliases: dict[str, Layer] = {}  # the site that equals each of TransformerLens's hooks that only some models have
+    altered: list[str] = []  # the sites attn_out and mlp_out that a norm or a scale changes before they are added
+
+    def site(self, name: Layer) -> Site:
+        """Raises a `ValueError` that says why the model has no such site."""
+        name = own_name(name, self.aliases)
+        if is_layer(name):
+            layer = layer_index(name, self.num_layers)
+            return Site(layer_site(layer), (name == FINAL and self.final_size) or self.hidden_size, layer)
+        if (name := str(name)) not in self.sites:
+            raise ValueError(self._why_no_site(name))
+        kind, block = split_site(name) or (None, self.num_layers)  # a module's path may lie anywhere
+        if kind in ("resid_pre", "resid_post"):
+            return self.site(block + (kind == "resid_post"))
+        return Site(name, self.sites[name], block + 1)
+
+    def select(self, name: Layer, heads: Sequence[int] | None = None) -> Selection:
+        site = self.site(name)
+        if heads is None:
+            return Selection(site)
+        name = own_name(name, self.aliases)
+        if (count := self.heads.get(str(name))) is None:
+            raise ValueError(f"heads applies to the sites q, k, value and z, and {name!r} has none")
+        if not 0 < len(heads) == len(set(heads)) or not all(0 <= head < count for head in heads):
+            raise ValueError(f"heads is {list(heads[:16])}: {name!r} has heads 0 to {count - 1}, each to be named once")
+        size = site.width // count
+        return Selection(site, [head * size + column for head in heads for column in range(size)])
+
+    def sites_of(self, capture: Capture) -> list[Selection]:
+        """What a capture reads, once it is checked against the model."""
+        capture.check()
+        names = [own_name(name, self.aliases) for name in capture.layer_names(self.num_layers)]
+        if len(names) > (limit := 2 * (self.num_layers + 2) + len(self.sites)):
+            raise ValueError(f"capture lists {len(names)} layers and sites, and for this model the limit is {limit}")
+        headed = {name for name in names if name in self.heads} or names
+        selections = [self.select(name, capture.heads if name in headed else None) for name in names]
+        for site, _ in selections if capture.lens is not None else ():
+            if site.layer is None and (site.width != self.hidden_size or site.name in self.heads):
+                raise ValueError(f"lens reads the stream and what is added to it, and {site.name!r} is neither")
+        widths = sorted({selection.width for selection in selections})
+        if len(widths) > 1 and (capture.project is not None or capture.features is not None):
+            raise ValueError(f"project and features read one width, and these sites have the widths {widths}")
+        capture.check(widths[0])
+        return selections
+
+    def _why_no_site(self, name: str) -> str:
+        start = f"this model has no site {name!r:.200}"
+        if parts := split_site(name):
+            if parts[1] >= self.num_layers:
+                return f"{start}: its blocks are 0 to {self.num_layers - 1}"
+            if self.backend == "sglang" and parts[0] in ("resid_pre", "resid_post"):
+                return f"the site {name!r} is not captured: add its layer to --capture-layers"
+            if self.backend == "native":
+                kinds = [own[0] for own in map(split_site, self.sites) if own and own[1] == parts[1]]
+                return f"{start}: the ones that were found and verified in that block are {', '.join(kinds)}"
+        if self.backend != "native" and "." in name:
+            return f"the site {name!r:.200} is not supported on --backend {self.backend}: use --backend native"
+        close = difflib.get_close_matches(name[:200], self.sites, n=1, cutoff=0.8)
+        if self.implementation == "tuned" and not close and "." in name:
+            return f'{start}: "tuned" fuses its modules, so to read one by its path use --implementation batched'
+        layers = f'this model has layers 0 to {self.num_layers}, "final", and the sites in info().sites'
+        return f"{start}: did you mean {close[0]!r}?" if close else f"the layer {name!r:.200} is unknown: {layers}"

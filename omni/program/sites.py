@@ -1,0 +1,147 @@
+"""Sites and their names: ours, and TransformerLens's for the same tensors."""
+
+import re
+from collections.abc import Container, Mapping
+
+import msgspec
+
+from omni.program.attention import AttentionLayout
+from scheduling.capture import FINAL, Layer, layer_index
+from scheduling.plan import Plane
+
+# What follows `blocks.K.` in TransformerLens. The first for each site is the one that published autoencoders use.
+_HOOKS = {
+    "hook_resid_pre": "resid_pre",
+    "hook_in": "resid_pre",
+    "hook_resid_mid": "resid_mid",
+    "hook_resid_post": "resid_post",
+    "hook_out": "resid_post",
+    "attn.hook_in": "attn_in",
+    "attn.hook_rot_q": "q",
+    "attn.hook_rot_k": "k",
+    "attn.hook_v": "value",
+    "attn.hook_z": "z",
+    "attn.hook_out": "attn_out",
+    "hook_attn_out": "attn_out_post",
+    "mlp.hook_in": "mlp_in",
+    "mlp.hook_post": "mlp_act",
+    "mlp.hook_out": "mlp_out",
+    "hook_mlp_out": "mlp_out_post",
+}
+_NEAREST = {  # for a hook with no exact equal in a model, what comes closest
+    "hook_embed": "layer 0, which follows any scale, norm or position embedding",
+    "attn.hook_q": "q.K, which follows any norm, scale and RoPE",
+    "attn.hook_k": "k.K, which follows any norm and RoPE",
+    "mlp.hook_pre": "the path of the MLP's gate or first projection, with --implementation batched or plain",
+    "attn.hook_pattern": "client.attention",
+    "attn.hook_attn_scores": "client.attention",
+    "hook_attn_in": "resid_pre.K before the norm, or attn_in.K after it",
+    "hook_mlp_in": "resid_mid.K before the norm, or mlp_in.K after it",
+    "ln1.hook_normalized": "attn_in.K, which has the norm's weight applied",
+    "ln2.hook_normalized": "mlp_in.K, which has the norm's weight applied",
+}
+KINDS = (*dict.fromkeys(_HOOKS.values()), "router_logits")
+HEADED_KINDS = ("q", "k", "value", "z")
+_HEADED_HOOKS = ("attn.hook_q", "attn.hook_k", *(hook for hook, kind in _HOOKS.items() if kind in HEADED_KINDS))
+_SITE = re.compile(rf"({'|'.join(KINDS)})\.([0-9]{{1,9}})")
+_HOOK = re.compile(r"blocks\.([0-9]{1,9})\.((?:\w+\.)?hook_\w+)")
+
+
+class Site(msgspec.Struct, frozen=True):
+    """A place in one model's forward pass."""
+
+    name: str  # its only one there, such as "layer.3", "mlp_out.3" or a module's path
+    width: int
+    depth: int  # the last layer that must be computed to reach it
+
+    @property
+    def layer(self) -> int | None:
+        return self.depth if self.name == layer_site(self.depth) else None
+
+    @property
+    def label(self) -> Layer:
+        """As users write it."""
+        return self.name if self.layer is None else self.layer
+
+    def planes(self, plane_width: int) -> list[Plane]:
+        return [(self.name, piece) for piece in range(-(-self.width // plane_width))]
+
+
+def layer_site(layer: int) -> str:
+    """With L blocks, layer k < L enters block k, layer L leaves the last block, and L + 1 follows the final norm."""
+    return f"layer.{layer}"
+
+
+class SiteTable(msgspec.Struct):
+    """All that a model offers beside its layers."""
+
+    widths: dict[str, int] = {}
+    heads: dict[str, int] = {}  # of the sites whose columns are heads
+    attention: dict[int, AttentionLayout] = {}  # by block
+    aliases: dict[str, Layer] = {}  # TransformerLens's hooks that have an exact equal in only some models
+    altered: list[str] = []  # the sites attn_out and mlp_out that a norm or a scale changes before they are added
+
+    def add(self, name: str, width: int, num_heads: int | None = None) -> None:
+        self.widths[name] = width
+        if num_heads:
+            self.heads[name] = num_heads
+
+    def without(self, names: Container[str]) -> "SiteTable":
+        widths, heads = (
+            {name: n for name, n in each.items() if name not in names} for each in (self.widths, self.heads)
+        )
+        kept = {block: each for block, each in self.attention.items() if {f"q.{block}", each.keys} <= widths.keys()}
+        aliases = {hook: site for hook, site in self.aliases.items() if is_layer(site) or site in widths}
+        return SiteTable(widths, heads, kept, aliases, self.altered)
+
+
+def residual_sites(num_layers: int, width: int, layers: Container[int] | None = None) -> dict[str, int]:
+    """The names that the layers have as sites of a block: all of them, or only these."""
+    return {
+        f"{kind}.{block}": width
+        for block in range(num_layers)
+        for kind, layer in (("resid_pre", block), ("resid_post", block + 1))
+        if layers is None or layer in layers
+    }
+
+
+def is_layer(name: Layer) -> bool:
+    return isinstance(name, int) or name in ("embed", FINAL)
+
+
+def own_name(name: Layer, aliases: Mapping[str, Layer] = {}) -> Layer:
+    """Our name for one of TransformerLens's, in a model with these `aliases`. Any other is left as it is."""
+    if name == "unembed.hook_in":
+        return FINAL
+    if isinstance(name, int) or "hook_" not in name:
+        return name
+    if name in aliases:
+        return aliases[name]
+    found = _HOOK.fullmatch(name)
+    if found and found[2] in _HOOKS:
+        return f"{_HOOKS[found[2]]}.{int(found[1])}"
+    hook = found[2] if found else name
+    nearest = f": the nearest is {_NEAREST[hook]}" if hook in _NEAREST else ""
+    raise ValueError(f"TransformerLens's hook {name!r:.200} has no exact equal here{nearest}")
+
+
+def has_heads(name: Layer) -> bool:
+    """Whether a site's columns are attention heads, by our name for it or by TransformerLens's."""
+    if parts := split_site(name):
+        return parts[0] in HEADED_KINDS
+    return str(name).endswith(_HEADED_HOOKS)
+
+
+def split_site(name: Layer) -> tuple[str, int] | None:
+    """The kind and the block of a name such as "z.3". None for a layer or a module's path."""
+    found = _SITE.fullmatch(name) if isinstance(name, str) else None
+    return (found[1], int(found[2])) if found else None
+
+
+def hook_name(name: Layer, num_layers: int) -> str:
+    """What SAELens calls a site. For one that TransformerLens lacks, such as a module's path, it is the name itself."""
+    if is_layer(name):
+        index = layer_index(name, num_layers)
+        name = f"resid_post.{index - 1}" if index == num_layers else f"resid_pre.{index}"
+    kind, block = split_site(name) or (None, 0)
+    return next((f"blocks.{block}.{hook}" for hook, own in _HOOKS.items() if own == kind), str(name))

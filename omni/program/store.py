@@ -1,0 +1,119 @@
+"""The rows of sites that stay on the device, in planes: those that one step keeps, and the state cache."""
+
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Sequence
+from typing import Any, Self
+
+import numpy as np
+
+from omni.program.computation import Readout
+from omni.program.device import Array, Device
+from omni.program.sites import Site
+from scheduling.plan import CacheWrite, Plan, Plane, Tap
+from scheduling.table import ranges
+
+_FEW_PLANES = 4  # to copy so few whole is quicker than to pick out their rows
+
+
+class Store:
+    """Some of a batch's rows of some planes, back to back in one array, so that one gather reads any of them."""
+
+    def __init__(
+        self, device: Device, planes: Collection[Plane], num_rows: int, memory: Array, is_kept: np.ndarray | None = None
+    ) -> None:
+        """`is_kept` is `[planes, num_rows]`, or None to keep them all. `memory` has a row for each that is kept."""
+        self._device = device
+        self._indices = {plane: index for index, plane in enumerate(planes)}
+        self._is_kept = is_kept
+        places = np.arange(len(planes) * num_rows) if is_kept is None else is_kept.cumsum() - 1
+        self._places = places.reshape(len(planes), num_rows)
+        self._memory = memory
+        self._written: set[str] = set()
+        self.sites: dict[str, list[Plane]] = {}
+        for plane in self._indices:
+            self.sites.setdefault(plane[0], []).append(plane)
+
+    @classmethod
+    def of_whole_sites(cls, device: Device, sites: Iterable[Site], num_rows: int, memory: Array) -> Self:
+        planes = [plane for site in sites for plane in site.planes(memory.shape[1])]
+        return cls(device, planes, num_rows, memory)
+
+    def rows_of(self, site: Site, count: int) -> Array:
+        """The batch's first rows of a site that is kept whole. For a layer, it is a view."""
+        starts = [self._places[self._indices[plane], 0] for plane in self.sites[site.name]]
+        pieces = [self._memory[start : start + count] for start in starts]
+        return (pieces[0] if len(pieces) == 1 else self._device.xp.concatenate(pieces, axis=1))[:, : site.width]
+
+    def write(self, site: str, rows: Array, first_row: int = 0) -> None:
+        """Keep what is wanted of a site's rows of the batch, from `first_row` on."""
+        plane_width = self._memory.shape[1]
+        self._written.add(site)
+        for plane in self.sites.get(site, ()):
+            index, first, piece = self._indices[plane], first_row, rows
+            if rows.shape[1] > plane_width:
+                piece = rows[:, plane[1] * plane_width : (plane[1] + 1) * plane_width]
+            if self._is_kept is not None:
+                if not len(kept := self._is_kept[index, first : first + len(rows)].nonzero()[0]):
+                    continue
+                first, piece = first + kept[0], piece if len(kept) == len(rows) else self._device.take(piece, kept)
+            start, (count, width) = int(self._places[index, first]), piece.shape
+            target = self._memory[start : start + count]
+            self._device.copy(target if width == plane_width else target[:, :width], piece)
+
+    def read(self, planes: Sequence[Plane], rows: np.ndarray) -> Array:
+        """A new `[planes, rows, plane width]`."""
+        places = self._places[np.array([self._index_of(plane) for plane in planes])[:, None], rows]
+        return self._device.take(self._memory, places.ravel()).reshape(*places.shape, self._memory.shape[1])
+
+    def read_runs(self, writes: Sequence[CacheWrite]) -> Array:
+        firsts = np.array([self._places[self._index_of(write.plane), write.row] for write in writes])
+        return self._device.take(self._memory, ranges(firsts, np.array([write.num_rows for write in writes])))
+
+    def _index_of(self, plane: Plane) -> int:
+        if plane[0] not in self._written:  # its memory holds whatever an earlier step left there
+            raise RuntimeError(f"the model never reached the site {plane[0]!r}")
+        return self._indices[plane]
+
+
+class StateCache:
+    """Rows of cached prefixes. It makes each step's `Store`, and reads the step's taps from the two."""
+
+    def __init__(self, device: Device, num_rows: int, plane_width: int, dtype: Any) -> None:
+        self._device = device
+        self._rows = device.empty((num_rows, plane_width), dtype)
+
+    def store_for(self, plan: Plan, readouts: Sequence[Readout], whole: Sequence[Plane] = ()) -> Store:
+        """One that keeps what the plan reads or caches, and every row of the `whole` planes."""
+        wanted: dict[Plane, list[np.ndarray | slice]] = defaultdict(list, {plane: [slice(None)] for plane in whole})
+        for tap, readout in zip(plan.taps, readouts, strict=True):
+            for plane in readout.format.planes if len(tap.rows) else ():
+                wanted[plane].append(tap.rows)
+        for write in plan.cache_writes:
+            wanted[write.plane].append(slice(write.row, write.row + write.num_rows))
+        is_kept, num_kept = None, len(wanted) * plan.num_rows
+        if len(wanted) > _FEW_PLANES:
+            is_kept = np.zeros((len(wanted), plan.num_rows), bool)
+            for flags, parts in zip(is_kept, wanted.values(), strict=True):
+                for rows in parts:
+                    flags[rows] = True
+            num_kept = int(np.count_nonzero(is_kept))
+        memory = self._device.empty((num_kept, self._rows.shape[1]), self._rows.dtype)
+        return Store(self._device, wanted, plan.num_rows, memory, is_kept)
+
+    def read(self, store: Store, tap: Tap, readout: Readout) -> Array:
+        """What the tap's readers are owed, in a new array."""
+        parts = [store.read(readout.format.planes, tap.rows)] if len(tap.rows) else []
+        if tap.cache_rows is not None:
+            parts.append(self._device.take(self._rows, tap.cache_rows.ravel()).reshape(*tap.cache_rows.shape, -1))
+        planes = parts[0] if len(parts) == 1 else self._device.xp.concatenate(parts, axis=1)
+        return readout.run(self._device, planes, tap.sum_indices)
+
+    def write(self, store: Store, writes: Sequence[CacheWrite]) -> None:
+        if writes:
+            firsts, counts = np.array([(write.cache_row, write.num_rows) for write in writes]).T
+            self._device.put(self._rows, ranges(firsts, counts), store.read_runs(writes))
+
+
+def readouts_of(plan: Plan, computations: np.ndarray) -> list[Readout]:
+    """Of each tap. `computations` are those of the plan's spans."""
+    return [computations[tap.span_indices[0]].readouts[tap.format_key] for tap in plan.taps]

@@ -1,0 +1,1 @@
+"""Runs the scheduler's plans on a model, on a CPU or one GPU."""

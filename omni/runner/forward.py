@@ -1,0 +1,104 @@
+"""A plan's forward pass: replayed from a graph where one fits the step, and otherwise run eagerly."""
+
+from collections.abc import Mapping, Sequence
+from contextlib import nullcontext, suppress
+from typing import NamedTuple
+
+import numpy as np
+from torch import Tensor
+
+from omni.kernels.interface import PagedBatch, SequenceSpan
+from omni.models.adapters import NO_ADAPTER, AdaptedRows
+from omni.models.interface import Model
+from omni.models.multimodal.batch import can_replay, embed
+from omni.program.computation import Computation, ComputationTable, Readout
+from omni.program.executor import EarlyExit, Executor, StepEdits
+from omni.program.sites import layer_site
+from omni.program.store import StateCache, Store
+from omni.runner.drafts import Drafter
+from omni.runner.graphs import Graph, Graphs
+from omni.runner.inputs import paged_inputs
+from omni.runner.torch_device import TorchDevice
+from scheduling.capture import ENDLESS
+from scheduling.plan import Plan
+from scheduling.table import ranges
+
+
+class Forwarded(NamedTuple):
+    token_ids: Tensor  # that the rows read
+    final: Tensor  # no rows after an early exit
+    store: Store
+    adapted: AdaptedRows | None
+
+
+class ForwardPass:
+    def __init__(self, model: Model, device: TorchDevice, state_cache: StateCache, drafter: Drafter | None) -> None:
+        self.graphs: Graphs | None = None
+        self._model, self._device, self._state_cache, self._drafter = model, device, state_cache, drafter
+        # Tuned decoders need no spans, which take a loop over the requests to make.
+        self._reads_spans = not (model.decoder.graph_safe and model.implementation == "tuned")
+
+    def run(self, plan: Plan, table: ComputationTable, readouts: Sequence[Readout], last_sampled: Tensor) -> Forwarded:
+        """`readouts` are those of the plan's taps."""
+        decoder, slots = self._model.decoder, plan.batch.slots
+        computations, special = table.members[slots], table.special(slots)
+        edits, adapted = StepEdits(plan.batch, special), self._adapted_rows(plan, special)
+        given = [(each.input_rows, _span(plan, index, each)) for index, each in special.items() if each.input_rows]
+        graph = None
+        only_decodes = plan.num_rows == len(computations) + plan.batch.num_guesses.sum()
+        if self.graphs is not None and only_decodes and can_replay(given, self._model.rope_axes):
+            read = {site for readout in readouts for site, _ in readout.format.planes}
+            read.update(write.plane[0] for write in plan.cache_writes)
+            graph = self.graphs.prepare(plan.num_rows, read, edits, adapted)
+
+        token_ids, batch = self._inputs(plan, computations, graph)
+        self._fill_in_tokens(token_ids, plan, computations, last_sampled)
+        embedded, batch = embed(decoder, given, batch, self._device.upload, adapted)
+        if self.graphs is not None and graph is not None:
+            store = self.graphs.replay(graph, embedded, batch)
+            final = store.rows_of(self.graphs.sites[layer_site(decoder.num_layers + 1)], plan.num_rows)
+            return Forwarded(token_ids, final, store, adapted)
+
+        store = self._state_cache.store_for(plan, readouts, self._drafter.planes if self._drafter else ())
+        depths = [each.last_layer for each in special.values() if each.last_layer is not None]
+        last_layer = max(depths) if len(depths) == len(slots) else None
+        final = embedded[:0]
+        with self._model.weights.adapting(adapted) if adapted else nullcontext(), suppress(EarlyExit):
+            final = decoder.forward(embedded, batch, Executor(store, edits.editors(self._device), last_layer))
+        return Forwarded(token_ids, final, store, adapted)
+
+    def _adapted_rows(self, plan: Plan, computations: Mapping[int, Computation]) -> AdaptedRows | None:
+        by_span = {index: each.adapter for index, each in computations.items() if each.adapter}
+        if not by_span:
+            return None
+        adapters, indices = list(dict.fromkeys(by_span.values())), np.full(len(plan.batch.slots), NO_ADAPTER)
+        indices[list(by_span)] = list(map(adapters.index, by_span.values()))
+        return AdaptedRows(adapters, indices.repeat(plan.batch.num_rows), self._device.upload)
+
+    def _inputs(self, plan: Plan, computations: np.ndarray, graph: Graph | None) -> tuple[Tensor, PagedBatch]:
+        rows, counts, tables = (plan.token_ids, plan.positions), plan.batch.num_rows, plan.block_tables
+        if self.graphs is None or graph is None:
+            spans = [_span(plan, *each) for each in enumerate(computations)] if self._reads_spans else ()
+            return paged_inputs(self._device, *rows, counts, tables, spans=spans)
+        if plan.num_rows > len(counts):  # all keys are written before any are read, so each guess can be a sequence
+            counts, tables = np.ones(plan.num_rows, np.int64), tables.repeat(counts, axis=0)
+        padding = self.graphs.padding._replace(num_rows=graph.size - plan.num_rows)
+        states = plan.running_indices if self._model.decoder.recurrent else None
+        return paged_inputs(self._device, *rows, counts, tables, padding, states)
+
+    def _fill_in_tokens(self, token_ids: Tensor, plan: Plan, computations: np.ndarray, last_sampled: Tensor) -> None:
+        """Those that the host doesn't have: the previous step's samples, and guesses."""
+        if len(plan.pending_rows):
+            rows, sources = self._device.upload(np.stack([plan.pending_rows, plan.pending_sources]))
+            token_ids.index_copy_(0, rows, last_sampled[sources].to(token_ids.dtype))
+        if self._drafter is not None and len(guessing := plan.batch.num_guesses.nonzero()[0]):
+            guesses = self._drafter.guess(plan, computations, guessing).to(token_ids.dtype)
+            guessed_rows = ranges(plan.batch.offsets[guessing] + 1, plan.batch.num_guesses[guessing])
+            self._device.put(token_ids, guessed_rows, guesses)
+
+
+def _span(plan: Plan, index: int, computation: Computation) -> SequenceSpan:
+    first, end, offset = plan.batch.bounds(index)
+    last_layer = ENDLESS if computation.last_layer is None else computation.last_layer
+    running_index = int(plan.running_indices[index])
+    return SequenceSpan(first, end - first, offset, running_index, last_layer, computation.num_prompt_tokens)

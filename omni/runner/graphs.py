@@ -1,0 +1,155 @@
+"""Decode steps, padded to a few sizes and replayed from fixed buffers. On a GPU they are CUDA graphs."""
+
+from bisect import bisect_left
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from omni.kernels.interface import BLOCK_SIZE, PagedBatch
+from omni.models.adapters import AdaptedRows
+from omni.models.interface import Model, coordinates_of, with_media
+from omni.program.executor import Executor, StepEdits
+from omni.program.sites import Site
+from omni.program.store import Store
+from omni.runner.graph_tables import AdapterTable, SteeringTable
+from omni.runner.inputs import Padding, paged_inputs
+from omni.runner.torch_device import TorchDevice
+
+MAX_GRAPH_ROWS = 512  # past this, a step is long enough to hide its launches
+
+
+def sizes_up_to(max_rows: int, small: Sequence[int] = (1, 2, 4, 8)) -> list[int]:
+    largest = min(max_rows, MAX_GRAPH_ROWS)
+    return [size for size in (*small, *range(16, MAX_GRAPH_ROWS, 16)) if size < largest] + [largest]
+
+
+class GraphKind(NamedTuple):
+    """What a graph can do. A replay runs no Python, so it keeps every row of all its sites, whoever reads them."""
+
+    name: str
+    read: frozenset[str]
+    edited: frozenset[str] = frozenset()
+    adapts: bool = False
+
+
+class Graph(NamedTuple):
+    kind: GraphKind
+    size: int
+
+
+class Graphs:
+    """A step takes the simplest kind of graph that can run it, so that it doesn't pay for what it doesn't use.
+
+    Recording holds up an accelerator, so there all of it is done ahead. A CPU records in the time of one step. So it
+    waits for the need, and its second kind of graph grows by only the sites that steps have used.
+    """
+
+    def __init__(
+        self,
+        model: Model,
+        device: TorchDevice,
+        sizes: Sequence[int],
+        sites: Sequence[Site],
+        max_model_len: int,
+        padding: Padding,
+        takes_adapters: bool = False,
+    ) -> None:
+        """`sites` are all the layers, and any others that a graph should be able to read and edit."""
+        kernels, largest, width = model.weights.kernels, sizes[-1], model.decoder.hidden_size
+        self.sizes, self.sites, self.padding = sizes, {site.name: site for site in sites}, padding
+        self.table_width = -(-max_model_len // BLOCK_SIZE)
+        self._model, self._device, self._is_ahead = model, device, kernels.is_accelerator
+        self._steering = SteeringTable(kernels, device, sites, largest)
+        self.adapters = AdapterTable(model.weights, device, largest) if takes_adapters and self._is_ahead else None
+
+        layers, everything = frozenset(site.name for site in sites if site.layer is not None), frozenset(self.sites)
+        self.kinds = [GraphKind("plain", layers)]
+        if self._is_ahead:
+            self.kinds.append(GraphKind("steered", layers, layers))
+            self.kinds += [GraphKind("inner sites'", everything, everything)] * (everything != layers)
+            self.kinds += [GraphKind("adapted", everything, everything, adapts=True)] * takes_adapters
+
+        self._inputs = torch.zeros(largest, width, dtype=kernels.dtype, device=kernels.device)
+        self.kept = self._inputs.new_empty(largest * sum(len(site.planes(width)) for site in sites), width)
+        self._tables = self._inputs.new_full((largest, self.table_width), padding.block, dtype=torch.int32)
+        self._batches: dict[int, PagedBatch] = {}
+        self._replays: dict[Graph, tuple[Callable[[], object], Store]] = {}
+        self.record_all()
+
+    @property
+    def is_stale(self) -> bool:
+        return self._is_ahead and not self._replays
+
+    def record_all(self) -> None:
+        """While no request is running."""
+        self._tables.fill_(self.padding.block)
+        replays = {}
+        for size in reversed(self.sizes):  # the smaller graphs then fit in the memory of the largest
+            self._batches[size] = self._padding_batch(size)
+            for kind in reversed(self.kinds):
+                replays[Graph(kind, size)] = self._record(Graph(kind, size))
+        self._replays = replays
+
+    def forget(self) -> None:
+        """The weights have moved."""
+        self._replays.clear()
+
+    def prepare(self, num_rows: int, read: set[str], edits: StepEdits, adapted: AdaptedRows | None) -> Graph | None:
+        """The graph that can run this many one-row sequences, if there is one, with its tables loaded."""
+        index = bisect_left(self.sizes, num_rows)
+        if index == len(self.sizes) or self.is_stale:
+            return None
+        kind = self._kind_for(read, edits.sites, adapted is not None)
+        return Graph(kind, self.sizes[index]) if kind and self.load(kind, edits, adapted) else None
+
+    def load(self, kind: GraphKind, edits: StepEdits, adapted: AdaptedRows | None) -> bool:
+        if kind.edited and not self._steering.load(edits):
+            return False
+        return not (kind.adapts and self.adapters) or self.adapters.load(adapted)
+
+    def replay(self, graph: Graph, inputs: Tensor, batch: PagedBatch) -> Store:
+        """For a batch that is padded to the graph's size."""
+        static = self._batches[graph.size]
+        static.block_tables[:, : batch.block_tables.shape[1]] = batch.block_tables
+        for name in ("positions", "slots", "context_lens", "token_ids", "recurrent_indices"):
+            if (target := getattr(static, name)) is not None:
+                target.copy_(getattr(batch, name))
+        if self._model.rope_axes:
+            coordinates_of(static).copy_(coordinates_of(batch))  # text has its position on every axis
+        if graph not in self._replays:
+            self._replays[graph] = self._record(graph)
+        self._inputs[: graph.size].copy_(inputs)  # last, since recording overwrites them
+        run, store = self._replays[graph]
+        run()
+        return store
+
+    def _kind_for(self, read: set[str], edited: frozenset[str], adapts: bool) -> GraphKind | None:
+        for kind in self.kinds:
+            if read <= kind.read and edited <= kind.edited and adapts <= kind.adapts:
+                return kind
+        if self._is_ahead or adapts or not self.sites.keys() >= read | edited:
+            return None
+        plain, widest = self.kinds[0], self.kinds[-1]
+        self.kinds = [plain, GraphKind("steered", widest.read | read, widest.edited | edited)]
+        self._replays = {graph: replay for graph, replay in self._replays.items() if graph.kind == plain}
+        return self.kinds[-1]
+
+    def _padding_batch(self, size: int) -> PagedBatch:
+        """So that recording writes to no request's block or state."""
+        decoder, nothing, padding = self._model.decoder, np.zeros(0, np.int64), self.padding._replace(num_rows=size)
+        states = nothing if decoder.recurrent else None
+        _, batch = paged_inputs(self._device, nothing, nothing, nothing, nothing[:, None], padding, states)
+        batch, axes = replace(batch, block_tables=self._tables[:size]), self._model.rope_axes
+        return with_media(batch, coordinates=batch.positions.float().repeat(axes, 1)) if axes else batch
+
+    def _record(self, graph: Graph) -> tuple[Callable[[], object], Store]:
+        (kind, size), model = graph, self._model
+        store = Store.of_whole_sites(self._device, [self.sites[name] for name in kind.read], size, self.kept)
+        executor = Executor(store, {site: self._steering.editor(site, size) for site in kind.edited})
+        inputs, batch = self._inputs[:size], self._batches[size]
+        with model.weights.adapting(self.adapters.rows(size) if kind.adapts and self.adapters else None):
+            return model.weights.kernels.record(lambda: model.decoder.forward(inputs, batch, executor)), store

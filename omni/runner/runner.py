@@ -1,0 +1,272 @@
+"""Runs a plan on a model, on any device. Only `collect` waits for the device."""
+
+import logging
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from omni.errors import ServerError
+from omni.loadables.features import Features
+from omni.loadables.lora import Lora
+from omni.models.adapters import AdaptedRows, DeviceAdapter
+from omni.models.interface import Model
+from omni.options.sampling import bad_logits_message
+from omni.program.autoencoder import Autoencoder
+from omni.program.computation import Computation, ComputationTable, InputRows, Readout
+from omni.program.store import StateCache, Store, readouts_of
+from omni.runner.adapters import load_adapter
+from omni.runner.costs import row_costs
+from omni.runner.drafts import Drafter
+from omni.runner.encoder_cache import EncoderCache
+from omni.runner.forward import Forwarded, ForwardPass
+from omni.runner.logprobs import Scores, ranks_of
+from omni.runner.sampler import SampledRows, Sampler, needs_only_argmax
+from omni.runner.torch_device import Download, TorchDevice
+from omni.runner.versions import WeightVersions
+from omni.transport.messages import Options
+from scheduling.batch import StepResult
+from scheduling.core.running import SchedulerConfig
+from scheduling.plan import Plan, RecurrentCopy, ScoredRows, Tap
+from scheduling.request import RequestState
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass
+class LaunchedStep:
+    """A step while the device works on it: the tensors to bring back, and where each group of them goes."""
+
+    plan: Plan
+    computations: np.ndarray  # of its spans
+    sampled: SampledRows | None = None
+    logits: Tensor | None = None
+    store: Store | None = None  # if a draft will read it
+    tensors: list[Tensor] = field(default_factory=list)
+    receivers: list[tuple[int, Callable[[list[np.ndarray]], object]]] = field(default_factory=list)
+    download: Download = list
+    result: StepResult = field(default_factory=StepResult)
+
+    def bring_back(self, tensors: Sequence[Tensor], receive: Callable[[list[np.ndarray]], object]) -> None:
+        self.tensors += tensors
+        self.receivers.append((len(tensors), receive))
+
+
+class ModelRunner:
+    def __init__(
+        self, model: Model, config: SchedulerConfig, encoder: EncoderCache | None = None, drafter: Drafter | None = None
+    ) -> None:
+        """`allocate_cache` sizes the KV cache and the recurrent states, once the free memory is known."""
+        decoder, kernels = model.decoder, model.weights.kernels
+        self.device = device = TorchDevice(kernels.device, decoder)
+        self._model, self._decoder, self._config = model, decoder, config
+        self._encoder, self._drafter = encoder, drafter
+        self.computations = ComputationTable()
+        self._sampler = Sampler(config.max_num_seqs * model.has_head, decoder.vocab_size, device, kernels.mask_logits)
+        num_cache_rows = config.num_state_blocks * config.block_size
+        self._state_cache = StateCache(device, num_cache_rows, decoder.hidden_size, kernels.dtype)
+        self._last_sampled = torch.empty(0, device=kernels.device)
+        self.forward = ForwardPass(model, device, self._state_cache, drafter)
+        self.versions: WeightVersions | None = None
+
+    def allocate_cache(self, config: SchedulerConfig) -> None:
+        """With one more block and recurrent state, for the padding of graphs."""
+        decoder = self._decoder
+        decoder.allocate_cache(config.num_blocks + 1)
+        if decoder.recurrent is not None:
+            decoder.recurrent.allocate(config.num_recurrent_states + decoder.graph_safe)
+            if decoder.graph_safe:
+                decoder.recurrent.copy(None, config.num_recurrent_states)
+        if self._drafter is not None:
+            self._drafter.allocate_cache(config.num_blocks)
+
+    def forget_graphs(self) -> None:
+        if self.forward.graphs is not None:
+            self.forward.graphs.forget()
+
+    def check(self, options: Options) -> None:
+        lens = options.capture and options.capture.lens
+        if lens is not None and not self._model.has_head:
+            raise ValueError("lens needs an LM head, and this model has none: capture its states instead")
+        for name, value in ("prompt_embeds", options.prompt_embeds), ("lens", lens):
+            if value is not None and name in self._model.refusals:
+                raise ValueError(f"{name} can't be used, since {self._model.refusals[name]}")
+
+    def encode_media(self, input_rows: Sequence[InputRows], is_wanted: Callable[[], bool]) -> Sequence[InputRows]:
+        longest = max((len(run) for rows in input_rows for run in rows.bidirectional), default=0)
+        if longest > self._config.max_run_rows:
+            raise ValueError(
+                f"an image's {longest} positions see one another, so they must share a step, which has room for "
+                f"{self._config.max_run_rows}: shrink it with media_options, or raise --max-num-batched-tokens"
+            )
+        return input_rows if self._encoder is None else self._encoder.encode(input_rows, is_wanted)
+
+    def load(self, thing: Features | Lora) -> Autoencoder | DeviceAdapter:
+        try:
+            if isinstance(thing, Lora):
+                return load_adapter(thing, self._model.weights)
+            autoencoder = Autoencoder(thing)
+            for constant in autoencoder.constants:
+                constant.on_device = torch.from_numpy(constant.values).to(self.device.location)
+            return autoencoder
+        except torch.OutOfMemoryError:
+            raise ValueError("the device has no room for it: lower --gpu-memory-utilization") from None
+
+    def row_costs(self, request: RequestState, computation: Computation) -> tuple[float, float]:
+        return row_costs(request, computation, self._decoder, self._config.max_num_batched_tokens)
+
+    @torch.inference_mode()
+    def launch(self, plan: Plan) -> LaunchedStep:
+        computations = self.computations.members[plan.spans.slots]
+        step, readouts = LaunchedStep(plan, computations), readouts_of(plan, computations)
+        if self.versions is not None:
+            self.versions.hold(plan.weights_version)
+        self._copy_states(plan.copies_before)
+        if plan.num_rows:
+            forwarded = self.forward.run(plan, self.computations, readouts, self._last_sampled)
+            self._copy_states(plan.copies_after)
+            if np.count_nonzero(plan.batch.samples):
+                step.sampled, rows = SampledRows.of_step(plan, self.computations, forwarded.token_ids, self.device)
+                step.logits = self._logits(forwarded, rows, step.sampled)
+            for scored in plan.scored:
+                self._score_prompt(step, forwarded, scored)
+            store = forwarded.store
+            step.store = store if self._drafter else None
+        else:  # it only recalls rows from the state cache
+            store = self._state_cache.store_for(plan, readouts)
+        tapped = [self._read(step, store, tap, readout) for tap, readout in zip(plan.taps, readouts, strict=True)]
+        step.bring_back(tapped, step.result.tapped.extend)
+        self._state_cache.write(store, plan.cache_writes)
+        return step
+
+    @torch.inference_mode()
+    def sample(self, step: LaunchedStep) -> None:
+        if step.logits is not None and step.sampled is not None:
+            self._last_sampled = self._sample(step, step.sampled, step.logits)
+        step.download = self.device.download(step.tensors)
+        step.logits, step.tensors = None, []
+
+    def collect(self, step: LaunchedStep) -> StepResult:
+        arrays, start = step.download(), 0
+        while step.receivers:  # each is let go, since it refers to the step
+            count, receive = step.receivers.pop(0)
+            receive(arrays[start : start + count])
+            start += count
+        return step.result
+
+    def offer_guesses(self, step: LaunchedStep, result: StepResult) -> np.ndarray | None:
+        if self._drafter is None or step.store is None:
+            return None
+        count = len(step.plan.batch.slots)
+        ends = step.plan.spans.outcome(result).end_positions[:count]
+        with torch.inference_mode():
+            return self._drafter.observe(step.plan, step.computations[:count], ends, step.store)
+
+    @torch.inference_mode()
+    def use_idle_time(self) -> None:
+        """Graphs go stale only if an update changes how a weight is stored."""
+        if (graphs := self.forward.graphs) is not None and graphs.is_stale:
+            try:
+                graphs.record_all()
+            except Exception as fault:  # the eager step still works, so this must not end the server
+                self.forward.graphs = None
+                logger.warning("after an update of the weights, %s", going_without_graphs(fault))
+
+    def check_device(self) -> None:
+        """Some CUDA errors break every later call. Then the server must end, so that clients go elsewhere."""
+        if (location := self.device.location).type == "cuda":
+            try:
+                torch.cuda.synchronize(location)
+            except RuntimeError as error:
+                raise ServerError(f"{location} can't be used again: {str(error).splitlines()[0]}") from None
+
+    def _copy_states(self, copies: Sequence[RecurrentCopy]) -> None:
+        for source, target in copies:
+            assert self._decoder.recurrent is not None
+            self._decoder.recurrent.copy(source, target)
+
+    def _read(self, step: LaunchedStep, store: Store, tap: Tap, readout: Readout) -> Tensor:
+        """One that uses the LM head runs again for each adapter that has its own final norm or head."""
+        rows: Tensor = self._state_cache.read(store, tap, readout)
+        if not readout.uses_head:
+            return rows
+        adapters = [step.computations[index].adapter for index in tap.span_indices.tolist()]
+        for adapter in {each for each in adapters if each is not None and each.changes_logits}:
+            own = self.device.upload(np.flatnonzero([each is adapter for each in adapters]))
+            with self._model.weights.adapting(AdaptedRows([adapter], None, self.device.upload)):
+                rows.index_copy_(1, own, self._state_cache.read(store, tap, readout)[:, own])
+        return rows
+
+    def _logits(self, forwarded: Forwarded, rows: np.ndarray, sampled: SampledRows) -> Tensor:
+        final, adapted = forwarded.final, forwarded.adapted
+        final = final if len(rows) == len(final) else self.device.take(final, rows)
+        if adapted is not None and any(each.changes_logits for each in adapted.adapters):
+            with self._model.weights.adapting(adapted.take(rows)):
+                return self._decoder.logits(final)
+        return self._decoder.greedy_logits(final) if needs_only_argmax(sampled.options) else self._decoder.logits(final)
+
+    def _sample(self, step: LaunchedStep, sampled: SampledRows, logits: Tensor) -> Tensor:
+        def take_tokens(arrays: list[np.ndarray]) -> None:
+            is_nan, token_ids, *read = arrays
+            # Only a draft and penalties read a reply's tokens again.
+            is_kept = sampled.options["is_adjusted"] | (self._drafter is not None)
+            step.result.token_ids = token_ids.tolist()
+            if read:
+                stands, num_accepted = sampled.verified(token_ids, *read)
+                is_nan, is_kept = is_nan & stands, is_kept & stands
+                step.result.token_ids, step.result.num_accepted = token_ids[stands].tolist(), num_accepted.tolist()
+            for computation, token_id in zip(sampled.computations[is_kept], token_ids[is_kept].tolist(), strict=True):
+                computation.token_ids.append(token_id)
+            for row in is_nan.nonzero()[0]:
+                message = bad_logits_message(int(sampled.lengths[row]) - 1)
+                step.result.errors.setdefault(sampled.computations[row].request_id, message)
+
+        def take_logprobs(arrays: list[np.ndarray]) -> None:  # the splitter drops those of rejected guesses
+            for computation, entry in zip(sampled.computations[scored], scores.entries(*arrays), strict=True):
+                step.result.logprobs.setdefault(computation.request_id, []).append(entry)
+
+        is_nan = logits[:, 0].isnan()  # a state that overflowed spoils its whole row of logits, so one column tells
+        if len(scored := sampled.options["wants_logprobs"].nonzero()[0]):
+            options = [computation.sampling for computation in sampled.computations[scored]]
+            top_counts = [each.logprobs or 0 for each in options]
+            scores = Scores(self.device.take(logits, scored), top_counts, [each.logprob_token_ids for each in options])
+        token_ids = self._sampler.sample(logits, sampled, step.result.errors)
+        read = [] if sampled.token_ids is None else [sampled.token_ids]
+        step.bring_back([is_nan, token_ids, *read], take_tokens)
+        if len(scored):
+            step.bring_back(scores.select(self.device.take(token_ids, scored), self.device), take_logprobs)
+        return token_ids
+
+    def _score_prompt(self, step: LaunchedStep, forwarded: Forwarded, scored: ScoredRows) -> None:
+        computation, first = step.computations[scored.span_index], scored.first_position
+        name, options = computation.request_id, computation.sampling
+        entries, ranks = step.result.prompt_logprobs.setdefault(name, []), step.result.prompt_ranks.setdefault(name, [])
+
+        def take_scores(scores: Scores, arrays: list[np.ndarray]) -> None:
+            own_ranks, ids, values = arrays
+            if len(bad := np.flatnonzero(np.isnan(values[:, 0]))):
+                step.result.errors.setdefault(name, bad_logits_message(first + len(entries) + int(bad[0])))
+            entries.extend(scores.entries(ids, values))
+            ranks.extend(own_ranks.tolist())
+
+        def score(rows: Tensor, next_tokens: Tensor) -> None:
+            logits = self._decoder.logits(rows)
+            scores = Scores(logits, [options.prompt_logprobs or 0] * len(rows), [options.logprob_token_ids] * len(rows))
+            tensors = [ranks_of(logits, next_tokens), *scores.select(next_tokens, self.device)]
+            step.bring_back(tensors, partial(take_scores, scores))
+
+        size = self.device.rows_at_once(self._decoder.vocab_size)
+        next_tokens = self.device.indices(computation.token_ids[first + 1 : first + 1 + scored.num_rows])
+        for start in range(0, scored.num_rows, size):
+            stop = min(start + size, scored.num_rows)
+            rows = slice(scored.offset + start, scored.offset + stop)
+            with self._model.weights.adapting(forwarded.adapted and forwarded.adapted.take(rows)):
+                score(forwarded.final[rows], next_tokens[start:stop])
+
+
+def going_without_graphs(fault: Exception) -> str:
+    detail = str(fault).strip().partition("\n")[0]
+    return f"graphs are off, so decoding is slower: {type(fault).__name__}: {detail:.200}"

@@ -1,0 +1,106 @@
+"""A CPU or a GPU as torch has it. No copy to or from it makes the host wait, until the host asks for the result."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from cachetools import LRUCache
+from torch import Tensor
+
+from omni.config import MB
+from omni.errors import LaunchError
+from omni.kernels.upload import upload
+from omni.program.device import DTYPES, Device, Head
+
+Download = Callable[[], list[np.ndarray]]
+
+_RESIDENT_MB = 64  # of requests' own arrays, so that each step doesn't upload them again
+
+
+def resolve_device(name: str) -> str:
+    """What --device means here: cpu, cuda or cuda:N."""
+    if name == "auto":
+        name = "cuda" if torch.cuda.is_available() else "cpu"
+    if name == "cpu":
+        return name
+    kind, _, number = name.partition(":")
+    if kind != "cuda" or not (number or "0").isdecimal():
+        raise LaunchError(f"--device {name} is unknown: use auto, cpu, cuda or cuda:N")
+    if int(number or 0) >= torch.cuda.device_count():
+        raise LaunchError(f"--device {name}: torch finds {torch.cuda.device_count()} CUDA devices here")
+    return name
+
+
+class TorchDevice(Device):
+    xp = torch
+
+    def __init__(self, location: torch.device, head: Head | None = None) -> None:
+        self.location, self.head = location, head
+        self.max_values = Device.max_values if location.type == "cpu" else 2**26
+        self._copy_stream = torch.cuda.Stream(location) if location.type == "cuda" else None
+        self._recent: LRUCache[bytes, Tensor] = LRUCache(_RESIDENT_MB * MB, lambda tensor: tensor.nbytes)
+
+    def upload(self, values: np.ndarray) -> Tensor:
+        return upload(values, self.location)
+
+    def indices(self, values: Sequence[int]) -> Tensor:
+        return self.upload(np.array(values, np.int64))
+
+    def resident(self, values: np.ndarray, digest: bytes) -> Tensor:
+        if (tensor := self._recent.get(digest)) is None:
+            tensor = self.upload(values)
+            if tensor.nbytes <= self._recent.maxsize:
+                self._recent[digest] = tensor
+        return tensor
+
+    def empty(self, shape: tuple[int, ...], dtype: Any) -> Tensor:
+        return torch.empty(shape, dtype=dtype, device=self.location)
+
+    def cast(self, rows: Tensor, dtype: Any) -> Tensor:
+        return rows.to(dtype)
+
+    def copy(self, target: Tensor, source: Tensor) -> None:
+        target.copy_(source)
+
+    def take(self, rows: Tensor, indices: np.ndarray, axis: int = 0) -> Tensor:
+        return rows.index_select(axis, self.upload(indices))
+
+    def put(self, rows: Tensor, indices: np.ndarray, values: Tensor) -> None:
+        rows.index_copy_(0, self.upload(indices), values)
+
+    def sum_runs(self, planes: Tensor, run_indices: np.ndarray) -> Tensor:
+        sums = planes.new_zeros(len(planes), int(run_indices[-1]) + 1, planes.shape[2], dtype=torch.float32)
+        return sums.index_add_(1, self.upload(run_indices), planes.float())
+
+    def top_k(self, rows: Tensor, count: int) -> tuple[Tensor, Tensor]:
+        return rows.topk(count, dim=1)
+
+    def download(self, tensors: Sequence[Tensor]) -> Download:
+        """Start one copy of tensors that nothing will write again. The returned function waits, and gives arrays."""
+        if self._copy_stream is None or not tensors:
+            return lambda: list(map(_as_array, tensors))
+        return self._to_host(tensors, self._copy_stream)
+
+    def _to_host(self, tensors: Sequence[Tensor], stream: torch.cuda.Stream) -> Download:
+        packed = torch.cat([each.reshape(-1).view(torch.uint8) for each in tensors])
+        sizes, layouts = [each.nbytes for each in tensors], [(each.dtype, each.shape) for each in tensors]
+        host = torch.empty(packed.shape, dtype=packed.dtype, pin_memory=True)
+        stream.wait_stream(torch.cuda.current_stream(self.location))
+        with torch.cuda.stream(stream):
+            host.copy_(packed, non_blocking=True)
+        packed.record_stream(stream)  # or the next step could be given its memory mid-copy
+        copied = stream.record_event()
+
+        def wait() -> list[np.ndarray]:
+            copied.synchronize()
+            # Out of pinned memory, which is scarce: rows are kept until their reader acknowledges them.
+            pieces = zip(host.split(sizes), layouts, strict=True)
+            return [_as_array(piece.clone().view(dtype).view(shape)) for piece, (dtype, shape) in pieces]
+
+        return wait
+
+
+def _as_array(tensor: Tensor) -> np.ndarray:
+    is_bfloat16 = tensor.dtype is torch.bfloat16
+    return tensor.view(torch.int16).numpy().view(DTYPES["bfloat16"]) if is_bfloat16 else tensor.numpy()
