@@ -1,5 +1,31 @@
-"""Text to tokens and back."""
+"""Text to tokens and back, and what the server needs from a tokenizer."""
 
-from omni.tokenizer.interface import TextDecoder, Tokenizer
+from collections.abc import Mapping, Sequence
+from typing import Any, Protocol
 
-__all__ = ["TextDecoder", "Tokenizer"]
+
+class TextDecoder(Protocol):
+    """Gives each character once, and only when it is complete."""
+
+    def push(self, token_id: int) -> str: ...
+
+    def flush(self) -> str:
+        """What is still held, with U+FFFD for a character that was cut short."""
+
+
+class Tokenizer(Protocol):
+    """Safe in any thread. A `ValueError` says what is wrong with the input."""
+
+    eos_token_ids: frozenset[int]
+    has_text: bool  # false for a checkpoint with no tokenizer files, which serves token ids only
+
+    def encode(self, text: str, add_special_tokens: bool) -> list[int]: ...
+
+    def decode(self, token_ids: list[int], skip_special_tokens: bool) -> str: ...
+
+    def decoder(self, skip_special_tokens: bool) -> TextDecoder: ...
+
+    def token_bytes(self, token_id: int) -> bytes:
+        """What the token adds to a text, which may be part of a character."""
+
+    def render_chat(self, messages: Sequence[Mapping[str, Any]], **template_options: Any) -> str: ...

@@ -9,7 +9,7 @@ from functools import cached_property
 from hashlib import sha256
 from typing import Any
 
-from omni.tokenizer.interface import Tokenizer
+from omni.tokenizer import Tokenizer
 
 Message = dict[str, Any]
 Rewrite = Callable[[list[Message]], list[Message]]
