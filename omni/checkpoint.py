@@ -8,8 +8,14 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, Self, TypeVar
 
-from huggingface_hub import cached_assets_path, snapshot_download
-from huggingface_hub.errors import GatedRepoError, HFValidationError, LocalEntryNotFoundError, RepositoryNotFoundError
+from huggingface_hub import cached_assets_path, get_cached_repo_tree, snapshot_download
+from huggingface_hub.errors import (
+    CachedRepoTreeNotFoundError,
+    GatedRepoError,
+    HFValidationError,
+    LocalEntryNotFoundError,
+    RepositoryNotFoundError,
+)
 from safetensors import SafetensorError, safe_open
 
 from omni.errors import LaunchError
@@ -19,8 +25,8 @@ Content = TypeVar("Content", dict[str, Any], list[Any])
 
 _WEIGHTS = "model.safetensors"
 _INDEX = "model.safetensors.index.json"
-GGUF_INDEX = "gguf_tensors.json"
-_GGUF_DESCRIPTION = 1  # raise it whenever what is written there changes
+_GGUF_DESCRIPTION = 2  # raise it whenever what is written there changes
+_COMPRESSED_TENSORS_KEYS = {"config_groups", "sparsity_config"}
 _DESCRIPTION_FILES = [
     "config.json",
     "generation_config.json",
@@ -67,8 +73,24 @@ class Checkpoint:
 
     @property
     def quantization_config(self) -> dict[str, Any] | None:
-        found = (each.get("quantization_config") for each in (self.config, self.config.get("text_config") or {}))
-        return next(filter(None, found), None)
+        """In one layout, although compressed-tensors has saved its own in three."""
+        configs = self.config, self.config.get("text_config") or {}
+        found = (each.get(key) for key in ("quantization_config", "compression_config") for each in configs)
+        if (settings := next(filter(None, found), None)) is None:
+            return None
+        if not isinstance(settings, dict):
+            raise LaunchError(
+                f"the quantization_config of model {self.name!r} must be an object, not {settings!r:.100}"
+            )
+        flat = settings | (settings.get("quantization_config") or {})
+        flat.pop("quantization_config", None)
+        is_compressed = flat.get("quant_method") in (None, "sparseml") and flat.keys() & _COMPRESSED_TENSORS_KEYS
+        return flat | {"quant_method": "compressed-tensors"} if is_compressed else flat
+
+    @property
+    def has_processor(self) -> bool:
+        """Whether it says how to prepare images, video or sound."""
+        return any((self.folder / name).exists() for name in ("processor_config.json", "preprocessor_config.json"))
 
     def weight_files(self) -> list[Path]:
         """The safetensors files that hold the weights, downloaded if need be."""
@@ -94,6 +116,11 @@ class Checkpoint:
         return _read_json(path, expected) if path.is_file() else expected()
 
     def _weight_names(self) -> list[str]:
+        if (named := self.config.get("transformers_weights")) not in (None, _WEIGHTS, _INDEX):
+            raise LaunchError(
+                f"model {self.name!r} has its weights in {named}, by transformers_weights in its config.json: "
+                f"rename that file to {_WEIGHTS} or {_INDEX}, and delete the key"
+            )
         if (self.folder / _WEIGHTS).is_file():
             return [_WEIGHTS]
         index = self.folder / _INDEX
@@ -109,9 +136,13 @@ class Checkpoint:
 
     def fetch(self, names: list[str]) -> None:
         """Download those of the files that the hub has and the folder lacks."""
-        missing = [name for name in names if not (self.folder / name).is_file()]
-        if missing and self.revision and self.gguf is None:
-            _download(self.name, missing, self.revision)
+        if self.revision is None or self.gguf is not None:
+            return
+        missing = {name for name in names if not (self.folder / name).is_file()}
+        with suppress(CachedRepoTreeNotFoundError):  # a model that another program cached has no list of its files
+            missing &= {file.path for file in get_cached_repo_tree(self.name, revision=self.revision)}
+        if missing:
+            _download(self.name, sorted(missing), self.revision)
 
 
 def _find_gguf(name: str, path: Path) -> tuple[Path | None, str | None]:
@@ -140,7 +171,7 @@ def _described(gguf: Path) -> Path:
     key = sha256(repr((_GGUF_DESCRIPTION, gguf.resolve(), status.st_size, status.st_mtime_ns)).encode()).hexdigest()
     folder = cached_assets_path("omni-serve", "gguf") / key[:32]
     if not folder.is_dir():
-        from omni.models.formats.gguf_description import describe
+        from omni.gguf.description import describe
 
         with TemporaryDirectory(dir=folder.parent) as scratch:
             (draft := Path(scratch, "draft")).mkdir()

@@ -5,6 +5,7 @@ It keeps each default config's geometry, such as its patch size, so that the def
 
 import contextlib
 import copy
+import re
 from typing import NamedTuple
 
 import numpy as np
@@ -20,8 +21,8 @@ from omni import Capture
 from omni.checkpoint import Checkpoint
 from omni.config import ServerConfig
 from omni.media.video import decode_frames
-from omni.models.media.pretrained import MODEL_CLASSES, load_processor, unchecked, video_processor_name
-from omni.models.media.vision_ops import processor_class
+from omni.models.multimodal.processor import VoxtralForTemplates, load_processor
+from omni.models.transformers.pretrained import MODEL_CLASSES
 from tests.media.files import audio_file, chat, part, picture, video_file
 from tests.model_types import small_fields
 from tests.servers import serve_in_thread
@@ -155,12 +156,20 @@ def _geometry(model_type):
     return {name: fields[name] for name in ("image_size", "patch_size", "merge_size") if type(fields.get(name)) is int}
 
 
+def _video_processor_class(*relatives):
+    """It is named like its processor, or like its image processor."""
+    names = (re.sub(r"(Image)?Processor(Pil)?$", "VideoProcessor", each.__name__) for each in relatives)
+    return getattr(transformers, next(name for name in names if hasattr(transformers, name)))
+
+
 def _part(name, kind, model_type, mended):
     if name not in ("image_processor", "video_processor"):
         return getattr(transformers, FEATURE_EXTRACTOR_MAPPING_NAMES[model_type])(**mended.get("audio", {}))
     names = IMAGE_PROCESSOR_MAPPING_NAMES.get(model_type.removesuffix("_moe"), {})
-    own = processor_class(names.get("pil") or names.get("torchvision") or kind.__name__.replace("Proc", "ImageProc"))
-    own = own if name == "image_processor" else processor_class(video_processor_name([kind, own]))
+    own = getattr(
+        transformers, names.get("pil") or names.get("torchvision") or kind.__name__.replace("Proc", "ImageProc")
+    )
+    own = own if name == "image_processor" else _video_processor_class(kind, own)
     geometry, default = _geometry(model_type), own()
     settings = {key: value for key, value in geometry.items() if type(getattr(default, key, None)) is int}
     for key in "size", "crop_size":
@@ -172,7 +181,7 @@ def _part(name, kind, model_type, mended):
 
 def _processor(model_type, mended):
     """Its tokenizer gains whatever tokens it turns out to write."""
-    kind, tokenizer = unchecked(processor_class(PROCESSOR_MAPPING_NAMES[model_type])), byte_tokenizer()
+    kind, tokenizer = getattr(transformers, PROCESSOR_MAPPING_NAMES[model_type]), byte_tokenizer()
     tokenizer._set_model_specific_special_tokens({f"{name}_token": f"<{name}>" for name in _TOKEN_NAMES})
     tokenizer.add_special_tokens(
         {"extra_special_tokens": [f"<{name}>" for name in _TOKEN_NAMES], "bos_token": "<|im_start|>"}
@@ -220,7 +229,10 @@ def save_tiny_media_type(model_type, folder):
             weight.normal_(std=weight[0].numel() ** -0.5 if weight.ndim != 3 else weight.shape[-1] ** -0.5)
     model.generation_config = GenerationConfig()
     first = next(name for name in KINDS if has_part(processor, name))
-    most_pieces(model, copy.deepcopy(processor), first)
+    tried = copy.deepcopy(processor)
+    if model_type == "voxtral":  # transformers' own takes no text
+        tried.__class__ = VoxtralForTemplates
+    most_pieces(model, tried, first)
     model.save_pretrained(folder)
     processor.save_pretrained(folder)
     return folder
@@ -291,7 +303,7 @@ class MediaTrial(NamedTuple):
 def try_media_in_server(folder, **settings):
     """Two pieces cut across steps, cold and then cached. Raises `AssertionError` if a result is wrong."""
     config = AutoConfig.from_pretrained(folder)
-    processor = load_processor(Checkpoint.open(folder), config, False)
+    processor = load_processor(Checkpoint.open(folder))
     model = getattr(transformers, config.architectures[0]).from_pretrained(folder, attn_implementation="eager")
     settings = {"device": "cpu", "max_num_batched_tokens": 24, "kv_cache_tokens": 2 * CONTEXT} | settings
     with serve_in_thread(model=str(folder), **settings) as client:

@@ -2,17 +2,23 @@
 
 import contextlib
 import random
+import re
+import shutil
+import tempfile
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 import torch
 import transformers
+from safetensors.torch import load_file, save_file
 from transformers import CONFIG_MAPPING, AutoConfig, AutoModelForCausalLM, GenerationConfig
 from transformers.modeling_layers import GradientCheckpointingLayer
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, MODEL_FOR_MASKED_LM_MAPPING_NAMES
 
 from omni import Capture
-from omni.options.sites import split_site
+from omni.program.sites import split_site
+from tests.hooked_sites import run_hooked, run_transformer_lens
 from tests.servers import serve_in_thread
 from tests.tiny_models import assert_rows_match, byte_tokenizer
 
@@ -50,6 +56,42 @@ _MENDED = {
     **{name: {"head_dim": 16} for name in ("hunyuan_v1_dense", "hunyuan_v1_moe", "ministral")},
     **{name: {"layer_types": 2 * ["conv", "full_attention"]} for name in ("lfm2", "lfm2_moe")},
 }
+_GEMMA4_SHARED = {"num_kv_shared_layers": 2, "use_double_wide_mlp": True, "final_logit_softcapping": 30.0}
+_GEMMA4_DENSE = {"attention_k_eq_v": True, "hidden_size_per_layer_input": 0, "num_global_key_value_heads": 1}
+_GEMMA4_EXPERTS = {"enable_moe_block": True, "num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 32}
+_GRANITE = {"residual_multiplier": 0.22, "embedding_multiplier": 12.0, "attention_multiplier": 0.125}
+# Options that published checkpoints set, and that change what a block computes. A name is a type, a colon and a label.
+VARIANTS = {
+    "cohere:qk-norm": {"use_qk_norm": True},
+    "deepseek_v2:lite": {"q_lora_rank": None, "first_k_dense_replace": 1},
+    "falcon:alibi": {"alibi": True, "parallel_attn": False, "multi_query": False, "num_kv_heads": 4, "bias": True},
+    "falcon:two-norms": {"new_decoder_architecture": True, "num_kv_heads": 2},
+    "falcon_h1:multipliers": {
+        **{"attention_out_multiplier": 0.9, "ssm_in_multiplier": 1.25, "ssm_out_multiplier": 0.24},
+        **{"key_multiplier": 0.4, "mlp_multipliers": [0.9, 0.6], "embedding_multiplier": 5.7, "mamba_rms_norm": True},
+    },
+    "gemma4_text:shared-kv": _GEMMA4_SHARED,
+    "gemma4_text:k-eq-v": _GEMMA4_DENSE,
+    "gemma4_text:experts": _GEMMA4_DENSE | _GEMMA4_EXPERTS,
+    "gemma4_unified_text:shared-kv": _GEMMA4_SHARED,
+    "glm4_moe:qk-norm": {"use_qk_norm": True, "attention_bias": True, "routed_scaling_factor": 2.5},
+    "gpt2:scaled-by-layer": {"scale_attn_by_inverse_layer_idx": True, "reorder_and_upcast_attn": True},
+    "gpt_neox:sequential": {"use_parallel_residual": False},
+    "granite:multipliers": _GRANITE,
+    "granitemoe:multipliers": _GRANITE,
+    "granitemoehybrid:dense": _GRANITE | {"num_local_experts": 0, "num_experts_per_tok": 0},
+    "granitemoehybrid:multipliers": _GRANITE,
+    "granitemoeshared:shared-experts": _GRANITE | {"shared_intermediate_size": 32},
+    "hyperclovax:multipliers": {"residual_multiplier": 0.5, "embedding_multiplier": 10.0},
+    "llama:mlp-bias": {"attention_bias": True, "mlp_bias": True},
+    "llama4_text:dense-between": {"interleave_moe_layer_step": 2, "moe_layers": [1, 3], "use_qk_norm": False},
+    "minimax:scaled-stream": {f"{branch}_alpha_factor": 3.56 for branch in ("full_attn", "linear_attn", "mlp")},
+    "nemotron_h:latent-experts": {"moe_latent_size": 32},
+    "olmo:clipped": {"clip_qkv": 1.0},
+    "opt:post-norm": {"do_layer_norm_before": False, "word_embed_proj_dim": 32},
+    "rwkv:8-blocks": {"num_hidden_layers": 8},  # it rescales the weights of the seventh on
+    "stablelm:parallel": {"use_parallel_residual": True, "qk_layernorm": True},
+}
 # Wide enough for our own scans, which transformers' stand in for otherwise.
 WIDE_STATES = {"mamba2": {"state_size": 32, "n_groups": 2}, "nemotron_h": {"ssm_state_size": 16}, "qwen3_5_text": {}}
 # Their `hidden_states` are what leaves each block, which is not always what enters the next.
@@ -82,10 +124,14 @@ def small_fields(config):
 
 
 @torch.no_grad()
-def save_tiny_type(model_type, folder, **overrides):
-    """Raises unless transformers itself runs the result, with its cache as without, at one row of states a position."""
+def save_tiny_type(name, folder, **overrides):
+    """For a type, or one of `VARIANTS`.
+
+    Raises unless transformers itself runs the result, with its cache as without, at one row of states a position.
+    """
+    model_type, _, label = name.partition(":")
     kind = CONFIG_MAPPING[model_type]
-    config = kind(**small_fields(kind()) | _MENDED.get(model_type, {}) | overrides)
+    config = kind(**small_fields(kind()) | _MENDED.get(model_type, {}) | (VARIANTS[name] if label else {}) | overrides)
     with torch.device("meta"):
         assert AutoModelForCausalLM.from_config(config).num_parameters() < 10**7, "it is still large"
     torch.manual_seed(0)
@@ -95,7 +141,12 @@ def save_tiny_type(model_type, folder, **overrides):
             weight += 0.2 * torch.randn_like(weight)
         elif weight.is_floating_point():
             weight.normal_(std=weight.shape[-1] ** -0.5)
+    stored = model.state_dict()
+    for path, buffer in model.named_buffers():  # training sets some too, such as Gemma 4's scale of a block's output
+        if path in stored and buffer.ndim == 1 and buffer.is_floating_point():
+            buffer += 0.2 * torch.rand_like(buffer)
     model.generation_config = GenerationConfig()
+    weights = {path: each.clone() for path, each in stored.items()}
     prompt = torch.randint(3, 250, (1, 20))
     cached = model.generate(prompt, attention_mask=torch.ones_like(prompt), max_new_tokens=4, do_sample=False)
     whole = model(cached[:, :-1], use_cache=False, output_hidden_states=True)
@@ -103,6 +154,7 @@ def save_tiny_type(model_type, folder, **overrides):
     assert all(each.shape[:-1] == (1, 23) and each.isfinite().all() for each in whole.hidden_states), (
         "its states are no rows"
     )
+    model.load_state_dict(weights)  # RWKV's first run changes them
     model.save_pretrained(folder)
     byte_tokenizer().save_pretrained(folder)
     return folder
@@ -116,6 +168,8 @@ class Trial(NamedTuple):
 
 
 CRAMPED = {"device": "cpu", "max_num_batched_tokens": 24, "kv_cache_tokens": 160, "max_num_seqs": 8}
+# The weights of media encoders, which no update may change, and MiniMax's constants, which must agree with each other.
+_UNTRAINED = re.compile("vision|visual|image|audio|whisper|vqmodel|multi_modal|adaptor|_decay$|slope_rate")
 
 
 def try_in_server(folder, **settings):
@@ -123,29 +177,71 @@ def try_in_server(folder, **settings):
     rng = random.Random(0)
     shared = rng.choices(range(3, 250), k=35)
     prompts = [shared + rng.choices(range(3, 250), k=count) for count in (1, 4, 9, 12, 14, 27)]
-    with serve_in_thread(model=str(folder), **CRAMPED | settings) as client:
+    reference = load_reference(folder)
+    with serve_in_thread(model=str(folder), allow_load=True, **CRAMPED | settings) as client:
         info = client.info()
         layers, options = list(range(info.num_layers)), {"max_tokens": 20, "ignore_eos": True}
         results = list(client.map(prompts, capture=Capture([*layers, "final"]), **options))
         stats = client.stats()
-        site_kinds = check_sites(client, prompts[0])
-    reference = load_reference(folder)
-    for result in results:
-        assert_like_transformers(result, reference)
+        for result in results:
+            assert_like_transformers(result, reference)
+        site_kinds = check_sites(client, reference, prompts[0])
+        check_updates(client, folder, prompts[0])
     return Trial(info.implementation, stats.preemptions, stats.cached_tokens, site_kinds)
 
 
-def check_sites(client, prompt):
-    """Every site must arrive, the same from the cache, and the branches must add up. Gives the kinds that it has."""
+def check_sites(client, model, prompt):
+    """Every site must be the tensor that transformers names so, from the cache too. Gives the kinds that it has."""
     info = client.info()
-    cold, cached = (client.generate(prompt, max_tokens=2, capture=Capture(list(info.sites))).hidden for _ in range(2))
-    for site, rows in cold.items():
-        np.testing.assert_allclose(cached[site], rows, atol=1e-3 * np.abs(rows).max(), err_msg=site)
+    capture = Capture(list(info.sites))
+    cold, cached = (client.generate(prompt, max_tokens=2, ignore_eos=True, capture=capture) for _ in range(2))
+    token_ids = prompt + cold.token_ids[:-1]
+    expected, _ = run_hooked(model, token_ids, paths={site for site in info.sites if not split_site(site)})
+    expected |= run_transformer_lens(model, token_ids, info.aliases)
+    found = [*cold.hidden.items(), *cached.hidden.items()]
+    if info.aliases:
+        found += client.generate(token_ids, max_tokens=0, capture=Capture(list(info.aliases))).hidden.items()
+    if info.attention:
+        weights = client.attention(token_ids, list(info.attention))
+        found += [(f"attention.{block}", each) for block, each in weights.items()]
+    wrong = dict.fromkeys(site for site, rows in found if site not in expected or not _is_close(rows, expected[site]))
+    assert not wrong, f"these sites are not what transformers' modules of that name give: {' '.join(wrong)}"
+    for site, rows in cold.hidden.items():
+        if (added := cold.hidden.get(site.replace("_out.", "_out_post."))) is not None and split_site(site):
+            assert (site in info.altered) != np.array_equal(rows, added), f"info().altered is wrong about {site}"
     for block in range(info.num_layers):
-        terms = [cold.get(f"{kind}.{block}") for kind in ("resid_pre", "attn_out_post", "mlp_out_post", "resid_post")]
+        kinds = "resid_pre", "attn_out_post", "mlp_out_post", "resid_post"
+        terms = [cold.hidden.get(f"{kind}.{block}") for kind in kinds]
         if all(each is not None for each in terms):
             assert_rows_match(sum(terms[:-1]), terms[-1])
-    return {parts[0] for parts in map(split_site, info.sites) if parts} | ({"attention"} if info.attention else set())
+    kinds = {parts[0] for parts in map(split_site, info.sites) if parts}
+    return kinds | {hook.rpartition(".")[2] for hook in info.aliases} | ({"attention"} if info.attention else set())
+
+
+def _is_close(actual, expected):
+    """Each row, by its own norm. Rounding decides all of a row that is far smaller than the others."""
+    norms = np.linalg.norm(expected, axis=-1)
+    allowed = 1e-3 * np.maximum(norms, 1e-2 * np.median(norms))
+    return actual.shape == expected.shape and (np.linalg.norm(actual - expected, axis=-1) <= allowed).all()
+
+
+def check_updates(client, folder, prompt):
+    """An update with the served folder changes nothing, and one with another folder equals loading that folder."""
+    asked = {"max_tokens": 3, "ignore_eos": True, "capture": Capture([*range(client.info().num_layers), "final"])}
+    before = client.generate(prompt, cache_salt="before", **asked)
+    client.update_weights(folder)
+    after = client.generate(prompt, cache_salt="after", **asked)
+    for layer, rows in before.hidden.items():
+        np.testing.assert_array_equal(after.hidden[layer], rows, f"an update with its own folder changed layer {layer}")
+    with tempfile.TemporaryDirectory() as scratch:
+        other = shutil.copytree(folder, Path(scratch) / "other")
+        tensors, generator = load_file(Path(folder) / "model.safetensors"), torch.Generator().manual_seed(0)
+        for name, tensor in tensors.items():
+            if tensor.is_floating_point() and not _UNTRAINED.search(name):
+                tensors[name] = tensor * (1 + 0.2 * torch.randn(tensor.shape, generator=generator))
+        save_file(tensors, other / "model.safetensors", {"format": "pt"})
+        client.update_weights(other)
+        assert_like_transformers(client.generate(prompt, **asked), load_reference(other))
 
 
 def load_reference(folder):

@@ -1,7 +1,8 @@
 """What config.json says about a model, and what it rules out."""
 
+import dataclasses
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -14,8 +15,15 @@ from omni.errors import LaunchError
 from omni.models.formats import format_of
 
 _DTYPES = {"float32": torch.float32, "float16": torch.float16, "bfloat16": torch.bfloat16}
+LLAMA_LINE = {"llama", "mistral", "qwen2", "qwen3"}
 _ENCODER_TYPES = {"bert", "roberta", "xlm-roberta"}
 _LIMIT_NAMES = ("max_position_embeddings", "max_target_positions", "max_seq_len")
+# Fields that any model's config may have, and that change none of its states.
+_HARMLESS_FIELDS = {
+    *("transformers_version", "architectures", "dtype", "initializer_range", "use_cache", "chunk_size_feed_forward"),
+    *("output_hidden_states", "return_dict", "id2label", "label2id", "problem_type"),
+    *("pad_token_id", "bos_token_id", "eos_token_id"),
+}
 _DEFAULT_CONTEXT = 32_768  # for a model that states no limit, as recurrent ones need none
 
 
@@ -66,13 +74,38 @@ def read_config(checkpoint: Checkpoint, trust_remote_code: bool) -> PreTrainedCo
             raise UnsupportedError("it is an encoder-decoder; use a decoder-only model")
         if re.search(r"For(\w*Classification|QuestionAnswering)$", architecture(checkpoint)):
             raise UnsupportedError("it is a classifier; use a causal language model or an embedding model")
-        if getattr(text, "is_causal", None) is False or getattr(text, "use_bidirectional_attention", None) is True:
+        is_bidirectional = not is_causal(text) or getattr(text, "use_bidirectional_attention", None) is True
+        if is_bidirectional and not (is_encoder(config) and is_built_in(checkpoint, trust_remote_code)):
             raise UnsupportedError("it is an encoder, with bidirectional attention; use a causal language model")
     return config
 
 
+def unknown_fields(config: PreTrainedConfig, known: Collection[str]) -> list[str]:
+    """For our own model code: what transformers' code may act on, is not at its default, and is not among `known`.
+
+    A key that the config's class doesn't declare is read by no code there either, but for the two named here.
+    """
+    if config.is_heterogeneous:
+        return ["per_layer_config"]
+    fields = dataclasses.fields(CONFIG_MAPPING[config.model_type])
+    changed = [each.name for each in fields if getattr(config, each.name, each.default) != each.default]
+    changed += ["is_causal"] if getattr(config, "is_causal", None) else []
+    return [name for name in changed if name not in known and name not in _HARMLESS_FIELDS]
+
+
+def is_built_in(checkpoint: Checkpoint, trust_remote_code: bool) -> bool:
+    """If not, the checkpoint's own code runs it."""
+    return not (trust_remote_code and "auto_map" in checkpoint.config)
+
+
+def is_causal(config: PreTrainedConfig) -> bool:
+    return getattr(config, "is_causal", None) is not False
+
+
 def is_encoder(config: PreTrainedConfig) -> bool:
-    return config.model_type in _ENCODER_TYPES and not config.is_decoder
+    if config.model_type in _ENCODER_TYPES:
+        return not config.is_decoder
+    return config.model_type in LLAMA_LINE and not is_causal(config)
 
 
 def context_length(config: PreTrainedConfig, max_model_len: int | None, reserved: int = 0) -> int:

@@ -12,9 +12,8 @@ from omni.kernels.interface import PagedBatch
 from omni.media.processor import MediaProcessor, Piece
 from omni.models.live_weights import LiveWeights
 from omni.models.pooling import Pooling
-from omni.options.sites import SiteTable
-from scheduling.capture import Layer
-from scheduling.request import CrossStates, InputRows
+from omni.program.computation import CrossStates, InputRows
+from omni.program.sites import SiteTable
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -22,8 +21,8 @@ class MediaBatch(PagedBatch):
     """A batch whose media needs more than input rows. A model gets one only if its own pieces or encoder ask."""
 
     coordinates: Tensor | None  # [axes, rows]: for multimodal RoPE, in place of `positions`
-    # By layer: rows of the batch, and what is added to them after that layer is visited.
-    additions: Mapping[int, Sequence[tuple[Tensor, Tensor]]] = field(default_factory=dict)
+    # By site: rows of the batch, and what is added to them after that site is visited.
+    additions: Mapping[str, Sequence[tuple[Tensor, Tensor]]] = field(default_factory=dict)
     bidirectional: Sequence[slice] = ()  # rows that see one another, each within one sequence
     cross: Mapping[int, InputRows] = field(default_factory=dict)  # by a span's offset: media that it attends to
 
@@ -37,39 +36,33 @@ def coordinates_of(batch: PagedBatch) -> Tensor:
     return batch.coordinates if isinstance(batch, MediaBatch) and batch.coordinates is not None else batch.positions
 
 
-class EarlyExit(Exception):
-    """Raised by a hook when no one needs a deeper layer."""
-
-
-class ActivationHook(Protocol):
-    """Sees every layer, by its number, and the other sites that it asks for, by their names."""
+class Visitor(Protocol):
+    """Sees every layer, and the other sites that it lists. It may raise `EarlyExit`."""
 
     @property
     def sites(self) -> Collection[str]: ...
 
     @property
-    def edited_layers(self) -> Container[Layer]:
-        """Where a call may change the rows in place. The model must go on from the changed rows."""
+    def edited(self) -> Container[str]:
+        """Where a visit may change the rows in place. The model must go on from the changed rows."""
 
-    def __call__(self, layer: Layer, rows: Tensor, first_row: int = 0) -> None:
-        """`rows` are the batch's from `first_row` on, as `[rows, width]`, and valid only during the call."""
-
-
-class NoHook:
-    sites = edited_layers = ()
-
-    def __call__(self, layer: Layer, rows: Tensor, first_row: int = 0) -> None:
-        pass
+    def visit(self, site: str, rows: Tensor, first_row: int = 0) -> Tensor:
+        """`rows` are the batch's from `first_row` on, as `[rows, width]`. It gives them back, and keeps no view."""
 
 
-def site_visitor(hook: ActivationHook) -> Callable[[str, int, Tensor], Tensor]:
-    """For a model's own code: takes a site's kind, block and rows, and gives the same rows, perhaps edited."""
-    sites = hook.sites
+class NoVisitor:
+    sites = edited = ()
+
+    def visit(self, site: str, rows: Tensor, first_row: int = 0) -> Tensor:
+        return rows
+
+
+def block_visitor(visitor: Visitor) -> Callable[[str, int, Tensor], Tensor]:
+    """For a model's own code: takes the kind, the block and the rows of a site inside a block."""
+    sites = visitor.sites
 
     def visit(kind: str, block: int, rows: Tensor) -> Tensor:
-        if sites and (site := f"{kind}.{block}") in sites:
-            hook(site, rows)
-        return rows
+        return visitor.visit(site, rows) if (site := f"{kind}.{block}") in sites else rows
 
     return visit
 
@@ -77,11 +70,8 @@ def site_visitor(hook: ActivationHook) -> Callable[[str, int, Tensor], Tensor]:
 class RecurrentStates(Protocol):
     """What a model keeps of each request beside pages. It holds one position only, so it is resumed from a copy."""
 
-    @property
-    def bytes_per_request(self) -> int: ...
-
-    @property
-    def bytes_per_token(self) -> int: ...
+    bytes_per_request: int
+    bytes_per_token: int
 
     def allocate(self, count: int) -> None:
         """Make this many states, in place of any earlier ones. Each must be copied to before it is used."""
@@ -91,10 +81,7 @@ class RecurrentStates(Protocol):
 
 
 class Decoder(Protocol):
-    """A model over packed rows: causal, with a paged KV cache, unless its `Model` says otherwise.
-
-    With L blocks, layer k < L enters block k, layer L leaves the last block, and layer L + 1 follows the final norm.
-    """
+    """A model over packed rows: causal, with a paged KV cache, unless its `Model` says otherwise."""
 
     num_layers: int
     hidden_size: int
@@ -114,7 +101,7 @@ class Decoder(Protocol):
     def embed(self, token_ids: Tensor) -> Tensor:
         """The input rows for int32 token ids, in a new tensor that the caller may overwrite."""
 
-    def forward(self, inputs: Tensor, batch: PagedBatch, hook: ActivationHook) -> Tensor:
+    def forward(self, inputs: Tensor, batch: PagedBatch, visitor: Visitor) -> Tensor:
         """Visit layers 0 to L + 1 in order, and return the last. May overwrite `inputs`."""
 
     def final_norm(self, rows: Tensor) -> Tensor:

@@ -1,21 +1,29 @@
 """A loaded model's weights, by their names in transformers, to be adapted and replaced while it serves."""
 
 import difflib
+import re
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass
-from functools import partial
-from typing import Literal, NamedTuple
+from functools import cached_property, partial
+from typing import Any, Literal, NamedTuple
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
 
 from omni.kernels.interface import Kernels, Product
 from omni.kernels.quantized import QuantizedWeight, quantize, stored_bytes, widened
-from omni.models.adapters import AdaptedRows, AdapterTrial
+from omni.models.adapters import AdaptedRows, AdapterTrial, InputTable, Norm
+from omni.models.weights import shapes_no_state
+from omni.runtime.scopes import replacing
 
 Exchange = Callable[[], bool]  # trades old weights for new, or back. True if recorded steps are then stale
 Kind = Literal["linear", "gated", "table", "head"]
+
+# transformers' classes for one checkpoint differ in the modules that they put around its language model.
+_WRAPPERS = re.compile(r"^((model|transformer|bert|roberta|language_model|text_model|thinker)\.)+")
 
 
 @dataclass(frozen=True)
@@ -28,11 +36,9 @@ class Rounding:
     def __call__(self, weight: Tensor, kind: Kind = "linear") -> Tensor:
         if self.bits and not isinstance(weight, QuantizedWeight):
             weight = quantize(weight, 8 if kind in ("table", "head") else self.bits)  # 4 bits there cost the most
-        return (
-            weight.bfloat16().to(weight.dtype)
-            if self.to_bfloat16 and not isinstance(weight, QuantizedWeight)
-            else weight
-        )
+        if self.to_bfloat16 and not isinstance(weight, QuantizedWeight):
+            weight = weight.bfloat16().to(weight.dtype)
+        return weight
 
 
 class Source(NamedTuple):
@@ -43,42 +49,80 @@ class Source(NamedTuple):
     part: Callable[[Tensor], Tensor] = lambda tensor: tensor
 
 
+class _Revision:
+    """Stands for one version of a product's weights, for as long as anything can return to it."""
+
+
 class LiveProduct:
     def __init__(
         self, owner: "LiveWeights", kind: Kind, weights: Sequence[Source], biases: Sequence[Source], rounds: bool
     ):
-        self.names = [each.name for each in (*weights, *biases)]
-        self.shapes = [each.part(each.tensor).shape for each in weights]
+        sources = [*weights, *biases]
+        values = [each.part(each.tensor) for each in sources]
+        self.module_names = [each.name for each in sources]  # an adapter tells tied weights apart
+        self.names = [owner.aliases.get(name, name) for name in self.module_names]
+        self.shapes = [each.shape for each in values[: len(weights)]]
         self.takes_adapters = kind in ("linear", "gated")
         self._owner, self._kind, self._rounding = owner, kind, owner.rounding if rounds else Rounding()
-        self._parts = [each.part for each in (*weights, *biases)]
-        self.product, self._biases = self._build([each.part(each.tensor) for each in (*weights, *biases)])
+        self._parts = [each.part for each in sources]
+        self.product, self._biases = self._build(values, kind, self._rounding)
+        self._revision = _Revision()
 
     def __call__(self, rows: Tensor) -> Tensor:
-        adapted = self._owner.adapted
-        return self.product(rows) if adapted is None else self.product(rows, list(adapted.addends(self, rows)))
+        if self._owner.adapted is None:
+            return self.product(rows)
+        changes = list(self._owner.adapted.changes(self, rows))
+        addends = [low_rank(rows, own) for (low_rank, replacement), own in changes if low_rank and not replacement]
+        out = self.product(rows, addends)
+        for (low_rank, replacement), own in changes:
+            if replacement is not None:
+                picked, every_row = rows[own], torch.arange(len(own), device=own.device)
+                out.index_copy_(0, own, replacement()(picked, [low_rank(picked, every_row)] if low_rank else []))
+        return out
+
+    def replaced_by(self, tensors: Mapping[str, Tensor]) -> Callable[[], Product]:
+        """For an adapter: a product of these tensors, by `module_names`, and else of the model's present ones."""
+        given = [tensors.get(name) for name in self.module_names]
+        kind: Kind = "gated" if self._kind == "gated" else "linear"
+        if all(each is not None for each in given):
+            whole, _ = self._build(self._filled_in(given), kind, Rounding())
+            return lambda: whole
+        built: WeakKeyDictionary[_Revision, Product] = WeakKeyDictionary()
+
+        def product() -> Product:
+            if self._revision not in built:
+                built[self._revision], _ = self._build(self._filled_in(given), kind, Rounding())
+            return built[self._revision]
+
+        return product
 
     def exchange_for(self, tensors: Mapping[str, Tensor]) -> Exchange:
-        """It reads its own weights only if `tensors` lacks some."""
-        is_whole = all(name in tensors for name in self.names)
-        current = [None] * len(self.names) if is_whole else [*self.product.weights(), *self._biases]
-        named = zip(self.names, self._parts, current, strict=True)
-        product, biases = self._build([part(tensors[name]) if name in tensors else own for name, part, own in named])  # type: ignore[misc]
+        values = self._filled_in([tensors.get(name) for name in self.names])
+        (product, biases), revision = self._build(values, self._kind, self._rounding), _Revision()
 
         def exchange() -> bool:
+            nonlocal revision
+            self._revision, revision = revision, self._revision
             self._biases[:], biases[:] = biases[:], self._biases[:]
             return self.product.exchange(product)
 
         return exchange
 
-    def _build(self, values: Sequence[Tensor]) -> tuple[Product, list[Tensor]]:
+    def _filled_in(self, given: Sequence[Tensor | None]) -> list[Tensor]:
+        """It reads its own weights only if some are not given."""
+        lacks_some = any(each is None for each in given)
+        current = [*self.product.weights(), *self._biases] if lacks_some else []
+        pairs = enumerate(zip(given, self._parts, strict=True))
+        return [current[index] if tensor is None else part(tensor) for index, (tensor, part) in pairs]
+
+    def _build(self, values: Sequence[Tensor], kind: Kind, rounding: Rounding) -> tuple[Product, list[Tensor]]:
         kernels, count = self._owner.kernels, len(self.shapes)
-        weights = [self._rounding(each.detach().to(kernels.device), self._kind) for each in values[:count]]
+        weights = [rounding(each.detach().to(kernels.device), kind) for each in values[:count]]
         self._owner.has_integers |= any(isinstance(w, QuantizedWeight) and not w.coded.scheme.is_fp8 for w in weights)
         biases = [each.detach().to(kernels.device, kernels.dtype, copy=True) for each in values[count:]]
-        if self._kind == "linear":
+        if kind == "linear":
             return kernels.linear(weights, torch.cat(biases) if biases else None), biases
-        build = {"gated": kernels.gated_linear, "table": kernels.table, "head": kernels.head}[self._kind]
+        build = {"gated": kernels.gated_linear, "table": kernels.linear, "head": kernels.head}[kind]
         return build(*weights), biases  # type: ignore[operator]
 
 
@@ -105,9 +149,14 @@ class LiveWeights:
         self.kernels = kernels
         self.rounding = rounding
         self.roundings: Mapping[str, Callable[[Tensor], Tensor]] = {}  # at load, for weights that no product holds
+        self.factors: Mapping[str, float] = {}  # what the model's own code multiplied some weights by, once loaded
         self.has_integers = False  # whether `--int8-activations` has anything to apply to
         self.adapted: AdaptedRows | AdapterTrial | None = None  # of the rows that the products are now given
         self.products: list[LiveProduct] = []
+        # What else an adapter may change. A norm is found by its module, or in our own code by its first tensor.
+        self.norms: dict[object, Norm] = {}
+        self.input_table: InputTable | None = None
+        self.head_name: str | None = None
         self.shapes: dict[str, torch.Size] = {}
         self.aliases: dict[str, str] = {}  # of tied or renamed weights
         self.unused: tuple[str, ...] = ()  # how the names begin of weights that an update may hold, but nothing runs
@@ -125,7 +174,8 @@ class LiveWeights:
     def product(
         self, kind: Kind, weights: Sequence[Source], biases: Sequence[Source] = (), *, rounds: bool = True
     ) -> LiveProduct:
-        weights, biases = ([self._registered(each) for each in sources] for sources in (weights, biases))
+        for source in (*weights, *biases):
+            self._registered(source)
         self.products.append(LiveProduct(self, kind, weights, biases, rounds))
         return self.products[-1]
 
@@ -142,26 +192,46 @@ class LiveWeights:
 
     @contextmanager
     def adapting(self, adapted: AdaptedRows | AdapterTrial | None) -> Iterator[None]:
-        before, self.adapted = self.adapted, adapted
-        try:
+        """Norms are hooked only meanwhile, and only those that change, since a hook slows every call."""
+        norms = () if adapted is None else self.norms.values() if adapted.norms is None else adapted.norms
+        with replacing(self, "adapted", adapted), ExitStack() as hooks:
+            for module in (norm.module for norm in norms if norm.module is not None):
+                hooks.enter_context(module.register_forward_hook(self._after_norm, with_kwargs=True, prepend=True))
             yield
-        finally:
-            self.adapted = before
+
+    def normed(self, key: object, output: Tensor, run_again: Callable[[], Tensor]) -> Tensor:
+        """A norm's output, with each row as its adapter would have it."""
+        return output if self.adapted is None else self.adapted.normed(self.norms[key], output, run_again)
 
     def narrowed_to(self, rows: slice | Sequence[int]) -> AbstractContextManager[None]:
         """Around a call that gets only these of the rows."""
-        return self.adapting(self.adapted and self.adapted.take(rows))
+        return replacing(self, "adapted", self.adapted and self.adapted.take(rows))
 
     def own_name(self, name: str) -> str | None:
-        """A checkpoint of a model without its head names its tensors without the body's prefix."""
-        tried = (name, *(f"{prefix}.{name}" for prefix in ("model", "transformer", "bert", "roberta")))
-        return next((each for each in (self.aliases.get(own, own) for own in tried) if each in self.shapes), None)
+        """As `module_name`, but a tied weight has one name only."""
+        own = self.module_name(name)
+        return own and self.aliases.get(own, own)
+
+    def module_name(self, name: str) -> str | None:
+        """This model's name for a tensor, which may be named as in any of transformers' classes for its checkpoint."""
+        return name if self.aliases.get(name, name) in self.shapes else self._by_bare_name.get(_bare(name))
+
+    def is_unused(self, name: str) -> bool:
+        """Whether a checkpoint, an update or an adapter may hold this tensor, although nothing here runs it."""
+        return _bare(name).startswith(self.unused) or (shapes_no_state(name) and self.module_name(name) is None)
+
+    def tensor_exchanges(self, tensors: Mapping[str, Tensor]) -> list[Exchange]:
+        """For tensors that no product holds."""
+        named = {self.aliases.get(name, name): each for name, each in tensors.items()}
+        return [each.exchange_for(named) for each in self._tensors.values() if each.names[0] in named]
 
     def exchanges_for(self, tensors: Mapping[str, Tensor]) -> tuple[list[Exchange], Callable[[], list[Exchange]]]:
         """From any thread: what an update needs. The second part reads the present weights, so it waits for a pause."""
         named: dict[str, Tensor] = {}
-        tensors = {name: each for name, each in tensors.items() if not name.startswith(self.unused)}
+        tensors = {name: each for name, each in tensors.items() if not self.is_unused(name)}
         for name, tensor in (tensors if all(map(self.own_name, tensors)) else self.convert(tensors)).items():
+            if factor := self.factors.get(self.own_name(name) or name):
+                tensor = tensor.to(self.kernels.dtype) * factor
             own = self._check(name, tensor)
             if named.setdefault(own, tensor) is not tensor and not named[own].float().equal(tensor.float()):
                 raise ValueError(f"{name} is tied to {own} in this model, and the update gives them different values")
@@ -170,6 +240,15 @@ class LiveWeights:
         in_part = [each for each in touched if not all(name in named for name in each.names)]
         ready = [each.exchange_for(named) for each in touched if each not in in_part]
         return ready, lambda: [each.exchange_for(named) for each in in_part]
+
+    @cached_property
+    def _by_bare_name(self) -> dict[str, str]:
+        names = {name for name in (*self.shapes, *self.aliases) if self.aliases.get(name, name) in self.shapes}
+        counts = Counter(map(_bare, names))
+        return {_bare(name): name for name in names if counts[_bare(name)] == 1}
+
+    def _after_norm(self, module: torch.nn.Module, args: Any, kwargs: Any, output: Tensor) -> Tensor:
+        return self.normed(module, output, partial(module.forward, *args, **kwargs))
 
     def _registered(self, source: Source) -> Source:
         name = self.aliases.get(source.name, source.name)
@@ -196,3 +275,7 @@ class LiveWeights:
         elif not tensor.isfinite().all():
             raise ValueError(f"{name} holds NaN or infinity")
         return own
+
+
+def _bare(name: str) -> str:
+    return _WRAPPERS.sub("", name)

@@ -1,7 +1,8 @@
 """Tensors by checkpoint name, one at a time, so that loading never holds a second copy of the model."""
 
+import re
 import zlib
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator
 from typing import Protocol
 
 import torch
@@ -10,6 +11,21 @@ from torch import Tensor, nn
 from omni.checkpoint import Checkpoint
 from omni.errors import LaunchError
 from omni.models.formats import tensor_readers
+
+# What older releases of transformers saved, and a model now derives from its config.
+_DERIVED = re.compile(
+    r"(inv_freq|(cos|sin)_cached|position_ids|token_type_ids|embed_positions(\.weights)?|causal_mask|_extra_state"
+    r"|masked_bias|(^|\.)(self_)?(attn|attention)\.bias)$"
+)
+# Heads that only read the states: for values, labels or tokens further ahead.
+_OTHER_HEADS = re.compile(
+    r"^(v_head|value_head|score|classifier|qa_outputs|multiple_choice_head|medusa_head)\.|(^|\.)mtp(_\w+)?\."
+)
+# For rounding activations and the KV cache, which keep the server's dtype.
+_ACTIVATION_SCALES = re.compile(
+    r"[._](input|output|activation|act|q|k|v|kv|prob)_(global_)?(scale(_inv|_ub)?|zero_point)$"
+)
+_BLOCK = re.compile(r"^(?:model\.|language_model\.)*layers\.(\d+)\.")
 
 
 class Weights(Protocol):
@@ -22,40 +38,48 @@ class Weights(Protocol):
 
 class StoredWeights:
     def __init__(self, checkpoint: Checkpoint, device: torch.device) -> None:
-        self._model = checkpoint.name
+        self._checkpoint = checkpoint
         self._device = device
         self._readers = tensor_readers(checkpoint)
+        self._read: set[str] = set()
 
     def __contains__(self, name: str) -> bool:
         return name in self._readers
 
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._readers)
+
+    @property
+    def unread(self) -> list[str]:
+        return [name for name in self if name not in self._read]
+
+    def tensor(self, name: str) -> Tensor:
+        """In new memory on the host."""
+        self._read.add(name)
+        return self._readers[name]()
+
     def read(self, name: str, *shape: int) -> Tensor:
         key = name if name in self else name.removeprefix("model.")  # as saved from a model without its head
         if key not in self:
-            raise missing_tensor(self._model, name)
-        tensor = self._readers[key]()
+            raise missing_tensor(self._checkpoint.name, name)
+        tensor = self.tensor(key)
         if tensor.shape != shape:
-            raise misshapen_tensor(self._model, name, tensor.shape, shape)
-        return tensor.to(self._device, copy=True)
+            raise misshapen_tensor(self._checkpoint.name, name, tensor.shape, shape)
+        return tensor.to(self._device)
 
-
-class ScopedWeights:
-    """A part of a checkpoint, under the names that the part would have alone."""
-
-    def __init__(self, weights: Weights, prefixes: Mapping[str, str]) -> None:
-        """`prefixes` maps the start of a name as asked for to its start as stored."""
-        self._weights = weights
-        self._prefixes = prefixes
-
-    def __contains__(self, name: str) -> bool:
-        return self.stored_name(name) in self._weights
-
-    def read(self, name: str, *shape: int) -> Tensor:
-        return self._weights.read(self.stored_name(name), *shape)
-
-    def stored_name(self, name: str) -> str:
-        renamed = (stored + name[len(asked) :] for asked, stored in self._prefixes.items() if name.startswith(asked))
-        return next(renamed, name)
+    def check_all_read(self, is_expected: Callable[[str], object] = lambda _: False) -> None:
+        """Once a model is built. A tensor that it passed over was probably meant to change its results."""
+        unknown = [
+            name
+            for name in self.unread
+            if not (is_expected(name) or _may_go_unread(self._checkpoint, name, self._readers[name]))
+        ]
+        if unknown:
+            others = f" and {len(unknown) - 1} more" if len(unknown) > 1 else ""
+            raise LaunchError(
+                f"model {self._checkpoint.name!r} holds the tensor {min(unknown)}{others}, which its config.json has "
+                "no use for: mend the config, or save the model again without what it doesn't need"
+            )
 
 
 class ModuleWeights:
@@ -107,3 +131,24 @@ def missing_tensor(model: str, name: str) -> LaunchError:
 
 def misshapen_tensor(model: str, name: str, stored: tuple[int, ...], expected: tuple[int, ...]) -> LaunchError:
     return LaunchError(f"model {model!r} stores {name} as {list(stored)}, but its config.json implies {list(expected)}")
+
+
+def shapes_no_state(name: str) -> bool:
+    """For a tensor that the model has no place for: whether its name alone shows that."""
+    return bool(_DERIVED.search(name) or _OTHER_HEADS.search(name))
+
+
+def _may_go_unread(checkpoint: Checkpoint, name: str, read: Callable[[], Tensor]) -> bool:
+    """Whether a checkpoint may hold this tensor although its model never reads it."""
+    if shapes_no_state(name) or _predicts_further_ahead(checkpoint, name):
+        return True
+    if checkpoint.quantization_config is not None and _ACTIVATION_SCALES.search(name):
+        return True
+    return name.endswith(".bias") and not read().any()  # AutoGPTQ gives every layer one
+
+
+def _predicts_further_ahead(checkpoint: Checkpoint, name: str) -> bool:
+    """DeepSeek and its like number those blocks on from the model's own."""
+    config, block = checkpoint.config.get("text_config") or checkpoint.config, _BLOCK.match(name)
+    depth, count = config.get("num_hidden_layers") or 0, config.get("num_nextn_predict_layers") or 0
+    return block is not None and depth <= int(block[1]) < depth + count

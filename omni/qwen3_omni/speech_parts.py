@@ -6,12 +6,14 @@ from typing import Any
 from torch import Tensor, nn
 from transformers import Cache
 
-from omni.backends.native import devices
 from omni.checkpoint import Checkpoint
 from omni.errors import LaunchError
 from omni.kernels import kernels_for
 from omni.models.config import checkpoint_dtype, read_config
-from omni.models.weights import ScopedWeights, StoredWeights, Weights
+from omni.models.live_weights import LiveWeights
+from omni.models.tuned.parts import PartLoader
+from omni.models.weights import StoredWeights
+from omni.runner import devices
 
 
 class SpeechParts:
@@ -29,8 +31,11 @@ class SpeechParts:
         self.kernels = kernels_for(chosen, devices.choose_dtype(dtype, chosen, checkpoint_dtype(checkpoint)))
         self._weights = StoredWeights(checkpoint, chosen)
 
-    def weights(self, scope: str) -> Weights:
-        return ScopedWeights(self._weights, {"": f"{scope}."})
+    def within(self, prefix: str) -> PartLoader:
+        return PartLoader(self._weights, LiveWeights(self.kernels), {"": prefix})
+
+    def check_all_read(self, prefix: str) -> None:
+        self._weights.check_all_read(lambda name: not name.startswith(prefix))
 
 
 def run_cached(model: nn.Module, cache: Cache, rows: Tensor) -> Tensor:

@@ -12,7 +12,7 @@ import numpy as np
 from omni.config import Count
 from omni.errors import LaunchError, RequestError, ServerError
 from omni.pipeline import Chunk, Request, Stage
-from omni.qwen3_omni.voice import Voice
+from omni.qwen3_omni.talker_script import Voice
 from omni.transport.messages import Stats
 
 SAMPLE_RATE = 24_000  # the checkpoint doesn't state it
@@ -62,11 +62,11 @@ class Talker(_SpeechStage):
         self._options = msgspec.convert(options, _TalkerOptions)
 
     async def start(self) -> None:
-        from omni.backends.native.devices import out_of_memory
         from omni.qwen3_omni.speech_parts import SpeechParts
         from omni.qwen3_omni.talker_engine import TalkerEngine
         from omni.qwen3_omni.talker_script import speaker_code
         from omni.qwen3_omni.talker_worker import TalkerWorker
+        from omni.runner.devices import out_of_memory
 
         options = self._options
         parts = SpeechParts(options.model, options.device, options.dtype)
@@ -159,9 +159,9 @@ class Vocoder(_SpeechStage):
         self._options = msgspec.convert(options, _VocoderOptions)
 
     async def start(self) -> None:
-        from omni.backends.native.devices import out_of_memory
         from omni.qwen3_omni.speech_parts import SpeechParts
         from omni.qwen3_omni.vocoder import StreamingVocoder
+        from omni.runner.devices import out_of_memory
 
         parts = SpeechParts(self._options.model, self._options.device, self._options.dtype)
         with out_of_memory("loading the vocoder", _MORE_MEMORY):

@@ -10,24 +10,22 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from omni.backends.native.guesses import SampledRows
-from omni.backends.native.inputs import PackedInputs
-from omni.backends.native.sampler import Sampler
 from omni.errors import PromptTooLongError
 from omni.kernels.interface import BLOCK_SIZE
-from omni.models.rotary import grid_coordinates
+from omni.models.tuned.rotary import grid_coordinates
+from omni.program.computation import NO_TOKEN, Computation
 from omni.qwen3_omni.speech_parts import SpeechParts
 from omni.qwen3_omni.talker_model import TalkerModel
-from omni.qwen3_omni.talker_script import Cue, Grid, Script
-from omni.qwen3_omni.voice import Voice
+from omni.qwen3_omni.talker_script import Cue, Grid, Script, Voice
+from omni.runner.inputs import paged_inputs
+from omni.runner.sampler import SampledRows, Sampler
 from omni.transport.messages import Stats
 from scheduling.batch import StepResult
-from scheduling.outbox import Outbox
+from scheduling.core.running import SchedulerConfig
+from scheduling.core.scheduler import Scheduler
+from scheduling.delivery.outbox import Outbox
 from scheduling.plan import Plan
-from scheduling.request import NO_TOKEN, RequestState
-from scheduling.running import SchedulerConfig
-from scheduling.sampling import SAMPLING_DTYPE
-from scheduling.scheduler import Scheduler
+from scheduling.request import RequestState
 
 logger = logging.getLogger(__name__)
 
@@ -39,11 +37,10 @@ class Utterance:
         name = secrets.token_hex(16)
         self.script = script
         # Its token ids are the frames' first codes. They don't identify the rows, so a key keeps its blocks its own.
-        self.request = RequestState(
-            name, [], voice.first_code_sampling, extra_keys=[(0, name.encode())], open_ended=True
-        )
-        later = voice.later_code_sampling
-        self.later_code_options = later.as_record(self.request.seed + 1 if later.seed is None else later.seed)
+        self.request = RequestState(name, [], 0, extra_keys=[(0, name.encode())], open_ended=True)
+        self.first_codes = Computation(name, [], voice.first_code_sampling)
+        self.first_codes.token_ids = self.request.token_ids
+        self.later_codes = Computation(name, [], voice.later_code_sampling, seed=self.first_codes.seed + 1)
         self.num_later_codes = 0
         self.rows: list[Tensor] = []  # all its input, to compute again after a preemption
         self.unfed: tuple[int, Tensor] | None = (NO_TOKEN, first_row)  # a frame that awaits its text
@@ -112,18 +109,18 @@ class TalkerEngine:
         """None if nothing can be done until more rows come."""
         progress = [Progress(each, finish_reason="stop") for each in self._utterances.values() if each.script.is_blank]
         self._retire(progress)
-        plan = None
+        step = None
         try:
             self._feed()
-            if (plan := self.scheduler.next_plan()) is None:
+            if (step := self.scheduler.next_step()) is None:
                 return progress or None
-            progress += self._run(plan)
-            self.scheduler.complete(plan, StepResult())
+            progress += self._run(step.plan, [self._utterances[request] for request in step.requests])
+            self.scheduler.complete(step, StepResult())
         except Exception as error:
             logger.exception("a step of the talker failed")
-            victims = list(plan.spans.requests) if plan else list(self._utterances)
-            if plan:
-                self.scheduler.complete(plan, None)
+            victims = list(step.requests if step else self._utterances)
+            if step:
+                self.scheduler.complete(step, None)
             progress += [Progress(self._utterances[each], None, "error", repr(error)) for each in victims]
         self._retire(progress)
         return progress
@@ -155,39 +152,39 @@ class TalkerEngine:
         utterance.rows += rows
         self.scheduler.extend(utterance.request, token_ids)
 
-    def _run(self, plan: Plan) -> list[Progress]:
+    def _run(self, plan: Plan, utterances: Sequence[Utterance]) -> list[Progress]:
         rows: list[Tensor] = []
         ranges, speakers, last_rows = [], [], []
-        for request, span in map(plan.batch.one, range(len(plan.batch.slots))):
-            utterance, end = self._utterances[request], span.end_position
-            rows += utterance.rows[span.first_position : end]
-            ranges.append((utterance.script.grids, span.first_position, end))
+        for index, utterance in enumerate(utterances):
+            first, end, _ = plan.batch.bounds(index)
+            rows += utterance.rows[first:end]
+            ranges.append((utterance.script.grids, first, end))
             if end == len(utterance.rows) > utterance.script.prompt_length:
                 speakers.append(utterance)
                 last_rows.append(len(rows) - 1)
-        transfers, counts = self._model.transfers, plan.batch.end_positions - plan.batch.first_positions
-        inputs = PackedInputs.of(plan.token_ids, plan.positions, counts, plan.block_tables)
-        _, batch = inputs.on_device(transfers.upload(inputs.buffer))
+        device = self._model.transfers
+        _, batch = paged_inputs(device, plan.token_ids, plan.positions, plan.batch.num_rows, plan.block_tables)
         coordinates = None
         if any(grids for grids, _, _ in ranges):
             coordinates = np.concatenate([grid_coordinates(*each) for each in ranges], axis=1)
         states = self._model.forward(torch.stack(rows), coordinates, batch)
-        return self._speak(speakers, states[transfers.indices(last_rows)]) if speakers else []
+        return self._speak(speakers, states[device.indices(last_rows)]) if speakers else []
 
     def _speak(self, utterances: Sequence[Utterance], states: Tensor) -> list[Progress]:
-        first = self.scheduler.table.sampling_rows(np.array([each.request.slot for each in utterances]))
-        later_options = np.array([each.later_code_options for each in utterances], SAMPLING_DTYPE)
+        table, slots = self.scheduler.table, np.array([each.request.slot for each in utterances])
+
+        def sample(logits: Tensor, computations: list[Computation], lengths: np.ndarray) -> Tensor:
+            rows = SampledRows.of(computations, lengths, table.serial[slots], table.running_index[slots])
+            return self._sampler.sample(logits, rows, {})
 
         def pick_later_codes(logits: Tensor) -> Tensor:
             for utterance in utterances:
                 utterance.num_later_codes += 1  # which decides the noise
             lengths = np.array([each.num_later_codes for each in utterances])
-            later = first._replace(options=later_options, lengths=lengths)
-            return self._sampler.sample(logits, SampledRows.without_guesses(later), {})
+            return sample(logits, [each.later_codes for each in utterances], lengths)
 
-        first_codes = self._sampler.sample(
-            self._model.first_code_logits(states), SampledRows.without_guesses(first), {}
-        )
+        logits = self._model.first_code_logits(states)
+        first_codes = sample(logits, [each.first_codes for each in utterances], table.num_known_tokens[slots])
         # Those that just ended go along, so that the host needn't wait for the first codes.
         frames, embeddings = self._model.complete_frames(states, first_codes, pick_later_codes)
         progress = []

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from copy import deepcopy
-from dataclasses import fields
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -14,44 +14,41 @@ from transformers.models.qwen3_omni_moe.modeling_qwen3_omni_moe import (
     Qwen3OmniMoeTalkerCodePredictorModelForConditionalGeneration as CodePredictor,
 )
 
-from omni.backends.native.transfers import Transfers
-from omni.kernels.interface import Kernels, Linear, PagedBatch
+from omni.kernels.interface import Linear, PagedBatch
 from omni.models.config import UnsupportedError
-from omni.models.experts import Mlp, load_experts, load_gated_mlp
-from omni.models.interface import MediaBatch, NoHook
-from omni.models.modules import load_module
-from omni.models.parts import PartLoader
-from omni.models.tuned import TunedDecoder
-from omni.models.weights import ScopedWeights, Weights
+from omni.models.interface import NoVisitor, with_media
+from omni.models.transformers.products import load_module
+from omni.models.tuned.decoder import TunedDecoder
+from omni.models.tuned.experts import Mlp, load_experts, load_gated_mlp
+from omni.models.tuned.parts import PartLoader
+from omni.program.computation import NO_TOKEN
 from omni.qwen3_omni.speech_parts import SpeechParts, run_cached
 from omni.qwen3_omni.talker_script import Cue, Markers
-from scheduling.request import NO_TOKEN
+from omni.runner.torch_device import TorchDevice
 
-_STORED_NAMES = {"model.embed_tokens.": "model.codec_embedding.", "lm_head.": "codec_head."}
+_RENAMED = {"model.embed_tokens.": "talker.model.codec_embedding.", "lm_head.": "talker.codec_head.", "": "talker."}
 
 
 class TalkerModel:
     def __init__(self, parts: SpeechParts, num_blocks: int, max_positions: int) -> None:
         self.config = config = parts.config
         talker, thinker, kernels = config.talker_config, config.thinker_config.text_config, parts.kernels
-        self.transfers = Transfers(kernels.device)
+        self.transfers = TorchDevice(kernels.device)
         self._dtype = kernels.dtype
 
-        table = parts.weights("thinker.model.embed_tokens").read("weight", thinker.vocab_size, thinker.hidden_size)
+        table = parts.within("thinker.").source("model.embed_tokens.weight", thinker.vocab_size, thinker.hidden_size)
         marker_ids = [config.tts_pad_token_id, config.tts_bos_token_id, config.tts_eos_token_id]
-        self.markers = Markers(*table[marker_ids].float().cpu().numpy())
+        self.markers = Markers(*table.tensor[marker_ids].float().cpu().numpy())
         del table
 
-        self._text_projection = _load_projection(talker, parts.weights("talker.text_projection"), kernels)
-        self._media_projection = _load_projection(talker, parts.weights("talker.hidden_projection"), kernels)
-        weights = ScopedWeights(parts.weights("talker"), _STORED_NAMES)
-        self._decoder = TunedDecoder(
-            _as_qwen3(talker.text_config), PartLoader.of(weights, kernels), max_positions, _load_mlp
-        )
+        own = parts.within("talker.")
+        self._text_projection = _load_projection(talker, own.within("text_projection."))
+        self._media_projection = _load_projection(talker, own.within("hidden_projection."))
+        renamed = replace(own, prefixes=_RENAMED)
+        self._decoder = TunedDecoder(_as_qwen3(talker.text_config), renamed, max_positions, _load_mlp)
         self._decoder.allocate_cache(num_blocks)
-        self._predictor: Any = load_module(
-            CodePredictor, talker.code_predictor_config, parts.weights("talker.code_predictor"), kernels
-        )
+        self._predictor: Any = load_module(CodePredictor, talker.code_predictor_config, own.within("code_predictor."))
+        parts.check_all_read("talker.")
 
         self.start_row = self._decoder.embed(self.transfers.indices([talker.codec_bos_id]))[0]
         self.end_code: int = talker.codec_eos_token_id
@@ -72,9 +69,8 @@ class TalkerModel:
     def forward(self, rows: Tensor, coordinates: np.ndarray | None, batch: PagedBatch) -> Tensor:
         """The final normed states. `coordinates` are multimodal RoPE's, if they differ from the positions."""
         if coordinates is not None:
-            paging = {field.name: getattr(batch, field.name) for field in fields(batch)}
-            batch = MediaBatch(**paging, coordinates=self.transfers.upload(coordinates))
-        return self._decoder.forward(rows, batch, NoHook())
+            batch = with_media(batch, coordinates=self.transfers.upload(coordinates))
+        return self._decoder.forward(rows, batch, NoVisitor())
 
     def first_code_logits(self, states: Tensor) -> Tensor:
         return self._decoder.logits(states).masked_fill_(self._is_barred, -torch.inf)
@@ -106,15 +102,11 @@ def _as_qwen3(text_config: PreTrainedConfig) -> PreTrainedConfig:
     return config
 
 
-def _load_projection(talker: PreTrainedConfig, weights: Weights, kernels: Kernels) -> Linear:
+def _load_projection(talker: PreTrainedConfig, parts: PartLoader) -> Linear:
     """From the thinker's width to the talker's."""
-
-    def linear(name: str, outputs: int, inputs: int) -> Linear:
-        return kernels.linear(weights.read(f"{name}.weight", outputs, inputs), weights.read(f"{name}.bias", outputs))
-
     inner = talker.text_config.intermediate_size
-    first = linear("linear_fc1", inner, talker.thinker_hidden_size)
-    second = linear("linear_fc2", talker.text_config.hidden_size, inner)
+    first = parts.linear({"linear_fc1": inner}, talker.thinker_hidden_size, biased=True)
+    second = parts.linear({"linear_fc2": talker.text_config.hidden_size}, inner, biased=True)
     return lambda rows: second(F.silu(first(rows)))
 
 

@@ -1,7 +1,7 @@
 """transformers' Code2Wav, a piece at a time. Each layer carries on from where the last piece left it, so nothing is
 computed twice, and the pieces join into exactly what one whole call gives."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -13,16 +13,15 @@ from transformers.models.qwen3_omni_moe.modeling_qwen3_omni_moe import (
     Qwen3OmniMoeCode2Wav,
 )
 
-from omni.models.modules import load_module
+from omni.models.transformers.products import load_module
 from omni.qwen3_omni.speech_parts import SpeechParts, run_cached
 
 
-class Carry:
+class Carry(NamedTuple):
     """What one stream's next piece needs from the earlier ones. It doesn't grow with the stream."""
 
-    def __init__(self, attention: DynamicCache) -> None:
-        self.attention = attention
-        self.tails: dict[nn.Module, Tensor] = {}  # each convolution's last inputs
+    attention: DynamicCache
+    tails: dict[nn.Module, Tensor]  # each convolution's last inputs
 
 
 class _Resuming(nn.Module):
@@ -50,9 +49,8 @@ class StreamingVocoder:
 
     def __init__(self, parts: SpeechParts) -> None:
         self._device = parts.kernels.device
-        self._model: Any = load_module(
-            Qwen3OmniMoeCode2Wav, parts.config.code2wav_config, parts.weights("code2wav"), parts.kernels
-        )
+        self._model: Any = load_module(Qwen3OmniMoeCode2Wav, parts.config.code2wav_config, parts.within("code2wav."))
+        parts.check_all_read("code2wav.")
         self._convolutions = []
         for name, module in list(self._model.named_modules()):
             if isinstance(module, Qwen3OmniMoeCausalConvNet):
@@ -66,7 +64,7 @@ class StreamingVocoder:
             self._convolutions.append(resuming)
 
     def start(self) -> Carry:
-        return Carry(DynamicCache(config=self._model.config))
+        return Carry(DynamicCache(config=self._model.config), {})
 
     @torch.inference_mode()
     def decode(self, frames: np.ndarray, carry: Carry) -> np.ndarray:

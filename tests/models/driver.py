@@ -9,20 +9,21 @@ import torch
 from omni.checkpoint import Checkpoint
 from omni.kernels import kernels_for
 from omni.kernels.interface import BLOCK_SIZE, PagedBatch, SequenceSpan
-from omni.models import load_decoder
+from omni.models import load_model
+from omni.program.sites import layer_site
 from tests.tiny_models import assert_rows_match
 
 
 def load(model, *, dtype=torch.float32, dummy=False, trust_remote_code=False, max_model_len=None, **options):
     kernels = kernels_for(torch.device("cpu"), dtype)
-    return load_decoder(
+    return load_model(
         Checkpoint.open(model),
         kernels,
         dummy=dummy,
         trust_remote_code=trust_remote_code,
         max_model_len=max_model_len,
         **options,
-    )
+    ).decoder
 
 
 def random_sequences(*lengths, vocab_size=256):
@@ -36,18 +37,19 @@ class Recorder:
     sites = ()
 
     def __init__(self, edits):
-        self.edited_layers = edits
+        self.edited = {layer_site(layer): vector for layer, vector in edits.items()}
         self._parts = defaultdict(list)
 
     @property
     def layers(self):
-        assert list(self._parts) == list(range(len(self._parts)))
+        assert list(self._parts) == list(map(layer_site, range(len(self._parts))))
         return [torch.cat(parts) for parts in self._parts.values()]
 
-    def __call__(self, layer, rows, first_row=0):
-        if layer in self.edited_layers:
-            rows += self.edited_layers[layer]
-        self._parts[layer].append(rows.to(torch.float32, copy=True))
+    def visit(self, site, rows, first_row=0):
+        if site in self.edited:
+            rows += self.edited[site]
+        self._parts[site].append(rows.to(torch.float32, copy=True))
+        return rows
 
 
 @torch.inference_mode()

@@ -197,3 +197,14 @@ def test_checkpoints_are_read_without_torch_or_transformers(tmp_path):
     )
     output = subprocess.check_output([sys.executable, "-c", program, write(tmp_path, DESCRIPTION | SHARDS)], text=True)
     assert output.strip() == "set()"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("implementation", ["tuned", "batched"])
+def test_a_text_model_is_served_without_importing_torchvision(implementation):
+    program = (
+        "import sys; from omni.config import ServerConfig; from omni.server.model_server import ModelServer\n"
+        "with ModelServer(ServerConfig(zmq='private', device='cpu', implementation=sys.argv[1])):\n"
+        "    print([name for name in ('torchvision', 'av') if sys.modules.get(name)])"
+    )
+    assert subprocess.check_output([sys.executable, "-c", program, implementation], text=True).strip() == "[]"

@@ -129,6 +129,49 @@ def test_other_modules_and_poolings_are_refused_by_name(altered, modules, poolin
         load(declare(altered("qwen3"), modules, pooling))
 
 
+def write(folder, files):
+    for name, content in files.items():
+        (folder / name).parent.mkdir(exist_ok=True)
+        (folder / name).write_text(json.dumps(content))
+    return folder
+
+
+SETTINGS, MODEL = "sentence_bert_config.json", "config_sentence_transformers.json"
+FORWARD = {"method": "forward", "method_output_name": "last_hidden_state"}
+
+
+@pytest.mark.parametrize(
+    ("files", "cause"),
+    [
+        ({"modules.json": [{"path": "", "type": "custom_st.Transformer"}]}, "lists custom_st.Transformer"),
+        ({"Transformer/config.json": {}}, "puts the model in Transformer"),
+        ({"Pooling/config.json": {"pooling_mode": "mean", "skip_first": 1}}, "skip_first"),
+        ({"Pooling/config.json": {"include_prompt": False}, MODEL: {"prompts": {"query": "q: "}}}, "include_prompt"),
+        ({"Normalize/config.json": {"module_input_name": "token_embeddings"}}, "module_input_name"),
+        ({MODEL: {"truncate_dim": 16}}, "truncate_dim"),
+        ({MODEL: {"model_type": "SparseEncoder"}}, "SparseEncoder"),
+        ({MODEL: {"prompts": {"query": "q: "}, "default_prompt_name": "query"}}, "default_prompt_name"),
+        ({SETTINGS: {"modality_config": {"text": FORWARD, "message": FORWARD}}}, "chat template"),
+        ({SETTINGS: {"modality_config": {"text": FORWARD | {"method_output_name": "pooler_output"}}}}, "pooler_output"),
+        ({SETTINGS: {"processing_kwargs": {"text": {"add_special_tokens": False}}}}, "processing_kwargs"),
+        ({SETTINGS: {"config_args": {"is_causal": False}}}, "is_causal"),
+        ({"sentence_roberta_config.json": {"transformer_task": "fill-mask"}}, "fill-mask"),
+    ],
+)
+def test_a_setting_that_would_change_an_embedding_is_refused_by_name(altered, files, cause):
+    with pytest.raises(LaunchError, match=cause):
+        load(write(declare(altered("qwen3"), ["Pooling", "Normalize"], {"pooling_mode": "mean"}), files))
+
+
+def test_the_limit_is_the_tokenizers_where_newer_files_keep_it(tmp_path):
+    save_encoder("bert", tmp_path)
+    declare(tmp_path, ["Pooling"], {"embedding_dimension": 32, "pooling_mode": "mean", "include_prompt": True})
+    settings = {"transformer_task": "feature-extraction", "modality_config": {"text": FORWARD}}
+    model = {"model_type": "SentenceTransformer", "__version__": {}, "prompts": {"query": "", "document": ""}}
+    files = {SETTINGS: settings, MODEL: model, "tokenizer_config.json": {"model_max_length": 20}}
+    assert load(write(tmp_path, files)).max_positions == 20
+
+
 @torch.no_grad()
 def reference_rows(folder, texts, position, **options):
     """One position's final state for each text, at unit length."""

@@ -1,4 +1,4 @@
-"""What `load_decoder` won't serve."""
+"""What `load_model` won't serve."""
 
 import json
 
@@ -10,7 +10,7 @@ from transformers import AutoConfig, dynamic_module_utils
 from omni.checkpoint import Checkpoint
 from omni.errors import LaunchError
 from omni.models import checkpoint_dtype
-from omni.models.generic.batched import BatchedDecoder
+from omni.models.transformers.batched import BatchedDecoder
 from tests.models.driver import assert_matches_reference, load, random_sequences
 from tests.tiny_models import Reference, rope
 
@@ -55,7 +55,7 @@ def custom(altered, tmp_path, monkeypatch):
         ("bert", "BertForSequenceClassification", {}, "a classifier"),
         ("bert", "BertModel", {"position_embedding_type": "relative_key"}, "relative_key position"),
         ("llama", "LlamaForSequenceClassification", {}, "a classifier"),
-        ("llama", "LlamaModel", {"is_causal": False}, "bidirectional"),
+        ("gemma2", "Gemma2Model", {"is_causal": False}, "bidirectional"),
         ("t5", "T5ForConditionalGeneration", {}, "encoder-decoder"),
         ("vit", "ViTModel", {}, "no causal language model"),
         ("llama", "LlamaForCausalLM", {"quantization_config": {"quant_method": "aqlm"}}, "quantized with aqlm"),

@@ -8,6 +8,7 @@ import torch
 from PIL import Image
 from transformers import (
     AutoTokenizer,
+    Qwen2VLVideoProcessor,
     Qwen3OmniMoeForConditionalGeneration,
     Qwen3OmniMoeProcessor,
     WhisperFeatureExtractor,
@@ -40,17 +41,13 @@ class Speech:
     waveform: np.ndarray  # of one whole `code2wav` call
 
 
-class _ProcessorWithoutVideo(Qwen3OmniMoeProcessor):
-    def check_argument_for_proper_class(self, argument_name, argument):  # the video processor needs torchvision
-        return None if argument is None else super().check_argument_for_proper_class(argument_name, argument)
-
-
 class OmniReference:
     def __init__(self, folder):
         self.model = Qwen3OmniMoeForConditionalGeneration.from_pretrained(folder, dtype=torch.float32)
         # Without this, audio together with an image crashes the talker's position code.
         self.model.talker.config.audio_config = self.model.thinker.config.audio_config
-        self.processor = _ProcessorWithoutVideo(
+        self.processor = Qwen3OmniMoeProcessor(
+            video_processor=Qwen2VLVideoProcessor(),
             image_processor=Qwen2VLImageProcessorPil.from_pretrained(folder),
             feature_extractor=WhisperFeatureExtractor.from_pretrained(folder),
             tokenizer=AutoTokenizer.from_pretrained(folder),

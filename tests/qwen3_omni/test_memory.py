@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from omni import LaunchError
-from omni.backends.native import devices
 from omni.config import ServerConfig, read_config_file
+from omni.runner import devices
 from tests.qwen3_omni.shipped import CONFIG_FILE
 
 GIB = 1 << 30

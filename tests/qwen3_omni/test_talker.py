@@ -12,8 +12,7 @@ from omni.models.weights import StoredWeights
 from omni.qwen3_omni.speech_parts import SpeechParts
 from omni.qwen3_omni.talker_engine import TalkerEngine
 from omni.qwen3_omni.talker_model import TalkerModel
-from omni.qwen3_omni.talker_script import Markers, Script
-from omni.qwen3_omni.voice import Voice
+from omni.qwen3_omni.talker_script import Markers, Script, Voice
 from tests.qwen3_omni.checkpoint import ACCEPT_LAYER, CODEBOOK_SIZE, TOKEN_IDS
 from tests.qwen3_omni.reference import audio, image, turn
 

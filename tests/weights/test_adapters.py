@@ -1,6 +1,7 @@
 """LoRA adapters against PEFT itself."""
 
 import json
+import shutil
 
 import numpy as np
 import openai
@@ -84,7 +85,8 @@ def test_a_client_loads_replaces_and_unloads_an_adapter(loading, adapter, tiny_l
     [
         ("model.layers.9.mlp.up_proj", 64, 96, "which this model lacks"),
         ("model.layers.0.mlp.up_proj", 64, 95, "from 64 to 95 values"),
-        ("lm_head", 64, 259, "not its embeddings, LM head"),
+        ("lm_head", 64, 260, "from 64 to 260 values"),
+        ("model.embed_tokens", 260, 64, "from 260 to 64 values"),
     ],
 )
 def test_an_adapter_that_does_not_fit_is_refused(loading, module, inputs, outputs, words):
@@ -92,19 +94,56 @@ def test_an_adapter_that_does_not_fit_is_refused(loading, module, inputs, output
         loading.load("bad", Lora({module: np.ones((2, inputs))}, {module: np.ones((outputs, 2))}))
 
 
-@pytest.mark.parametrize(
-    ("settings", "words"),
-    [({"use_dora": True}, "use_dora"), ({"modules_to_save": ["norm"]}, "only lora_A and lora_B"), ({}, "pissa")],
-)
-def test_variants_that_are_more_than_lora_are_refused(settings, words, tiny_llama, tmp_path):
-    path = save_adapter(tiny_llama, tmp_path, target_modules=["q_proj"], **settings) / "adapter_config.json"
-    if not settings:
-        path.write_text(json.dumps(json.loads(path.read_text()) | {"init_lora_weights": "pissa_niter_4"}))
+def test_an_adapter_that_added_tokens_is_refused(loading):
+    with pytest.raises(RequestError, match=r"lm_head.weight as \[260, 64\].*added tokens"):
+        loading.load("bad", Lora({}, {}, {"lm_head.weight": np.ones((260, 64))}))
+
+
+@pytest.mark.parametrize("settings", [{"use_dora": True}, {"lora_bias": True}, {"trainable_token_indices": [5]}])
+def test_variants_that_are_more_than_lora_are_refused(settings, tiny_llama, tmp_path):
+    save_adapter(tiny_llama, tmp_path, target_modules=["q_proj"], **settings)
     with (
-        pytest.raises(LaunchError, match=f"--lora: .*{words}"),
+        pytest.raises(LaunchError, match=f"--lora: .*it has {min(settings)}"),
         serve_in_thread(model=str(tiny_llama), lora=[f"a={tmp_path}"]),
     ):
         pass
+
+
+def with_fields(adapter, target, **fields):
+    path = shutil.copytree(adapter, target, dirs_exist_ok=True) / "adapter_config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | fields))
+    return target
+
+
+@pytest.mark.parametrize("start", ["astra", "pissa_niter_4", "OLoRA", "corda", "loftq", "lora_ga", "next_years"])
+def test_a_start_that_is_not_known_to_keep_the_base_is_refused(start, adapter, tmp_path):
+    with pytest.raises(ValueError, match=f"init_lora_weights is {start}"):
+        Lora.from_peft(with_fields(adapter, tmp_path, init_lora_weights=start))
+
+
+@pytest.mark.parametrize("start", [True, None, "gaussian", "eva", "orthogonal", "mica", "nora"])
+def test_a_start_that_is_served_keeps_the_base_in_peft(start, adapter, tiny_llama, tmp_path):
+    folder, ids = with_fields(adapter, tmp_path, init_lora_weights=start), torch.tensor([PROMPT])
+    assert Lora.from_peft(folder).down.keys() == Lora.from_peft(adapter).down.keys()
+    torch.testing.assert_close(*(with_adapter(tiny_llama, each)(ids).logits for each in (folder, adapter)))
+
+
+def test_an_unknown_field_is_refused_only_when_it_is_on(adapter, tmp_path):
+    assert Lora.from_peft(with_fields(adapter, tmp_path, use_next_years=False, next_years_config=None)).down
+    for field, value in ("use_next_years", True), ("kasa_config", {"beta": 1e-4}), ("arrow_config", {"top_k": 3}):
+        with pytest.raises(ValueError, match=f"it has {field}"):
+            Lora.from_peft(with_fields(adapter, tmp_path, **{field: value}))
+
+
+def test_a_trainers_notes_in_the_config_are_passed_over(adapter, tmp_path):
+    folder = with_fields(adapter, tmp_path, unsloth_training_method="qlora", unsloth_load_in_4bit=True)
+    np.testing.assert_equal(Lora.from_peft(folder).up, Lora.from_peft(adapter).up)
+
+
+def test_a_tensor_of_a_variant_is_refused_whatever_the_config_says(tiny_llama, tmp_path):
+    dora = save_adapter(tiny_llama, tmp_path / "a", target_modules=["q_proj"], use_dora=True)
+    with pytest.raises(ValueError, match=r"holds .*lora_magnitude_vector"):
+        Lora.from_peft(with_fields(dora, tmp_path / "b", use_dora=False))
 
 
 def test_an_adapter_of_experts_is_refused(tmp_path):

@@ -9,26 +9,24 @@ import pytest
 import torch
 from compressed_tensors.compressors import ModelCompressor
 from compressed_tensors.quantization import QuantizationConfig, apply_quantization_config, preset_name_to_scheme
-from compressed_tensors.quantization.lifecycle.forward import fake_quantize
-from compressed_tensors.quantization.utils import calculate_qparams, generate_gparam
 from safetensors.torch import load_file, save_file
-from transformers import AutoConfig
+from transformers import AutoConfig, GPTQConfig
 from transformers.integrations.finegrained_fp8 import Fp8Dequantize
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 from omni import Capture, LaunchError
 from omni.checkpoint import Checkpoint
+from omni.gguf.tensors import BLOCK_TYPES, decode
 from omni.kernels import kernels_for
 from omni.kernels.quantized import QuantizedWeight, stored_bytes, widened
 from omni.models import load_model
 from omni.models.formats import tensor_readers
-from omni.models.formats.gguf_blocks import BLOCK_TYPES
-from omni.models.formats.gguf_tensors import decode
 from omni.models.live_weights import Rounding
 from tests.model_types import assert_like_transformers, load_reference, save_tiny_type
 from tests.models.driver import assert_matches_reference, load, random_sequences, run
 from tests.servers import serve_in_thread
 from tests.tiny_models import Reference, assert_rows_match, byte_tokenizer, save_tiny_model
+from tests.weights.calibration import MIXED_BITS, calibrate
 from tests.weights.write_checkpoints import GGUF_SHAPE, PACKED, PROMPT, WRITTEN
 
 IMPLEMENTATIONS = ["tuned", "batched", "plain"]
@@ -99,6 +97,67 @@ def test_gptq_and_awq_from_auto_round_equal_transformers(name, implementation):
     assert_rows_match(result["final"], np.load(WRITTEN / name / "final.npy"))
 
 
+@pytest.mark.parametrize(
+    ("name", "implementation"),
+    [
+        ("awq-starcoder2", "batched"),
+        ("awq-falcon", "auto"),
+        ("awq-bloom", "plain"),
+        ("fp8-inverse-row", "tuned"),
+        ("fp8-inverse-tensor", "tuned"),
+        ("fp8-inverse-block", "batched"),
+        ("compressed-0.13", "tuned"),
+    ],
+)
+def test_variants_equal_what_their_writers_compute(name, implementation):
+    """AutoAWQ's scaled activations, GPTQModel's scales that divide, and codes of 3 to 8 bits packed word by word."""
+    (result,) = run(load(WRITTEN / name, implementation=implementation), [PROMPT])
+    assert_rows_match(result["final"], np.load(WRITTEN / name / "final.npy"))
+
+
+@pytest.mark.parametrize("implementation", ["tuned", "batched"])
+def test_gptq_as_optimum_and_autogptq_save_it_is_served(implementation, tmp_path):
+    """Their config lists every setting of the calibration, and each layer has a bias of zeros."""
+    tensors = load_file(WRITTEN / "gptq-4/model.safetensors")
+    for key in [key for key in tensors if key.endswith(".scales")]:
+        tensors[key.replace("scales", "bias")] = torch.zeros_like(tensors[key][0])
+    settings = GPTQConfig(4, dataset="c4", group_size=32, model_seqlen=2048, block_name_to_quantize="layers").to_dict()
+    settings |= {"use_exllama": True, "exllama_config": {"version": 1}, "model_file_base_name": "model"}
+    folder = rewrite(WRITTEN / "gptq-4", tmp_path, tensors, settings | {"a_feature_that_is_off": None})
+    (result,) = run(load(folder, implementation=implementation), [PROMPT])
+    assert_rows_match(result["final"], np.load(folder / "final.npy"))
+
+
+def test_a_gptq_module_may_have_other_bits_and_groups_than_the_rest(tmp_path):
+    tensors = load_file(WRITTEN / "gptq-3/model.safetensors")
+    settings = {
+        "quant_method": "gptq",
+        "bits": 4,
+        "group_size": 128,
+        "dynamic": {"+:.*": {"bits": 3, "group_size": 32}},
+    }
+    (result,) = run(load(rewrite(WRITTEN / "gptq-3", tmp_path, tensors, settings)), [PROMPT])
+    assert_rows_match(result["final"], np.load(tmp_path / "final.npy"))
+
+
+@pytest.mark.parametrize(
+    ("name", "side"), [("awq-4", "qzeros"), ("compressed-0.13", "weight_zero_point"), ("fp8-inverse-row", "scale_inv")]
+)
+def test_codes_without_a_tensor_that_they_need_are_refused(name, side, tmp_path):
+    tensors = {key: each for key, each in load_file(WRITTEN / name / "model.safetensors").items() if side not in key}
+    with pytest.raises(LaunchError, match=f"lacks the tensor .*{side}"):
+        load(rewrite(WRITTEN / name, tmp_path, tensors, None))
+
+
+@pytest.mark.parametrize("name", ["awq-4", "gptq-4", "compressed-0.13", "fp8-inverse-row", "awq-starcoder2"])
+def test_a_tensor_that_its_format_does_not_have_is_refused(name, tmp_path):
+    tensors = load_file(WRITTEN / name / "model.safetensors")
+    tensors["model.layers.0.self_attn.q_proj.input_scale"] = torch.ones(1)  # which is known to be harmless
+    tensors["model.layers.0.self_attn.q_proj.pre_quant_scale"] = torch.ones(64)
+    with pytest.raises(LaunchError, match=r"holds the tensor \S*q_proj.pre_quant_scale, which"):
+        load(rewrite(WRITTEN / name, tmp_path, tensors, None))
+
+
 @pytest.mark.parametrize("implementation", ["tuned", "batched"])
 def test_gptq_groups_may_be_in_activation_order(implementation, tmp_path):
     """Every layer's inputs are shuffled over the same groups, so each code is read with another scale and zero."""
@@ -118,47 +177,95 @@ def test_gptq_groups_may_be_in_activation_order(implementation, tmp_path):
     assert_matches_reference(decoder, reference, random_sequences(20, 3))
 
 
-@torch.no_grad()
-def compress(folder, target, preset):
-    """As llm-compressor does. Gives the weights that the library's own quantiser says the result stands for."""
-    model, expected = Reference(folder).model, {}
-    scheme = preset_name_to_scheme(preset, ["Linear"])
-    apply_quantization_config(model, QuantizationConfig(config_groups={"all": scheme}, ignore=["lm_head"]))
-    args = scheme.weights
-    for path, module in ((path, each) for path, each in model.named_modules() if hasattr(each, "weight_scale")):
-        (rows, columns), weight = module.weight_scale.shape if module.weight_scale.ndim == 2 else (1, 1), module.weight
-        blocks = weight.view(rows, len(weight) // rows, columns, -1)
-        least, most, overall = blocks.amin((1, 3)), blocks.amax((1, 3)), None
-        if hasattr(module, "weight_global_scale"):
-            overall = module.weight_global_scale.copy_(generate_gparam(weight.min(), weight.max()))
-        scales, zeros = calculate_qparams(least, most, args, overall)
-        module.weight_scale.copy_(scales.view(module.weight_scale.shape))
-        module.weight_zero_point.copy_(zeros.view(module.weight_scale.shape))
-        expected[f"{path}.weight"] = fake_quantize(
-            weight, module.weight_scale, module.weight_zero_point, args, global_scale=overall
-        )
-    compressor = ModelCompressor.from_pretrained_model(model)
-    compressor.compress_model(model)
+def compress(folder, target, groups, *, is_compressed=True):
+    """As llm-compressor does. `groups` may be a preset's name. Gives the weights that the result stands for."""
+    model = Reference(folder).model
+    groups = {"all": preset_name_to_scheme(groups, ["Linear"])} if isinstance(groups, str) else groups
+    apply_quantization_config(model, QuantizationConfig(config_groups=groups, ignore=["lm_head"]))
+    expected, compressor = calibrate(model), ModelCompressor.from_pretrained_model(model)
+    if is_compressed:
+        compressor.compress_model(model)
     model.save_pretrained(target)
     compressor.update_config(target)
     return expected
 
 
+def change_config(folder, change):
+    config = json.loads((folder / "config.json").read_text())
+    settings = config.pop("quantization_config")
+    (folder / "config.json").write_text(json.dumps(config | change(settings)))
+    return folder
+
+
+def assert_weights_equal(folder, expected):
+    readers = tensor_readers(Checkpoint.open(folder))
+    for name, weight in expected.items():
+        assert isinstance(readers[name](), QuantizedWeight)
+        torch.testing.assert_close(widened(readers[name]()), weight, rtol=1e-5, atol=1e-7)
+
+
 @pytest.mark.parametrize(
-    "preset", ["W4A16", "W4A16_ASYM", "W8A16", "W8A8", "FP8", "FP8_DYNAMIC", "FP8_BLOCK", "NVFP4A16", "MXFP4A16"]
+    "preset",
+    [
+        "W4A16",
+        "W4A16_ASYM",
+        "W8A16",
+        "W8A8",
+        "FP8",
+        "FP8_DYNAMIC",
+        "FP8_BLOCK",
+        "NVFP4",
+        "NVFP4A16",
+        "MXFP4A16",
+        "MXFP8A16",
+    ],
 )
 def test_compressed_tensors_equal_their_librarys(preset, tmp_path):
     folder = save_tiny_model("llama", tmp_path / "float", **WIDE, num_key_value_heads=4)
     expected = compress(folder, tmp_path / "coded", preset)
-    readers = tensor_readers(Checkpoint.open(tmp_path / "coded"))
-    for name, weight in expected.items():
-        assert isinstance(readers[name](), QuantizedWeight)
-        torch.testing.assert_close(widened(readers[name]()), weight, rtol=1e-5, atol=1e-7)
-    if preset in ("W4A16_ASYM", "FP8_DYNAMIC", "NVFP4A16"):
+    assert_weights_equal(tmp_path / "coded", expected)
+    if preset in ("W4A16_ASYM", "FP8", "NVFP4"):
         reference = Reference(
             rewrite(folder, tmp_path / "wide", load_file(folder / "model.safetensors") | expected, None)
         )
         assert_matches_reference(load(tmp_path / "coded"), reference, random_sequences(20, 3))
+
+
+def test_compressed_tensors_of_mixed_bits_equal_their_librarys(tmp_path):
+    """Unlike 0.13, this release lets a code run on from one word into the next."""
+    folder = save_tiny_model("llama", tmp_path / "float", num_hidden_layers=1)
+    assert_weights_equal(tmp_path / "coded", compress(folder, tmp_path / "coded", MIXED_BITS))
+
+
+@pytest.mark.parametrize(
+    "layout",
+    [
+        lambda settings: {"quantization_config": settings | {"quantization_status": "frozen"}},
+        lambda settings: {"compression_config": settings | {"quantization_status": "frozen"}},
+        lambda settings: {"compression_config": {"quantization_config": settings | {"quant_method": "sparseml"}}},
+        lambda settings: {
+            "quantization_config": {"quant_method": "compressed-tensors", "quantization_config": settings}
+        },
+    ],
+    ids=["frozen", "compression_config", "sparseml", "nested"],
+)
+def test_older_configs_of_compressed_tensors_are_served(layout, tmp_path):
+    folder = change_config(shutil.copytree(WRITTEN / "compressed-0.13", tmp_path / "old"), layout)
+    assert Checkpoint.open(folder).quantization_config["quant_method"] == "compressed-tensors"
+    (result,) = run(load(folder), [PROMPT])
+    assert_rows_match(result["final"], np.load(folder / "final.npy"))
+
+
+@pytest.mark.parametrize("preset", ["W4A16_ASYM", "W8A8", "FP8_BLOCK"])
+def test_frozen_floats_are_rounded_as_their_library_rounds_them(preset, tmp_path):
+    folder = save_tiny_model("llama", tmp_path / "float", **WIDE, num_key_value_heads=4)
+    expected = compress(folder, frozen := tmp_path / "frozen", preset, is_compressed=False)
+    change_config(frozen, lambda settings: {"quantization_config": settings | {"quantization_status": "frozen"}})
+    assert load_file(frozen / "model.safetensors")[min(expected)].dtype is torch.float32
+    assert_weights_equal(frozen, expected)
+    change_config(frozen, lambda settings: {"quantization_config": settings | {"quantization_status": "initialized"}})
+    with pytest.raises(LaunchError, match="not compressed, but initialized"):
+        load(frozen)
 
 
 def assert_served_like(coded, floats):
@@ -215,6 +322,20 @@ def test_quantize_reaches_falcons_own_linear_layers(tmp_path):
 
 
 @pytest.mark.parametrize(
+    ("name", "keys"),
+    [
+        ("gptq-4", {"hyb_act": True, "pack_impl": "cpu", "v2_alpha": 0.25, "model_free": True}),
+        ("fp8-inverse-row", {"ignore": ["lm_head"]}),
+    ],
+)
+def test_keys_on_how_a_checkpoint_was_made_change_nothing(name, keys, tmp_path):
+    folder = shutil.copytree(WRITTEN / name, tmp_path / name)
+    change_config(folder, lambda settings: {"quantization_config": settings | keys})
+    (result,), (expected,) = (run(load(each), [PROMPT]) for each in (folder, WRITTEN / name))
+    assert_rows_match(result["final"], expected["final"])
+
+
+@pytest.mark.parametrize(
     ("settings", "words"),
     [
         ({"quant_method": "bitsandbytes"}, "quantized with bitsandbytes"),
@@ -224,6 +345,15 @@ def test_quantize_reaches_falcons_own_linear_layers(tmp_path):
         ({"quant_method": "compressed-tensors", "format": "marlin-24"}, "marlin-24"),
         ({"quant_method": "compressed-tensors", "sparsity_config": {"format": "sparse-bitmask"}}, "sparse-bitmask"),
         ({"quant_method": "compressed-tensors", "transform_config": {"config_groups": {}}}, "transform_config"),
+        ({"quant_method": "compressed-tensors", "moe_sparsity_config": {"method": "novice"}}, "moe_sparsity_config"),
+        ({"config_groups": {"all": {"weights": {"type": "codebook"}}}}, "codebook at 8 bits"),
+        ({"config_groups": {"all": {"weights": {"dynamic": True}}}}, "weights has dynamic=True"),
+        ({"quant_method": "gptq", "rotation": "hadamard"}, "has rotation='hadamard'"),
+        ({"quant_method": "awq", "next_years": 2}, "has next_years=2"),
+        ({"quant_method": "mxfp4", "next_years": 2}, "has next_years=2"),
+        ({"quant_method": "fp8", "format": "float8_e4m3fnuz"}, "format is float8_e4m3fnuz"),
+        ({"quant_method": "fp8", "weight_scale_semantics": "other"}, "weight_scale_semantics is 'other'"),
+        ({"quant_method": "fp8", "expert_dtype": "fp4"}, "expert_dtype is fp4"),
         ({"quant_method": "gptq"}, "lacks the tensor .*scales"),
     ],
 )

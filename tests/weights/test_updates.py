@@ -14,7 +14,7 @@ from omni.checkpoint import Checkpoint
 from omni.client.chunks import join_chunks
 from omni.client.weights import update_messages
 from omni.kernels.quantized import quantize, widened
-from omni.models.media.pretrained import load_processor
+from omni.models.multimodal.processor import load_processor
 from tests.media_types import assert_like_reference, forward, sample, save_tiny_media_type
 from tests.model_types import assert_like_transformers, load_reference, save_tiny_type
 from tests.servers import serve_in_thread
@@ -167,7 +167,7 @@ def test_updates_from_one_clients_threads_take_turns(tiny_llama):
 def test_a_multimodal_model_takes_a_whole_state_dict_with_unchanged_encoders(model_type, tmp_path):
     folder = save_tiny_media_type(model_type, tmp_path)
     model = AutoModelForImageTextToText.from_pretrained(folder, attn_implementation="eager")
-    processor, (sent, decoded) = load_processor(Checkpoint.open(folder), model.config, False), sample("image", 0, 1)
+    processor, (sent, decoded) = load_processor(Checkpoint.open(folder)), sample("image", 0, 1)
     with serve_in_thread(model=str(folder), device="cpu", allow_load=True) as client:
         client.generate(sent, **ASKED)  # so that its picture is cached
         client.update_weights(trained(model, "embed_tokens").state_dict())

@@ -8,8 +8,9 @@ from torch import Tensor
 
 from omni.checkpoint import Checkpoint
 from omni.errors import LaunchError
+from omni.gguf import TENSOR_INDEX
+from omni.gguf.tensors import read_tensor
 from omni.models.formats import compressed, integers, minifloats
-from omni.models.formats.gguf_tensors import gguf_readers
 from omni.models.formats.stored import Format, StoredTensors
 
 Readers = Mapping[str, Callable[[], Tensor]]
@@ -22,7 +23,7 @@ _FORMATS: dict[str, Callable[[Mapping[str, Any]], Format]] = {
     "gptq": integers.Gptq,
     "mxfp4": minifloats.Mxfp4,
 }
-_FLOATS = {"F32", "F16", "BF16"}
+_FLOATS = {"F64", "F32", "F16", "BF16"}
 
 
 def format_of(checkpoint: Checkpoint) -> Format | None:
@@ -37,19 +38,30 @@ def format_of(checkpoint: Checkpoint) -> Format | None:
 def tensor_readers(checkpoint: Checkpoint) -> Readers:
     """Fetches and checks the files."""
     if checkpoint.gguf is not None:
-        return gguf_readers(checkpoint)
-    stored = StoredTensors(checkpoint.weight_files())
-    readers: dict[str, Callable[[], Tensor]] = {name: partial(stored.__getitem__, name) for name in stored}
-    chosen = format_of(checkpoint)
+        index = checkpoint.read_json(TENSOR_INDEX, dict)
+        return {name: partial(read_tensor, checkpoint.gguf, **entry) for name, entry in index.items()}
+    if all((checkpoint.folder / name).is_file() for name in ("adapter_config.json", "adapter_model.safetensors")):
+        raise LaunchError(
+            f"model {checkpoint.name!r} holds an adapter beside its weights, which may or may not include it: "
+            "move the adapter's two files to a folder of their own, and give that to --lora if it is not merged"
+        )
+    stored, chosen = StoredTensors(checkpoint.weight_files()), format_of(checkpoint)
+    readers: dict[str, Callable[[], Tensor]] = {}
+    taken: set[str] = set()
     for key in stored:
         if chosen is not None and (name := chosen.weight_named_by(key, stored)):
-            del readers[key]
             readers[name] = partial(_decoded, checkpoint.name, chosen, key, stored)
-        elif key.endswith("weight") and (dtype := stored.dtypes[key]) not in _FLOATS:  # a plain cast would give noise
+            taken.update([key], chosen.side_tensors(key, stored))
+    for key in (each for each in stored if each not in taken):
+        if key in readers:
+            raise LaunchError(f"model {checkpoint.name!r} stores {key} both quantized and not: delete one of the two")
+        dtype = stored.dtypes[key]
+        if dtype not in _FLOATS and key.endswith(("weight", "_proj")):  # a plain cast would give noise
             raise LaunchError(
                 f"model {checkpoint.name!r} stores {key} quantized, as {dtype}, and its config.json has no "
                 "quantization_config that says how"
             )
+        readers[key] = partial(stored.__getitem__, key)
     return readers
 
 

@@ -1,0 +1,182 @@
+"""Pages for a model's attention calls, by transformers' `AttentionInterface`. A trial run shows what each asks for."""
+
+import contextlib
+from collections.abc import Callable, Collection, Iterator
+from contextvars import ContextVar
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedConfig
+
+from omni.kernels.gathered import GatheredAttention, GatheredSpec, Locality
+from omni.kernels.interface import AttentionSpec, Kernels, KVCache, PagedBatch
+from omni.models.config import UnsupportedError
+from omni.models.interface import MediaBatch
+from omni.runtime.scopes import setting
+
+_APPLIED_ARGUMENTS = {"scaling", "sliding_window", "softcap", "is_causal", "s_aux"}
+# These have no bearing on the result of attention.
+_HARMLESS_ARGUMENTS = {
+    *("dropout", "position_ids", "use_cache", "logits_to_keep", "deterministic"),
+    *("output_attentions", "output_hidden_states", "output_router_logits"),
+}
+_FUSED_HEAD_DIM = 256  # the widest that every device's fused kernel takes
+_OWN_MASK = "it applies its attention mask itself, not through the AttentionInterface"
+
+
+class _LocalityMask(Locality):
+    """What a model gets in place of its mask."""
+
+    def __getitem__(self, index: Any) -> Self:
+        """Gemma 4 cuts its mask to the rows whose logits are wanted, and here those are all."""
+        parts = index if isinstance(index, tuple) else (index,)
+        if not all(isinstance(part, slice) and not part.start and part.stop is part.step is None for part in parts):
+            raise UnsupportedError(_OWN_MASK)
+        return self
+
+
+def _locality_of(
+    mask_function: Callable[..., Tensor],
+    q_length: int,
+    config: PreTrainedConfig,
+    local_size: int | None = None,
+    **_: Any,
+) -> Locality | None:
+    """Stands in for a mask. It is asked about positions that no trial run would reach, if it can answer."""
+    is_chunked = local_size is not None and local_size == getattr(config, "attention_chunk_size", None)
+    locality = _LocalityMask(chunk=local_size) if is_chunked else _LocalityMask(window=local_size)
+    size = local_size or 1 << 14
+
+    def holds_at(positions: Tensor) -> bool:
+        queries, keys, zero = positions[:, None], positions[None], torch.tensor(0)
+        expected = (keys <= queries) & (keys >= locality.first_visible(queries))
+        return mask_function(zero, zero, queries, keys).cpu().equal(expected)
+
+    with contextlib.suppress(IndexError):  # it looks each position up, to find images
+        if not holds_at(torch.tensor([0, 1, size - 1, size, size + 1, 2 * size - 1, 2 * size, 2 * size + 1])):
+            return None
+    return locality if holds_at(torch.arange(q_length)) else None
+
+
+_attend: ContextVar[Callable[..., Tensor]] = ContextVar("attend")
+_SERVING, _TRIAL = "omni", "omni_trial"
+for _name in (_SERVING, _TRIAL):
+    AttentionInterface.register(_name, lambda *args, **kwargs: (_attend.get()(*args, **kwargs), None))
+AttentionMaskInterface.register(_TRIAL, _locality_of)  # while serving there is none, so no time goes into masks
+
+
+@dataclass
+class _Call:
+    spec: GatheredSpec
+    fused: AttentionSpec | None  # the same, if the device's own kernel can compute it
+    owner: int  # the call whose pages it reads: an earlier one, if the two share their keys and values
+    pages: KVCache | None = None
+
+
+class PagedAttention:
+    def __init__(self, config: PreTrainedConfig, kernels: Kernels, bidirectional: Collection[nn.Module] = ()) -> None:
+        """In the `bidirectional` modules, a picture's rows see one another."""
+        self._bidirectional = bidirectional
+        self._config = config
+        self._kernels = kernels
+        self._calls: list[_Call] = []
+        self.specs: dict[nn.Module, GatheredSpec] = {}
+
+    def __len__(self) -> int:
+        return len(self._calls)
+
+    @property
+    def is_fused(self) -> bool:
+        return all(call.fused for call in self._calls)
+
+    @property
+    def bytes_per_token(self) -> int:
+        specs = [call.spec for index, call in enumerate(self._calls) if call.owner == index]
+        return sum(spec.num_kv_heads * (spec.key_dim + spec.value_dim) for spec in specs) * self._kernels.dtype.itemsize
+
+    @contextlib.contextmanager
+    def trial(self) -> Iterator[None]:
+        """Around one run of the model. Configs name what attention does in too many ways to be read instead."""
+        seen: list[tuple[Tensor, Tensor]] = []
+
+        def note(
+            module: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, **rest: Any
+        ) -> Tensor:
+            self.specs[module] = spec = _spec_of(module, query, key, value, attention_mask, rest)
+            fused = _fused(spec)
+            seen.append((key, value))
+            self._calls.append(_Call(spec, fused, len(self._calls)))
+            for index, (earlier_key, earlier_value) in reversed(list(enumerate(seen))):
+                if earlier_key is key and earlier_value is value and bool(self._calls[index].fused) == bool(fused):
+                    self._calls[-1].owner = index
+            return query.new_zeros(1, query.shape[2], spec.num_heads, spec.value_dim)
+
+        self._config._attn_implementation = _TRIAL
+        try:
+            with setting(_attend, note):
+                yield
+        except (TypeError, AttributeError) as error:
+            if _LocalityMask.__name__ not in str(error):
+                raise
+            raise UnsupportedError(_OWN_MASK) from error
+        self._config._attn_implementation = _SERVING
+
+    def allocate(self, num_blocks: int) -> None:
+        self._calls = [replace(call, pages=None) for call in self._calls]  # free the old pages first
+        for call in self._calls:
+            call.pages = self._calls[call.owner].pages or (
+                self._kernels.allocate_cache(num_blocks, call.fused)
+                if call.fused
+                else GatheredAttention.allocate_cache(num_blocks, call.spec, self._kernels.device, self._kernels.dtype)
+            )
+
+    def serving(self, batch: PagedBatch) -> contextlib.AbstractContextManager[None]:
+        """Around one run of the model, on this batch."""
+        calls, gathered, dtype = iter(self._calls), GatheredAttention(batch), self._kernels.dtype
+        runs = batch.bidirectional if isinstance(batch, MediaBatch) else ()
+
+        def attend(module: nn.Module, query: Tensor, key: Tensor, value: Tensor, *_: Any, **__: Any) -> Tensor:
+            call = next(calls)  # each tensor is [1, heads, rows, head_dim]
+            assert call.pages is not None
+            if call.fused is None:
+                output = gathered(query[0].to(dtype), key[0].to(dtype), value[0].to(dtype), call.pages, call.spec)
+            else:
+                qkv = torch.cat([heads.transpose(1, 2) for heads in (query, key, value)], dim=2).to(dtype)
+                output = self._kernels.attention(qkv.reshape(qkv.shape[1], -1), call.pages, batch, call.fused, None)
+                output = output.view(len(output), call.spec.num_heads, -1)
+            for rows in runs if module in self._bidirectional else ():  # again, now that their keys are in the pages
+                read = partial(self._kernels.read_cache if call.fused else gathered.read_cache, call.pages)
+                output[rows] = gathered.both_ways(query[0].to(dtype), rows, read, call.spec)
+            return output[None]
+
+        return setting(_attend, attend)
+
+
+def _spec_of(
+    module: nn.Module, query: Tensor, key: Tensor, value: Tensor, mask: Any, arguments: dict[str, Any]
+) -> GatheredSpec:
+    given = {name for name, value in arguments.items() if value is not None}
+    if unknown := sorted(given - _APPLIED_ARGUMENTS - _HARMLESS_ARGUMENTS):
+        raise UnsupportedError(f"its attention takes {', '.join(unknown)}, which paged attention doesn't apply")
+    if arguments.get("is_causal") is False or getattr(module, "is_causal", None) is False:
+        raise UnsupportedError("its attention is not causal")
+    # The plain forward pass obeys the mask. Some models omit the sliding_window argument.
+    if not isinstance(mask, Locality):
+        raise UnsupportedError("it builds its own attention mask, which paged attention doesn't apply")
+    if key.shape[2] != query.shape[2]:
+        raise UnsupportedError("its attention has other keys than one for each position")
+    num_heads, key_dim = query.shape[1], query.shape[3]
+    scale = arguments.get("scaling") or key_dim**-0.5
+    softcap, sinks = arguments.get("softcap"), arguments.get("s_aux")
+    return GatheredSpec(num_heads, key.shape[1], key_dim, value.shape[3], scale, mask, softcap, sinks)
+
+
+def _fused(spec: GatheredSpec) -> AttentionSpec | None:
+    if spec.sinks is not None or spec.locality.chunk or not spec.key_dim == spec.value_dim <= _FUSED_HEAD_DIM:
+        return None
+    return AttentionSpec(
+        spec.num_heads, spec.num_kv_heads, spec.key_dim, spec.scale, spec.locality.window, spec.softcap
+    )

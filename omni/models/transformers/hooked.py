@@ -1,0 +1,162 @@
+"""One of transformers' causal language models, cut into what a runner calls: embeddings, blocks and LM head."""
+
+import contextlib
+import dataclasses
+import inspect
+from collections.abc import Callable, Collection, Iterator, Sequence
+from functools import partial, wraps
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+
+from omni.models.config import UnsupportedError
+from omni.models.live_weights import LiveWeights
+from omni.models.transformers.points import Point, input_of, with_input
+from omni.program.sites import layer_site
+from omni.runtime.scopes import replacing
+
+SiteHook = Callable[[str, Tensor], Tensor]  # gets a site's `[rows, width]`, and gives the rows to go on from
+
+# The argument that takes a model's cache, in transformers and in the code that checkpoints bring.
+_CACHE_NAMES = ("cache", "past_key_values", "cache_params", "state")
+
+
+class _BodyReturned(Exception):
+    """Carries the body's output past the LM head."""
+
+
+class HookedModel:
+    """Everything goes through the model's own `forward`, so whatever it does around its blocks is done here too."""
+
+    def __init__(
+        self, model: PreTrainedModel, blocks: Sequence[nn.Module], body: PreTrainedModel, live: LiveWeights
+    ) -> None:
+        self.model = model
+        self.live = live
+        self._arguments = inspect.signature(model.forward).parameters
+        self.cache_name = cache_name(model)
+        self.body = body
+        self.is_in_blocks = False
+        self.points: dict[str, Point] = {}  # of its sites, in the order in which those on one module are visited
+        self._stream = torch.empty(0)  # the rows that entered the running block
+        self._hook: SiteHook = lambda _, rows: rows
+        self._num_entered = 0
+        self._inputs: Tensor | None = None
+        self._final: Tensor | None = None
+
+        embeddings = model.get_input_embeddings()
+        self.embed: Callable[[Tensor], Tensor] = embeddings.forward
+        replace_forward(embeddings, self._embed_once)
+        replace_forward(self.body, self._run_body)
+        self.num_layers = 0  # so the first run hooks no layer L
+        self._last_block = blocks[-1]
+        for block in blocks:
+            replace_forward(block, partial(self._run_block, block))
+        ids, positions = torch.zeros(2, dtype=torch.long, device=model.device), torch.arange(2, device=model.device)
+        widths: list[int] = []
+
+        def note_width(_site: str, rows: Tensor) -> Tensor:
+            widths.append(rows.shape[1])
+            return rows
+
+        with _calls_after(blocks, body) as self._after_blocks:
+            _, self._output = self.run(ids, self.embed(ids), positions, note_width, use_cache=False)
+        *entering, self.final_size = widths
+        self.num_layers, self.hidden_size = len(entering), entering[0]
+        if set(entering) != {self.hidden_size} or self.final_size > self.hidden_size:
+            raise UnsupportedError(f"its layers have the widths {widths}, and only a narrower last one can be served")
+
+    def run(
+        self,
+        token_ids: Tensor,
+        inputs: Tensor,
+        positions: Tensor,
+        hook: SiteHook = lambda _, rows: rows,
+        sites: Collection[str] = (),
+        **options: Any,
+    ) -> tuple[Tensor, Any]:
+        """For one run of rows: the final ones, and the body's whole output. `inputs` stand for the ids' embeddings.
+
+        `positions` may be multimodal RoPE's, with an axis before the rows'.
+        """
+        self._hook, self._inputs, self._num_entered = hook, inputs, 0
+        if "position_ids" in self._arguments:
+            options["position_ids"] = positions[None].long() if positions.ndim == 1 else positions[:, None]
+        try:
+            with contextlib.ExitStack() as hooks:
+                for site in filter(sites.__contains__, self.points) if sites else ():
+                    hooks.enter_context(self.points[site].hook(partial(hook, site), len(inputs), lambda: self._stream))
+                # After the sites' hooks, so that layer L has any edit of that block's output.
+                hooks.enter_context(self._last_block.register_forward_hook(self._leave_block))
+                self.model(input_ids=token_ids[None].long(), **options)
+        except _BodyReturned as returned:
+            (output,) = returned.args
+            return hook(layer_site(self.num_layers + 1), output[0][0]), output
+        finally:
+            self._inputs, self.is_in_blocks = None, False
+        raise UnsupportedError("its forward pass doesn't go through the module that holds its blocks")
+
+    def logits(self, final: Tensor) -> Tensor:
+        """The model with its body skipped. Each row is a sequence of its own, so no mask is large."""
+        token_ids = torch.zeros(len(final), 1, dtype=torch.long, device=final.device)
+        with replacing(self, "_final", final[:, None]):
+            return self.model(input_ids=token_ids, use_cache=False).logits[:, 0].float().contiguous()
+
+    def final_norm(self, rows: Tensor) -> Tensor:
+        for module in self._after_blocks:
+            rows = module(rows[None])[0]
+        return rows
+
+    def _embed_once(self, forward: Callable[..., Tensor], token_ids: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        inputs, self._inputs = self._inputs, None
+        return forward(token_ids, *args, **kwargs) if inputs is None else inputs.view(*token_ids.shape, -1)
+
+    def _run_body(self, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        if self._final is None:
+            raise _BodyReturned(forward(*args, **kwargs))
+        return type(self._output)(**{dataclasses.fields(self._output)[0].name: self._final})
+
+    def _run_block(self, block: nn.Module, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """Layers are numbered by call, since a model may run a block more than once."""
+        layer, self.is_in_blocks = self._num_entered, True
+        self._num_entered += 1
+        self._last_block = block if self.num_layers == 0 else self._last_block
+        args, kwargs = with_input(args, kwargs, self._visit(layer, input_of(args, kwargs)))
+        return forward(*args, **kwargs)
+
+    def _leave_block(self, _block: nn.Module, _args: Any, output: Any) -> Any:
+        if self._num_entered != self.num_layers:
+            return output
+        if isinstance(output, Tensor):
+            return self._visit(self.num_layers, output)
+        return self._visit(self.num_layers, output[0]), *output[1:]
+
+    def _visit(self, layer: int, stream: Tensor) -> Tensor:
+        if stream.ndim != 3 or len(stream) != 1:
+            raise UnsupportedError(f"its layer {layer} has the shape {list(stream.shape)}, not one row a position")
+        rows = stream[0]
+        self._stream = self._hook(layer_site(layer), rows)
+        return stream if self._stream is rows else self._stream[None]
+
+
+def cache_name(model: nn.Module) -> str | None:
+    return next((name for name in _CACHE_NAMES if name in inspect.signature(model.forward).parameters), None)
+
+
+def replace_forward(module: nn.Module, replacement: Callable[..., Any]) -> None:
+    """`replacement` gets the module's own `forward`, and then its arguments."""
+    module.forward = wraps(module.forward)(partial(replacement, module.forward))
+
+
+@contextlib.contextmanager
+def _calls_after(blocks: Sequence[nn.Module], body: nn.Module) -> Iterator[list[nn.Module]]:
+    """The body's own modules that run after its last block: the final norm, which goes by many names."""
+    called: list[nn.Module] = []
+    with contextlib.ExitStack() as hooks:
+        for child in body.children():
+            hooks.enter_context(child.register_forward_hook(lambda module, *_: called.append(module)))
+        for block in blocks:
+            hooks.enter_context(block.register_forward_hook(lambda *_: called.clear()))
+        yield called

@@ -1,0 +1,221 @@
+"""Modules that mix positions through a recurrent or convolution state. Each runs with its requests' own states."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from itertools import groupby
+from types import MethodType
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_flatten, tree_unflatten
+from transformers import Cache
+
+from omni.kernels.cpu.scans import WIDTH_MULTIPLE, delta_rule, state_space
+from omni.kernels.interface import PagedBatch
+from omni.kernels.upload import upload
+from omni.models.config import UnsupportedError
+from omni.models.live_weights import LiveWeights
+from omni.models.transformers.hooked import replace_forward
+
+TRIAL_ROWS = 23  # a length that no other axis is likely to have, so that it shows which axis is the positions'
+_GROUP_BYTES = 32 << 20  # of one state, over a group. A module's temporaries take several times as much
+
+Axes = tuple[int, int]  # of a tensor: the batch's, and the positions'
+
+
+class _State(NamedTuple):
+    """Where a layer of transformers' cache keeps one tensor."""
+
+    holder: dict[int, Tensor]
+    key: int
+
+
+class _Mixer(NamedTuple):
+    states: range  # its own, among all the model's
+    input_axes: list[Axes | None]  # for each leaf of its arguments
+    output_axes: list[Axes | None]
+
+
+class _Group(NamedTuple):
+    """Spans of one length, which run as one batch."""
+
+    listed_rows: list[int]
+    rows: Tensor
+    length: int
+    indices: Tensor | slice  # of their states. A slice is a view, which saves two copies
+
+
+class Mixers:
+    """The `RecurrentStates` of a batched model: a tensor for each of its states, with a row for each index."""
+
+    def __init__(self, live: LiveWeights) -> None:
+        self.bytes_per_request = self.bytes_per_token = 0
+        self._live = live
+        self._states: list[_State] = []
+        self._pools: list[Tensor] = []
+        self._calls: dict[nn.Module, _Mixer] = {}
+        self._groups: list[_Group] = []
+
+    @contextlib.contextmanager
+    def trial(self, body: nn.Module, cache: Cache) -> Iterator[None]:
+        """Around a run of `TRIAL_ROWS` rows on an empty cache. A state belongs to the module that makes it."""
+        holders = [getattr(layer, name, {}) for layer in cache.layers for name in ("conv_states", "recurrent_states")]
+        unmade = [_State(holder, key) for holder in holders for key in holder]
+        running: list[list[_State]] = [[]]  # what each module has made so far, from the outermost
+
+        def note_made() -> None:
+            running[-1] += [state for state in unmade if state.holder[state.key] is not None]
+            unmade[:] = [state for state in unmade if state.holder[state.key] is None]
+
+        def enter(*_: Any) -> None:
+            note_made()
+            running.append([])
+
+        def leave(module: nn.Module, args: Any, kwargs: Any, output: Any) -> None:
+            note_made()
+            if made := running.pop():
+                if module is body or module in self._calls:
+                    raise UnsupportedError("one of its recurrent states belongs to no single module")
+                axes = (list(map(_axes_of, tree_flatten(each)[0])) for each in ((args, kwargs), output))
+                self._calls[module] = _Mixer(range(len(self._states), len(self._states) + len(made)), *axes)
+                self._states += made
+                self._pools += [state.holder[state.key] for state in made]
+                self.bytes_per_request = sum(pool[0].nbytes for pool in self._pools)
+
+        with contextlib.ExitStack() as hooks:
+            for module in body.modules():
+                hooks.enter_context(module.register_forward_pre_hook(enter))
+                hooks.enter_context(module.register_forward_hook(leave, with_kwargs=True))
+            yield
+
+    def install(self, patches: contextlib.ExitStack) -> None:
+        for module, mixer in self._calls.items():
+            patches.callback(setattr, module, "forward", module.forward)
+            replace_forward(module, partial(self._run, mixer))
+
+    def allocate(self, count: int) -> None:
+        self._pools = [pool[:1].clone() for pool in self._pools]  # free the old ones first
+        self._pools = [pool.new_empty(count, *pool.shape[1:]) for pool in self._pools]
+
+    def copy(self, source: int | None, target: int) -> None:
+        for pool in self._pools:
+            if source is None:
+                pool[target].zero_()
+            else:
+                pool[target].copy_(pool[source])
+
+    def expect(self, batch: PagedBatch) -> None:
+        """Group the spans of the next run."""
+        self._groups = []
+        if not self._pools:
+            return
+        device, largest = self._pools[0].device, max(pool[0].nbytes for pool in self._pools)
+        size = max(1, _GROUP_BYTES * (1 if device.type == "cpu" else 8) // largest)
+        if batch.recurrent_indices is not None:  # one row each, and the host may not know whose
+            every_row = torch.arange(len(batch.recurrent_indices), device=device)
+            for start in range(0, len(every_row), size):
+                own = slice(start, start + size)
+                listed_rows = list(range(len(every_row))[own])
+                self._groups.append(_Group(listed_rows, every_row[own], 1, batch.recurrent_indices[own]))
+            return
+        ordered = sorted(batch.spans, key=lambda span: (span.num_rows, span.recurrent_index))
+        for length, alike in groupby(ordered, key=lambda span: span.num_rows):
+            listed = list(alike)
+            for group in (listed[start : start + size] for start in range(0, len(listed), size)):
+                rows = [span.offset + row for span in group for row in range(length)]
+                first, *_ = indices = [span.recurrent_index for span in group]
+                is_run = indices[-1] - first + 1 == len(indices)
+                chosen = slice(first, first + len(indices)) if is_run else upload(indices, device)
+                self._groups.append(_Group(rows, upload(rows, device), length, chosen))
+
+    def _run(self, mixer: _Mixer, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        leaves, structure = tree_flatten((args, kwargs))
+        outputs = []
+        for group in self._groups:
+            own = [
+                leaf if axes is None else _unpacked(leaf, axes, group)
+                for leaf, axes in zip(leaves, mixer.input_axes, strict=True)
+            ]
+            own_args, own_kwargs = tree_unflatten(own, structure)
+            for index in mixer.states:
+                self._states[index].holder[self._states[index].key] = self._pools[index][group.indices]
+            with self._live.narrowed_to(group.listed_rows):
+                own_output, output_structure = tree_flatten(forward(*own_args, **own_kwargs))
+            for index in mixer.states:
+                self._pools[index][group.indices] = self._states[index].holder.pop(self._states[index].key)
+            outputs.append(own_output)
+        columns = zip(zip(*outputs, strict=True), mixer.output_axes, strict=True)
+        packed = [parts[0] if axes is None else self._packed(parts, axes) for parts, axes in columns]
+        return tree_unflatten(packed, output_structure)
+
+    def _packed(self, parts: Sequence[Tensor], axes: Axes) -> Tensor:
+        rows = torch.cat([part.movedim(axes, (0, 1)).flatten(0, 1) for part in parts])
+        order = torch.cat([group.rows for group in self._groups])
+        return torch.empty_like(rows).index_copy_(0, order, rows)[None].movedim((0, 1), axes)
+
+
+def _unpacked(packed: Tensor, axes: Axes, group: _Group) -> Tensor:
+    return packed.movedim(axes, (0, 1))[0][group.rows].unflatten(0, (-1, group.length)).movedim((0, 1), axes)
+
+
+def _axes_of(leaf: Any) -> Axes | None:
+    if not isinstance(leaf, Tensor) or TRIAL_ROWS not in leaf.shape:
+        return None
+    position_axis = leaf.shape.index(TRIAL_ROWS)
+    if leaf.shape.count(TRIAL_ROWS) > 1 or 1 not in leaf.shape[:position_axis]:
+        raise UnsupportedError(
+            f"a recurrent module takes or gives a tensor of shape {list(leaf.shape)}, which can't be packed"
+        )
+    return leaf.shape.index(1), position_axis
+
+
+def replace_scans(body: nn.Module, patches: contextlib.ExitStack) -> None:
+    """Our CPU kernels for the recurrences that transformers lets a kernel replace. Each mixer must have a state."""
+    for mixer in body.modules():
+        # Each mixer has its own copy of every replaceable function, as a module whose `forward` is a method.
+        for function in getattr(mixer, "_kernel_funcs", {}).values():
+            if replacement := _SCANS.get(function.kernel_layer_name):
+                patches.callback(setattr, function, "forward", function.forward)
+                function.forward = MethodType(partial(replacement, function.forward), function)
+
+
+def _gated_delta_rule(
+    forward: Callable[..., Any], _: nn.Module, query: Tensor, key: Tensor, value: Tensor, **options: Any
+) -> Any:
+    states = options["initial_state"]
+    if states.shape[-1] % WIDTH_MULTIPLE:
+        return forward(query, key, value, **options)
+    if options.get("use_qk_l2norm_in_kernel"):
+        query, key = (each * torch.rsqrt(each.square().sum(dim=-1, keepdim=True) + 1e-6) for each in (query, key))
+    inputs = query * query.shape[-1] ** -0.5, key, value, options["g"].exp(), options["beta"]
+    return delta_rule(states, *(each.contiguous() for each in inputs)), states
+
+
+def _mamba2_scan(
+    forward: Callable[..., Any],
+    _: nn.Module,
+    mixer: Any,
+    rows: Tensor,
+    writes: Tensor,
+    reads: Tensor,
+    steps: Tensor,
+    cache: Any,
+    **options: Any,
+) -> Any:
+    states = cache.get_recurrent_state(mixer.layer_idx)
+    if states.shape[-1] % WIDTH_MULTIPLE:
+        return forward(mixer, rows, writes, reads, steps, cache, **options)
+    steps = nn.functional.softplus(steps + mixer.dt_bias).clamp(*mixer.time_step_limit)
+    heads = rows.unflatten(2, states.shape[1:3])
+    writes, reads = (each.unflatten(2, (-1, states.shape[-1])) for each in (writes, reads))
+    inputs = heads * steps[..., None], writes, reads, torch.exp(-mixer.A_log.exp() * steps)
+    return state_space(states, *(each.contiguous() for each in inputs)).addcmul_(heads, mixer.D[:, None]).flatten(2)
+
+
+_SCANS: dict[str, Callable[..., Any]] = {
+    "chunk_gated_delta_rule": _gated_delta_rule,
+    "fused_recurrent_gated_delta_rule": _gated_delta_rule,
+    "mamba2_scan_forward": _mamba2_scan,
+}

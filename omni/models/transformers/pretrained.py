@@ -1,0 +1,160 @@
+"""A checkpoint as one of transformers' own causal language models."""
+
+import re
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor, nn
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
+from transformers.initialization import meta_device_safe_creation_ops, no_init_weights
+from transformers.models.auto.modeling_auto import (
+    MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
+    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES,
+    MODEL_FOR_MASKED_LM_MAPPING_NAMES,
+    MODEL_FOR_MULTIMODAL_LM_MAPPING_NAMES,
+)
+from transformers.utils import logging
+
+from omni.checkpoint import Checkpoint
+from omni.kernels.interface import Kernels
+from omni.kernels.quantized import QuantizedWeight
+from omni.models.config import UnsupportedError, architecture, checkpoint_dtype, refusing
+from omni.models.weights import DummyWeights, StoredWeights, misshapen_tensor, missing_tensor
+
+MODEL_CLASSES = {**MODEL_FOR_MULTIMODAL_LM_MAPPING_NAMES, **MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES}
+# What a checkpoint has around its language model, for media and speech.
+_OTHER_PARTS = r"^(model\.|thinker\.)*\w*(vis(ion|ual)|image|video|audio|modal|projector|talker|2wav)"
+
+
+class _StoredTensor:
+    """transformers' loader reads a tensor by indexing it, once the model has a place for it."""
+
+    def __init__(self, stored: StoredWeights, name: str) -> None:
+        self._read = partial(stored.tensor, name)
+
+    def __getitem__(self, index: Any) -> Tensor:
+        return self._read()[index]
+
+
+def is_multimodal(checkpoint: Checkpoint, config: PreTrainedConfig) -> bool:
+    is_known = config.model_type in MODEL_CLASSES or "auto_map" in checkpoint.config
+    return is_known and checkpoint.has_processor and (checkpoint.folder / "tokenizer_config.json").exists()
+
+
+def _builder_for(checkpoint: Checkpoint, config: PreTrainedConfig, trust_remote_code: bool) -> Callable[..., Any]:
+    if config.model_type in MODEL_FOR_MASKED_LM_MAPPING_NAMES and not getattr(config, "is_decoder", False):
+        raise UnsupportedError("it is an encoder, and of those only BERT, RoBERTa and XLM-R run here")
+    names_causal_class = architecture(checkpoint) in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values()
+    is_causal = type(config) in MODEL_FOR_CAUSAL_LM_MAPPING or names_causal_class
+    if config.model_type in MODEL_CLASSES and (is_multimodal(checkpoint, config) or not is_causal):
+        own = getattr(config, "thinker_config", config)  # of a model that also speaks, the part that reads and writes
+        return partial(getattr(transformers, MODEL_CLASSES[own.model_type])._from_config, own)
+    if type(config) in MODEL_FOR_CAUSAL_LM_MAPPING or "AutoModelForCausalLM" in getattr(config, "auto_map", ()):
+        return partial(AutoModelForCausalLM.from_config, config, trust_remote_code=trust_remote_code)
+    if names_causal_class:  # the text part of a larger model
+        kind = getattr(transformers, architecture(checkpoint))
+        is_own = isinstance(config, kind.config_class)
+        return partial(kind._from_config, config if is_own else kind.config_class.from_pretrained(checkpoint.folder))
+    raise UnsupportedError("transformers has no causal language model for it")
+
+
+def load_pretrained(
+    checkpoint: Checkpoint, config: PreTrainedConfig, kernels: Kernels, *, dummy: bool, trust_remote_code: bool
+) -> tuple[PreTrainedModel, bool]:
+    """The model, and whether its LM head is the checkpoint's. If not, the head is random, and must go unused."""
+    # Only eager attention applies everything that a model asks for; the fused kinds drop soft-capping.
+    options = {"dtype": kernels.dtype, "attn_implementation": "eager"}
+    has_head = True
+    with refusing(checkpoint, "loading it"), quiet():
+        build = partial(_builder_for(checkpoint, config, trust_remote_code), **options)
+        if dummy:
+            with kernels.device, no_init_weights():
+                model = build()
+            model.tie_weights()
+            DummyWeights(kernels.device, checkpoint_dtype(checkpoint)).fill(model)
+        else:
+            stored = StoredWeights(checkpoint, kernels.device)  # fetches and checks the files
+            with torch.device("meta"), meta_device_safe_creation_ops():  # as `from_pretrained` builds one
+                empty = build()
+            model, has_head = _load_stored(checkpoint, stored, empty, options)
+        return _moved(model, kernels.device).eval().requires_grad_(False), has_head
+
+
+def _load_stored(
+    checkpoint: Checkpoint, stored: StoredWeights, empty: Any, options: Mapping[str, Any]
+) -> tuple[Any, bool]:
+    """Given the folder, transformers would keep its files mapped. It takes our coded tensors for floats."""
+    vars(empty.config).pop("quantization_config", None)
+    model, report = type(empty).from_pretrained(
+        None,
+        config=empty.config,
+        state_dict={name: _StoredTensor(stored, name) for name in stored},
+        output_loading_info=True,
+        ignore_mismatched_sizes=True,
+        **options,
+    )
+    # transformers fills such tensors with random numbers, and only warns.
+    if report["mismatched_keys"]:
+        raise misshapen_tensor(checkpoint.name, *min(report["mismatched_keys"]))
+    missing, head = set(report["missing_keys"]), model.get_output_embeddings()
+    head_keys = {
+        key for name, each in model.named_modules() if each is head for key in head.state_dict(prefix=f"{name}.")
+    }
+    if missing and missing != head_keys:
+        raise missing_tensor(checkpoint.name, min(missing - head_keys or missing))
+    if (checkpoint.quantization_config or {}).get("quant_method") == "awq":
+        _scale_activations(model, stored)
+    if report["unexpected_keys"]:  # else the model's class lists all that it passed over as harmless
+        expected = list(model._keys_to_ignore_on_load_unexpected or ())
+        if model.config.model_type != checkpoint.config.get("model_type"):  # it is one part of the checkpoint
+            expected.append(_OTHER_PARTS)
+        stored.check_all_read(lambda name: any(re.search(pattern, name) for pattern in expected))
+    return model, not missing
+
+
+def _moved(model: Any, device: torch.device) -> Any:
+    """`Module.to` would set a quantised weight's `data`, and leave its codes where they were."""
+    moved: dict[int, nn.Parameter] = {}
+    for name, weight in list(model.named_parameters(remove_duplicate=False)):
+        if isinstance(weight, QuantizedWeight) and weight.device != device:
+            path, _, own = name.rpartition(".")
+            moved[id(weight)] = moved[id(weight)] if id(weight) in moved else nn.Parameter(weight.to(device), False)
+            setattr(model.get_submodule(path), own, moved[id(weight)])
+    return model.to(device)
+
+
+@contextmanager
+def quiet() -> Iterator[None]:
+    """Keep transformers' load reports and progress bars from burying a one-line refusal."""
+    verbosity, showed_progress = logging.get_verbosity(), logging.is_progress_bar_enabled()
+    logging.set_verbosity_error()
+    logging.disable_progress_bar()
+    try:
+        yield
+    finally:
+        logging.set_verbosity(verbosity)
+        if showed_progress:
+            logging.enable_progress_bar()
+
+
+class _ScaledActivation(nn.Module):
+    """AWQ adds it where an MLP has no gate to fold `scales` into. The next layer's weights were multiplied by them."""
+
+    def __init__(self, act: nn.Module, scales: Tensor) -> None:
+        super().__init__()
+        self.act, self.scales = act, nn.Parameter(scales, requires_grad=False)
+
+    def forward(self, rows: Tensor) -> Tensor:
+        return self.act(rows) / self.scales
+
+
+def _scale_activations(model: PreTrainedModel, stored: StoredWeights) -> None:
+    modules = dict(model.named_modules(remove_duplicate=False))
+    for name in stored.unread:
+        path = name.removesuffix(".scales")
+        if path != name and path in modules and not list(modules[path].parameters()):
+            model.set_submodule(path, _ScaledActivation(modules[path], stored.tensor(name).to(model.dtype)))

@@ -1,0 +1,159 @@
+"""From one of transformers' models to the first implementation that passes the parity check."""
+
+import contextlib
+import logging
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+from transformers import PreTrainedConfig, PreTrainedModel
+
+from omni.checkpoint import Checkpoint
+from omni.models.config import UnsupportedError, reason_for, refusing, short_context
+from omni.models.interface import Decoder, Model
+from omni.models.live_weights import LiveWeights, Rounding
+from omni.models.transformers.batched import BatchedDecoder
+from omni.models.transformers.blocks import find_blocks
+from omni.models.transformers.hooked import HookedModel
+from omni.models.transformers.long_rope import LongRope
+from omni.models.transformers.parity import ParityCheck
+from omni.models.transformers.plain import PlainDecoder, UncachedDecoder
+from omni.models.transformers.pretrained import is_multimodal, load_pretrained, quiet
+from omni.models.transformers.products import (
+    WeightReads,
+    register_parameters,
+    replace_products,
+    round_weights,
+    standardize_linears,
+)
+from omni.models.transformers.sites import find_sites
+from omni.models.transformers.weight_notes import name_converter, note_adaptable, noting_factors
+from omni.models.tuned.decoder import TunedDecoder
+from omni.models.tuned.parts import PartLoader
+from omni.models.weights import ModuleWeights
+
+if TYPE_CHECKING:
+    from omni.models.multimodal.check import MediaCheck
+
+logger = logging.getLogger("omni.models")
+
+# An implementation's name, and what builds it. Whatever that changes in the model is undone by the stack.
+_Candidate = tuple[str, Callable[[contextlib.ExitStack], Decoder]]
+
+
+@torch.no_grad()
+def load_with_transformers(
+    checkpoint: Checkpoint,
+    config: PreTrainedConfig,
+    live: LiveWeights,
+    max_positions: int,
+    implementations: Sequence[str],
+    *,
+    dummy: bool,
+    trust_remote_code: bool,
+) -> Model:
+    """A multimodal model may be "tuned" here too, since its encoders are transformers' anyway."""
+    pretrained, has_head = load_pretrained(
+        checkpoint, config, live.kernels, dummy=dummy, trust_remote_code=trust_remote_code
+    )
+    short, media = short_context(config, max_positions), None
+    refusals: dict[Any, str] = {}
+    with refusing(checkpoint, "a trial run"), quiet():
+        with noting_factors(pretrained) as live.factors:
+            blocks, body = find_blocks(pretrained)
+        standardize_linears(body)
+        if live.rounding != Rounding():
+            live.roundings = round_weights(pretrained, body, live.rounding)
+        live.convert = name_converter(pretrained)
+        note_adaptable(pretrained, body, live)
+        with WeightReads() as reads:
+            parity = ParityCheck(pretrained, blocks, body)
+            reads.note_decoding(pretrained)
+        if is_multimodal(checkpoint, config):
+            try:
+                # Here, since a text model needs neither torchvision nor FFmpeg.
+                from omni.models.multimodal.check import MediaCheck
+                from omni.models.multimodal.processor import load_processor
+
+                media = MediaCheck(pretrained, body, load_processor(checkpoint, trust_remote_code))
+            except Exception as fault:  # a processor's code can raise anything
+                refusals["media"] = reason_for(fault, "loading its processor")
+        is_tunable = TunedDecoder.supports(body.config) and short is None and (media is None or media.needs_only_rows)
+        if "tuned" in implementations and is_tunable:
+            decoder = _load_tuned(pretrained, body, live, max_positions)
+            model = _first_to_pass([("tuned", lambda _: decoder)], parity, live)
+        elif implementations == ("tuned",):
+            raise UnsupportedError("its language model is not of the Llama line's shape, so it can't be \"tuned\"")
+        else:
+            replace_products(body, pretrained, live, reads.tensor_ids, has_encoder=media is not None)
+            model = _load_hooked(pretrained, blocks, body, live, max_positions, short, implementations, parity, media)
+        if media is not None:
+            media.verify(model.decoder)
+            refusals = media.processor.refusals
+            model = model._replace(media_encoder=media.encoder, processor=media.processor, rope_axes=media.rope_axes)
+    for reason in model.passed_over:
+        logger.info("%s is passed over %s", checkpoint.name, reason)
+    for kind, reason in refusals.items():
+        logger.warning("%s is served without %s, since %s", checkpoint.name, kind, reason)
+    return model._replace(has_head=has_head, short_context=short, refusals={**model.refusals, **refusals})
+
+
+def _load_tuned(pretrained: Any, body: PreTrainedModel, live: LiveWeights, max_positions: int) -> TunedDecoder:
+    paths, head = {module: path for path, module in pretrained.named_modules()}, pretrained.get_output_embeddings()
+    parts = PartLoader(ModuleWeights(pretrained), live, {"model.": f"{paths[body]}.", "lm_head.": f"{paths[head]}."})
+    decoder = TunedDecoder(body.config, parts, max_positions, head="own" if "lm_head.weight" in parts else "tied")
+    head.weight = None
+    register_parameters(pretrained, live, fixed=pretrained.state_dict().keys())
+    return decoder
+
+
+def _load_hooked(
+    pretrained: PreTrainedModel,
+    blocks: Sequence[torch.nn.Module],
+    body: PreTrainedModel,
+    live: LiveWeights,
+    max_positions: int,
+    short: int | None,
+    implementations: Sequence[str],
+    parity: ParityCheck,
+    media: "MediaCheck | None",
+) -> Model:
+    kernels, hooked = live.kernels, HookedModel(pretrained, blocks, body, live)
+    sites = find_sites(hooked, blocks, kernels)
+    parts, bidirectional = (hooked, LongRope(body, short), max_positions), media.bidirectional if media else ()
+    candidates: list[_Candidate] = [
+        ("batched", lambda patches: BatchedDecoder(*parts, kernels, patches, bidirectional)),
+        ("batched", lambda patches: BatchedDecoder(*parts, kernels, patches, bidirectional, scans_by_row=True)),
+        ("plain", lambda _: PlainDecoder(*parts)),
+        ("plain", lambda _: UncachedDecoder(*parts)),
+    ]
+    if media and media.needs_cross_attention and "plain" in implementations:
+        implementations = ["plain"]
+        # A block of cross-attention may lie between two others, so what leaves one needn't be the next layer.
+        sites = sites.without({f"resid_post.{block}" for block in range(hooked.num_layers - 1)})
+    model = _first_to_pass([each for each in candidates if each[0] in implementations], parity, live)
+    fits = parity.products_that_follow_rows(model.decoder, live)
+    for product in live.products:
+        product.takes_adapters &= fits.get(product, False)
+    model.decoder.sites = sites.without(parity.unsteady_sites(model.decoder, hooked.points.keys() & sites.widths))
+    return model
+
+
+def _first_to_pass(candidates: Sequence[_Candidate], parity: ParityCheck, live: LiveWeights) -> Model:
+    reasons: dict[str, str] = {}
+    for name, build in candidates:
+        try:
+            with contextlib.ExitStack() as patches:
+                decoder = build(patches)
+                error, refusals = parity.verify(decoder), parity.refusals(decoder)
+                patches.pop_all()
+        except torch.OutOfMemoryError:
+            raise
+        except Exception as fault:  # a model's code can raise anything
+            reasons.setdefault(name, reason_for(fault, "a trial run"))
+            continue
+        passed_over = [f'as "{each}", since {reason}' for each, reason in reasons.items() if each != name]
+        if isinstance(decoder, UncachedDecoder):
+            passed_over.append(f"with a cache, since {reasons[name]}. So each token computes its whole context again")
+        return Model(decoder, live, implementation=name, passed_over=passed_over, parity_error=error, refusals=refusals)
+    raise UnsupportedError("; ".join(f'as "{name}", {reason}' for name, reason in reasons.items()))

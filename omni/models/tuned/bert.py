@@ -1,0 +1,149 @@
+"""The BERT line (BERT, RoBERTa, XLM-R) on packed rows. Every sequence comes whole, so nothing is cached."""
+
+from functools import partial
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from transformers import PreTrainedConfig
+from transformers.activations import ACT2FN
+
+from omni.kernels.interface import Linear, PagedBatch
+from omni.models.adapters import InputTable
+from omni.models.config import UnsupportedError, unknown_fields
+from omni.models.interface import Visitor, block_visitor
+from omni.models.tuned.parts import PartLoader
+from omni.program.attention import AttentionLayout
+from omni.program.sites import SiteTable, layer_site, residual_sites
+
+_WORDS = "embeddings.word_embeddings.weight"
+# The fields of its config that this code reads, or that change no state.
+_KNOWN_FIELDS = {
+    *("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "hidden_act"),
+    *("max_position_embeddings", "type_vocab_size", "layer_norm_eps", "tie_word_embeddings"),
+    *("hidden_dropout_prob", "attention_probs_dropout_prob", "classifier_dropout"),
+}
+
+
+class _Block(NamedTuple):
+    qkv: Linear
+    attention_out: Linear
+    attention_norm: Linear
+    up: Linear
+    down: Linear
+    mlp_norm: Linear
+
+
+def check_bert(config: PreTrainedConfig) -> None:
+    if config.is_decoder:
+        raise UnsupportedError("it is an encoder set up as a decoder; use a causal language model")
+    if (kind := getattr(config, "position_embedding_type", "absolute")) != "absolute":
+        raise UnsupportedError(f"it has {kind} position embeddings; only absolute ones run here")
+    if unknown := unknown_fields(config, _KNOWN_FIELDS):
+        raise UnsupportedError(f"its config.json sets {unknown[0]}, which the encoders here don't apply")
+
+
+def first_position(config: PreTrainedConfig) -> int:
+    """RoBERTa numbers positions from after its padding token's id."""
+    return 0 if config.model_type == "bert" else config.pad_token_id + 1
+
+
+class BertEncoder:
+    """It has no final norm, so layer L + 1 is layer L, and no head."""
+
+    graph_safe = False
+    recurrent = None
+    kv_bytes_per_token = 0
+
+    def __init__(self, config: PreTrainedConfig, parts: PartLoader, max_positions: int) -> None:
+        self.num_layers: int = config.num_hidden_layers
+        self.hidden_size: int = config.hidden_size
+        self.final_size = self.hidden_size
+        self.vocab_size: int = config.vocab_size
+        self.max_positions = max_positions
+        self._num_heads: int = config.num_attention_heads
+        self._activation = ACT2FN[config.hidden_act]
+        hidden, inner = config.hidden_size, config.intermediate_size
+        body = next((name for name in ("bert.", "roberta.") if name + _WORDS in parts), "")  # if saved with a head
+        parts = parts.within(body)
+        live = parts.live
+        # A trainer's model has a pooler, or a head that predicts tokens. Neither shapes any state.
+        live.unused = "pooler.", "cls.", "lm_head."
+        live.input_table = InputTable(parts.full_name(_WORDS))
+        live.num_unused = (2 * hidden + self.vocab_size + 4) * (hidden + 4)
+
+        def table(name: str, length: int) -> Tensor:
+            return parts.vector(f"embeddings.{name}_embeddings.weight", length, hidden)
+
+        def linear(names: list[str], outputs: int, inputs: int) -> Linear:
+            return parts.linear(dict.fromkeys(names, outputs), inputs, biased=True)
+
+        def norm(parent: str) -> Linear:
+            names = ("gamma", "beta") if f"{parent}.LayerNorm.gamma" in parts else ("weight", "bias")
+            gain, bias = parts.norm([f"{parent}.LayerNorm.{name}" for name in names], hidden)
+            if names[0] == "gamma":  # transformers renames these as it loads them
+                path = parts.full_name(f"{parent}.LayerNorm")
+                live.aliases |= {f"{path}.weight": f"{path}.gamma", f"{path}.bias": f"{path}.beta"}
+            run = partial(F.layer_norm, normalized_shape=(hidden,), weight=gain, bias=bias, eps=config.layer_norm_eps)
+            return lambda rows: live.normed(gain, run(rows), partial(run, rows))
+
+        self._words = table("word", self.vocab_size)
+        self._positions = table("position", config.max_position_embeddings)[first_position(config) :]
+        self._token_type = table("token_type", config.type_vocab_size)[0]
+        self._input_norm = norm("embeddings")
+        self._blocks = [
+            _Block(
+                linear([f"{block}.attention.self.{name}" for name in ("query", "key", "value")], hidden, hidden),
+                linear([f"{block}.attention.output.dense"], hidden, hidden),
+                norm(f"{block}.attention.output"),
+                linear([f"{block}.intermediate.dense"], inner, hidden),
+                linear([f"{block}.output.dense"], hidden, inner),
+                norm(f"{block}.output"),
+            )
+            for block in (f"encoder.layer.{layer}" for layer in range(self.num_layers))
+        ]
+        # Its norms follow each sum, so it has no site for what a branch adds, or for the stream between the two.
+        self.sites = SiteTable(residual_sites(self.num_layers, hidden), aliases={"hook_embed": 0})
+        for layer in range(self.num_layers):
+            for kind, width in ("attn_out", hidden), ("mlp_act", inner), ("mlp_out", hidden):
+                self.sites.add(f"{kind}.{layer}", width)
+            for kind in "q", "k", "value", "z":
+                self.sites.add(f"{kind}.{layer}", hidden, self._num_heads)
+            self.sites.aliases |= {f"blocks.{layer}.attn.hook_{kind}": f"{kind}.{layer}" for kind in "qk"}  # no RoPE
+            self.sites.attention[layer] = AttentionLayout(f"k.{layer}", (hidden // self._num_heads) ** -0.5, False)
+
+    def allocate_cache(self, num_blocks: int) -> None:
+        """There is none."""
+
+    def embed(self, token_ids: Tensor) -> Tensor:
+        return self._words.index_select(0, token_ids)
+
+    def forward(self, inputs: Tensor, batch: PagedBatch, visitor: Visitor) -> Tensor:
+        lengths, visit = batch.query_starts.diff().tolist(), block_visitor(visitor)
+        rows = self._input_norm(inputs + self._token_type + self._positions.index_select(0, batch.positions))
+        for layer, block in enumerate(self._blocks):
+            visitor.visit(layer_site(layer), rows)
+            qkv = block.qkv(rows)
+            for kind, heads in zip(("q", "k", "value"), qkv.chunk(3, dim=1), strict=True):
+                visit(kind, layer, heads)
+            update = block.attention_out(visit("z", layer, self._attend(qkv, lengths)))
+            rows = block.attention_norm(visit("attn_out", layer, update).add_(rows))
+            update = block.down(visit("mlp_act", layer, self._activation(block.up(rows))))
+            rows = block.mlp_norm(visit("mlp_out", layer, update).add_(rows))
+        visitor.visit(layer_site(self.num_layers), rows)
+        return visitor.visit(layer_site(self.num_layers + 1), rows)
+
+    def final_norm(self, rows: Tensor) -> Tensor:
+        return rows
+
+    def logits(self, final: Tensor) -> Tensor:
+        raise TypeError("an encoder predicts no tokens")
+
+    greedy_logits = logits
+
+    def _attend(self, qkv: Tensor, lengths: list[int]) -> Tensor:
+        """A sequence at a time: padding to the longest would cost more than the calls do."""
+        heads = qkv.view(1, len(qkv), 3, self._num_heads, -1).permute(2, 0, 3, 1, 4)
+        attended = [F.scaled_dot_product_attention(*each.unbind())[0] for each in heads.split(lengths, dim=3)]
+        return torch.cat([each.transpose(0, 1) for each in attended]).flatten(1)
