@@ -145,8 +145,7 @@ def _attend(queries: Tensor, read: Read, group: _Group, spec: GatheredSpec) -> T
     scores.masked_fill_(group.is_hidden, -torch.inf)
     weights = scores.softmax(dim=-1)
     if spec.sinks is not None:
-        weights *= torch.sigmoid(
-            scores.logsumexp(dim=-1, keepdim=True) - spec.sinks.view(spec.num_kv_heads, 1, -1, 1, 1)
-        )
+        sinks = spec.sinks.view(spec.num_kv_heads, 1, -1, 1, 1)
+        weights *= torch.sigmoid(scores.logsumexp(dim=-1, keepdim=True) - sinks)
     output = (weights.to(values.dtype).flatten(2, 3) @ values).unflatten(2, (-1, height))
     return output.permute(1, 3, 0, 2, 4).reshape(num_tiles, height, spec.num_heads, spec.value_dim)

@@ -4,6 +4,7 @@ import sys
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple, Protocol, Self, runtime_checkable
 
 import torch
@@ -29,6 +30,10 @@ class SequenceSpan(NamedTuple):
     def rows(self) -> slice:
         return slice(self.offset, self.offset + self.num_rows)
 
+    @property
+    def end_position(self) -> int:
+        return self.first_position + self.num_rows
+
 
 @dataclass(frozen=True, slots=True)
 class PagedBatch:
@@ -47,6 +52,16 @@ class PagedBatch:
     spans: Sequence[SequenceSpan] = ()  # for a model that runs Python in every step. A recorded one has none
     recurrent_indices: Tensor | None = None  # int64 [rows]: in a recorded step, each row's recurrent state
 
+    @classmethod
+    def of(cls, spans: Sequence[SequenceSpan], tables: Tensor, token_ids: Tensor | None = None) -> Self:
+        """For the checks at start-up, since it waits for the device. `tables` has each span's blocks, and is there."""
+        ints = partial(torch.tensor, dtype=torch.int32, device=tables.device)
+        positions = ints([position for span in spans for position in range(span.first_position, span.end_position)])
+        owners = ints([index for index, span in enumerate(spans) for _ in range(span.num_rows)])
+        slots = tables[owners, positions // BLOCK_SIZE].int() * BLOCK_SIZE + positions % BLOCK_SIZE
+        starts, ends = ints([0, *(span.rows.stop for span in spans)]), ints([span.end_position for span in spans])
+        return cls(positions, slots, starts, ends, tables.int(), max(span.num_rows for span in spans), token_ids, spans)
+
 
 class Addend(NamedTuple):
     """What some rows add to a product, before any activation. No row is in two addends."""
@@ -56,6 +71,17 @@ class Addend(NamedTuple):
 
 
 LowRank = Callable[[Tensor, Tensor], Addend]  # from all the rows, and the indices of its own
+
+
+@dataclass(frozen=True)
+class DenseLowRank:
+    """An accelerator's `LowRank`, whose factors a graph can copy."""
+
+    down: Tensor  # [ranks, inputs]
+    up: Tensor  # [outputs, ranks]
+
+    def __call__(self, rows: Tensor, own: Tensor) -> Addend:
+        return Addend(own, rows.index_select(0, own) @ self.down.T @ self.up.T)
 
 
 class Product(Protocol):
@@ -111,24 +137,16 @@ class Rotary:
 class Kernels(Protocol):
     """Results have `dtype` and are newly allocated. No call makes the host wait for an accelerator."""
 
-    @property
-    def device(self) -> torch.device: ...
-
-    @property
-    def dtype(self) -> torch.dtype: ...
-
-    @property
-    def arithmetic(self) -> str:
-        """What the weight products compute in: a dtype's name, which is "int8" if rows are rounded to that."""
+    device: torch.device
+    dtype: torch.dtype
+    arithmetic: str  # what the weight products compute in: a dtype's name, which is "int8" if rows are rounded to that
+    is_accelerator: bool  # whether the host must never wait for it, and recording a graph holds up every stream
 
     def exactly(self) -> AbstractContextManager[object]:
         """Meanwhile no product rounds its rows below `dtype`, so that checks can be strict."""
 
     def linear(self, weight: Tensor | Sequence[Tensor], bias: Tensor | None = None) -> Product:
         """Prepare `rows @ weight.T + bias`. A weight may have any float dtype, or be a `QuantizedWeight`."""
-
-    def table(self, weight: Tensor) -> Product:
-        """Prepare a product whose `weight_rows` are used too."""
 
     def head(self, weight: Tensor) -> Product:
         """The same for an LM head, whose `greedy` may be worth some memory."""
@@ -138,6 +156,9 @@ class Kernels(Protocol):
 
     def low_rank(self, downs: Sequence[Tensor], ups: Sequence[Tensor]) -> LowRank:
         """Prepare `rows @ down.T @ up.T` for each of a product's weights, side by side. A rank may be 0."""
+
+    def grouped_product(self, rows: Tensor, weights: Tensor, starts: Tensor) -> Tensor:
+        """Rows `starts[i]` to `starts[i + 1]` times `weights[i].T`. `starts` is int32, and spans all the rows."""
 
     def add_rms_norm(self, residual: Tensor, update: Tensor | None, weight: Tensor, eps: float) -> Tensor:
         """Add `update` to `residual` in place, and return the RMS norm of the sum."""
@@ -159,10 +180,20 @@ class Kernels(Protocol):
         `[rows, num_heads * head_dim]`. Unwritten cache slots may hold anything, NaN included.
         """
 
+    def steer(self, rows: Tensor, weights: Tensor, indices: Tensor, vectors: Tensor, spared: Tensor) -> None:
+        """In place, and once for each round, a row `h` becomes `keep * h + (add - ablate * h @ v) * v`.
+
+        `weights` is float32 `[rounds, rows, 3]`, and `indices` is `[rounds, rows]`, into the float32 `vectors`. In
+        the columns where the same row of `spared` is 1, `keep` is 1.
+        """
+
+    def mask_logits(self, logits: Tensor, bitmask: Tensor) -> None:
+        """Set to minus infinity the logit of each token whose bit is clear, in xgrammar's layout."""
+
 
 @runtime_checkable
 class AcceleratorKernels(Kernels, Protocol):
-    """What a device has besides, if the host must never wait for it, and recording a graph holds up every stream."""
+    """What an accelerator reports of its self-check."""
 
     @property
     def in_use(self) -> Mapping[str, str]:
@@ -171,15 +202,3 @@ class AcceleratorKernels(Kernels, Protocol):
     @property
     def faults(self) -> Sequence[str]:
         """Each kernel that failed its check, and how."""
-
-    def grouped_product(self, rows: Tensor, weights: Tensor, starts: Tensor) -> Tensor:
-        """Rows `starts[i]` to `starts[i + 1]` times `weights[i].T`. `starts` is int32, and spans all the rows."""
-
-    def steer(self, rows: Tensor, weights: Tensor, indices: Tensor, vectors: Tensor) -> None:
-        """In place, and once for each turn, a row `h` becomes `keep * h + (add - ablate * h @ v) * v`.
-
-        `weights` is float32 `[turns, rows, 3]`, and `indices` is `[turns, rows]`, into the float32 `vectors`.
-        """
-
-    def mask_logits(self, logits: Tensor, bitmask: Tensor) -> None:
-        """Set to minus infinity the logit of each token whose bit is clear, in xgrammar's layout."""

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from omni.kernels.gathered import GatheredAttention, GatheredSpec, Locality
 from omni.kernels.interface import BLOCK_SIZE, AttentionSpec, KVCache, PagedBatch, Rotary, SequenceSpan
+from omni.kernels.quantized import Coded
 
 
 def silu_mul(gate_up: Tensor) -> Tensor:
@@ -59,11 +60,18 @@ def grouped_product(rows: Tensor, weights: Tensor, starts: Tensor) -> Tensor:
     return torch.cat([F.linear(group, weights[index]) for index, group in enumerate(groups) if len(group)])
 
 
-def steer(rows: Tensor, weights: Tensor, indices: Tensor, vectors: Tensor) -> None:
+def coded_product(rows: Tensor, weight: Coded, starts: Tensor | None) -> Tensor:
+    """The weights are rounded to the rows' dtype, as tensor cores need them."""
+    wide, floats = rows.float(), weight.widen().to(rows.dtype).float()
+    return (F.linear(wide, floats) if starts is None else grouped_product(wide, floats, starts)).to(rows.dtype)
+
+
+def steer(rows: Tensor, weights: Tensor, indices: Tensor, vectors: Tensor, spared: Tensor) -> None:
     edited = rows.float()
-    for turn in range(len(weights)):
-        own = vectors.index_select(0, indices[turn])[:, : rows.shape[1]]
-        keep, add, ablate = weights[turn].split(1, dim=1)
+    for own_weights, own_indices in zip(weights, indices, strict=True):
+        own = vectors.index_select(0, own_indices)[:, : rows.shape[1]]
+        keep, add, ablate = own_weights.split(1, dim=1)
+        keep = keep.maximum(spared.index_select(0, own_indices)[:, : rows.shape[1]])
         edited = edited * keep + (add - ablate * (edited * own).sum(dim=1, keepdim=True)) * own
     rows.copy_(edited)
 

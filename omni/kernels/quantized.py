@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor
@@ -52,9 +52,7 @@ class QuantizedWeight(Tensor):
     coded: Coded
     is_transposed: bool  # its last two axes are inputs and outputs
 
-    def __new__(
-        cls, coded: Coded, dtype: torch.dtype = torch.float32, is_transposed: bool = False
-    ) -> "QuantizedWeight":
+    def __new__(cls, coded: Coded, dtype: torch.dtype = torch.float32, is_transposed: bool = False) -> Self:
         *leading, outputs, num_words = coded.words.shape
         inputs = num_words * 32 // coded.scheme.bits
         shape = (*leading, inputs, outputs) if is_transposed else (*leading, outputs, inputs)
@@ -112,9 +110,8 @@ def _kept_coded(func: Any, first: Any = None, *args: Any, **kwargs: Any) -> Any:
     if func is aten._to_copy.default and (dtype := kwargs.get("dtype") or first.dtype).is_floating_point:
         device = kwargs.get("device") or first.device
         order = None if coded.order is None else coded.order.to(device)
-        return QuantizedWeight(
-            coded.map(lambda each: each.to(device))._replace(order=order), dtype, first.is_transposed
-        )
+        moved = coded.map(lambda each: each.to(device))._replace(order=order)
+        return QuantizedWeight(moved, dtype, first.is_transposed)
     if func is aten.t.default or (func is aten.transpose.int and {dim % first.ndim for dim in args} == last_two):
         return QuantizedWeight(coded, first.dtype, not first.is_transposed)
     if func is aten.embedding.default and not first.is_transposed:

@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from omni.kernels import plain
 from omni.kernels.interface import BLOCK_SIZE, Addend, AttentionSpec, KVCache, PagedBatch, Rotary
 from omni.kernels.quantized import widened
 
@@ -42,6 +43,9 @@ class ReferenceProduct:
 
 
 class ReferenceKernels:
+    is_accelerator = False
+    steer, mask_logits = staticmethod(plain.steer), staticmethod(plain.mask_logits)
+
     def __init__(self, device="cpu", dtype=torch.float32, int8_activations=False):
         self.device = torch.device(device)
         self.dtype = dtype
@@ -60,7 +64,7 @@ class ReferenceKernels:
         weights = [self._widen(each) for each in ([weight] if isinstance(weight, Tensor) else weight)]
         return ReferenceProduct(weights, None if bias is None else self._widen(bias), activate, self.dtype)
 
-    table = head = linear
+    head = linear
 
     def gated_linear(self, gate, up):
         return self.linear([gate, up], activate=lambda out: F.silu(out[:, : len(gate)]) * out[:, len(gate) :])

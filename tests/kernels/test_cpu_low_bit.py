@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from omni.kernels.cpu import CpuKernels
-from omni.kernels.cuda.linear import TorchLinear, int4_operands
+from omni.kernels.cuda import CudaKernels
 from omni.kernels.interface import Addend
 from omni.kernels.quantized import from_codes, quantize, widened
 from omni.kernels.schemes import FP4_LEVELS, Scheme
@@ -80,21 +80,11 @@ def test_plain_weights_of_unlike_schemes_share_a_product_and_take_addends(bits, 
     ]
     rows, addend = torch.randn(9, 64), Addend(torch.tensor([7, 2]), torch.randn(2, 100))
     both = (rows @ torch.cat(list(map(widened, weights))).T).index_add(0, *addend)
-    product = CpuKernels().linear(weights) if device == "cpu" else TorchLinear(weights, None, rows)
+    product = (CpuKernels() if device == "cpu" else CudaKernels(rows.device, rows.dtype, forms={})).linear(weights)
     assert errors(product(rows, [addend]), both).max() < 2e-6
     assert all(map(torch.equal, map(widened, product.weights()), map(widened, weights)))
     gated = CpuKernels().gated_linear(*weights)(rows, [addend])
     assert errors(gated, torch.nn.functional.silu(both[:, :50]) * both[:, 50:]).max() < 2e-6
-
-
-@pytest.mark.parametrize("name", ["int4", "plain-zeros"])
-def test_plain_operands_of_torchs_int4_product_mean_the_same_weight(name):
-    """By the CPU's version of that product, which takes the same factors."""
-    weight, rows = random_weight(SCHEMES[name], outputs=64), torch.randn(5, 512).bfloat16()
-    codes, factors = int4_operands(weight.coded)
-    packed = torch.ops.aten._convert_weight_to_int4pack_for_cpu(codes.int(), 1)
-    out = torch.ops.aten._weight_int4pack_mm_for_cpu(rows, packed, SCHEMES[name].group_size, factors)
-    assert errors(out.float(), rows.float() @ widened(weight).T).max() < 1e-2
 
 
 @pytest.mark.parametrize("ranks", [(16,), (5, 0, 70), (512, 512, 512)])

@@ -43,11 +43,11 @@ def test_gpu_kernels_say_so_until_they_are_cached(tmp_path):
 def compile_for_a_gpu():
     import triton
 
-    from omni.kernels.cuda import CudaKernels, activation
+    from omni.kernels.cuda import CudaKernels, rowwise
     from tests.kernels.triton_compiler import AbsentGpu
 
     triton.runtime.driver.set_active(AbsentGpu(90))
-    kernel = activation._silu_mul
+    kernel = rowwise._silu_mul
     kernel.device_caches.clear()
     kernel.run = lambda *arguments, warmup, **options: type(kernel).run(kernel, *arguments, warmup=True, **options)
     weight = torch.empty(16, 1, device="meta")

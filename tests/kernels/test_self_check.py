@@ -9,10 +9,10 @@ import pytest
 import torch
 
 from omni import LaunchError
-from omni.backends.native.devices import choose_dtype
 from omni.kernels import plain
 from omni.kernels.cuda import CudaKernels, forms
 from omni.kernels.interface import AttentionSpec
+from omni.runner.devices import choose_dtype
 from tests.kernels.triton_checks import AttentionPair, assert_close
 
 CPU = torch.device("cpu")

@@ -1,8 +1,12 @@
+from functools import partial
+
 import pytest
 import torch
 
+from omni.kernels.cuda.coded import ROWS_OF_EACH_TILING
 from omni.kernels.interface import AttentionSpec
-from tests.kernels.triton_compiler import compile_layer
+from tests.kernels.test_triton_parity import SCHEMES
+from tests.kernels.triton_compiler import compile_each, compile_layer, run_coded
 from tests.kernels.triton_worker import start_workers
 
 pytestmark = pytest.mark.slow
@@ -31,9 +35,14 @@ TARGETS = [*((90, name) for name in MODELS), (80, "Llama-3.1-8B"), (80, "float16
 
 
 @pytest.fixture(scope="module")
-def compilations(tmp_path_factory):
+def workers(tmp_path_factory):
     with start_workers(2, TRITON_INTERPRET="0", TRITON_CACHE_DIR=str(tmp_path_factory.mktemp("triton"))) as workers:
-        yield {(sm, name): workers.submit(compile_layer, sm, *MODELS[name], BATCHES) for sm, name in TARGETS}
+        yield workers
+
+
+@pytest.fixture(scope="module")
+def compilations(workers):
+    return {(sm, name): workers.submit(compile_layer, sm, *MODELS[name], BATCHES) for sm, name in TARGETS}
 
 
 @pytest.fixture(params=TARGETS, ids=lambda target: "sm_{} {}".format(*target))
@@ -75,3 +84,25 @@ def test_attention_prefetches_pages_and_uses_tensor_cores_except_in_float32(bina
     assert ("mma.sync" in decode) == is_16_bit
     assert "cp.async.cg" in prefill
     assert "cp.async.cg" in decode
+
+
+@pytest.mark.parametrize(
+    ("capability", "dtype", "name", "num_experts"),
+    [
+        (90, torch.float16, "GPTQ", 0),
+        (90, torch.bfloat16, "MXFP4", 32),
+        (90, torch.float32, "Q5_K", 0),
+        (80, torch.bfloat16, "FP8", 0),
+        (80, torch.bfloat16, "Q6_K", 0),
+    ],
+    ids=str,
+)
+def test_the_self_checks_rows_compile_every_coded_product_and_each_fits(workers, capability, dtype, name, num_experts):
+    few = min(num_experts, 3)
+    checked = [(count * max(1, few), 150, few) for count in ROWS_OF_EACH_TILING]
+    served = [(count, 4096, num_experts) for count in (1, 16, 48, 256, 4096)]
+    launch = partial(run_coded, dtype, SCHEMES[name])
+    binaries = workers.submit(compile_each, capability, launch, checked + served).result()
+    assert binaries[0] and not any(binaries[len(checked) :])
+    for binary in (each for own in binaries for each in own):
+        assert binary.shared_bytes <= SHARED_BYTES and binary.stack_bytes <= 64, binary[:4]

@@ -2,8 +2,11 @@ import pytest
 import torch
 from torch import bfloat16, float16, float32
 
+from omni.gguf.tensors import BLOCK_TYPES
 from omni.kernels.cuda import CudaKernels
+from omni.kernels.cuda.coded import ROWS_OF_EACH_TILING
 from omni.kernels.interface import AttentionSpec
+from omni.kernels.schemes import FP4_LEVELS, Scheme
 from tests.kernels import triton_checks as checks
 from tests.kernels.triton_model_check import check_qwen3
 from tests.kernels.triton_planted import run_every_operation, serve_with_a_wrong_kernel
@@ -37,6 +40,13 @@ ATTENTION_CASES = {
     "odd head_dim and no rotary": (float32, heads(2, 2, 7), None, [(20, 1), (9, 3)]),
     # Too many to split, and more than the prefill launch searches at once. Empty ones are quick to interpret.
     "many sequences": (float32, heads(2, 1, 16), None, [(40, 1), (2, 9), *[(0, 0)] * 255, (7, 10), (17, 1)]),
+}
+SCHEMES = {name: kind.scheme for name, kind in BLOCK_TYPES.items()} | {
+    "GPTQ": Scheme(4, 128, float16, "zeros"),
+    "GPTQ at 3 bits": Scheme(3, 64, float16, "zeros"),
+    "one scale an output": Scheme(8, 256, float32),
+    "FP8": Scheme(8, 128, float32, is_fp8=True),
+    "NVFP4": Scheme(4, 16, bfloat16, levels=FP4_LEVELS, outer_size=256),
 }
 
 
@@ -84,6 +94,22 @@ def test_grouped_product_matches_torch(run, dtype, counts, is_transposed):
     run(checks.check_grouped_product, dtype, counts, is_transposed)
 
 
+@pytest.mark.parametrize("name", SCHEMES)
+def test_coded_product_matches_the_widened_weights(run, name):
+    run(checks.check_coded_product, float16, SCHEMES[name], 40, 768, [3])
+
+
+@every_dtype
+@pytest.mark.parametrize("name", ["GPTQ", "Q5_1"])
+def test_coded_product_takes_any_rows_and_shuffled_inputs_that_fill_no_tile(run, dtype, name):
+    run(checks.check_coded_product, dtype, SCHEMES[name], 20, 96, ROWS_OF_EACH_TILING, True)
+
+
+@pytest.mark.parametrize(("name", "counts"), [("MXFP4", [0, 17, 1, 0]), ("FP8", [70, 0, 3])], ids=str)
+def test_coded_experts_match_the_widened_weights(run, name, counts):
+    run(checks.check_coded_experts, bfloat16, SCHEMES[name], counts)
+
+
 @every_dtype
 def test_steer_matches_torch(run, dtype):
     run(checks.check_steer, dtype)
@@ -91,7 +117,7 @@ def test_steer_matches_torch(run, dtype):
 
 def test_every_kernel_passes_the_self_check(run):
     in_use, faults = run(run_every_operation, bfloat16, heads(2, 1, 64))
-    assert faults == [] and len(in_use) == 7 and "plain" not in in_use.values()
+    assert faults == [] and len(in_use) == 8 and "plain" not in in_use.values()
 
 
 def test_the_self_check_replaces_a_planted_wrong_kernel(run, tmp_path):

@@ -6,6 +6,7 @@ import torch
 
 from omni.kernels.cuda import CudaKernels
 from omni.kernels.interface import BLOCK_SIZE, PagedBatch, Rotary
+from omni.kernels.quantized import from_codes, widened
 from tests.kernels.reference import ReferenceKernels
 
 # Four steps of each 16-bit type, which is rounded after RoPE, after the softmax and at the end.
@@ -61,16 +62,53 @@ def check_grouped_product(device, dtype, counts, is_transposed):
     assert_close(kernels.grouped_product(rows, weights, starts), expected)
 
 
+def coded_weight(scheme, *shape, is_shuffled=False):
+    """Random codes and factors, scaled so that a product keeps the size of its rows."""
+    *leading, inputs = shape
+    codes, count = torch.randint(1 << scheme.bits, shape, dtype=torch.uint8), 2 if scheme.shift else 1
+    if scheme.is_fp8:
+        codes[codes & 127 == 127] = 0  # it keeps those two for NaN
+    factors = torch.rand(*leading, -(-inputs // scheme.group_size), count) * 9 + 1
+    outer = torch.rand(*leading, -(-inputs // scheme.outer_size), count) if scheme.outer_size else None
+    order = torch.randperm(inputs) if is_shuffled else None
+    size = widened(from_codes(scheme, codes, factors, outer)).std() * inputs**0.5
+    (factors[..., :1] if scheme.shift == "zeros" else factors if outer is None else outer).div_(size)
+    return from_codes(scheme, codes, factors, outer, order)
+
+
+def check_coded_product(device, dtype, scheme, outputs, inputs, row_counts, is_shuffled=False):
+    kernels, reference = both_kernels(device, dtype)
+    weight, bias = coded_weight(scheme, outputs, inputs, is_shuffled=is_shuffled), torch.randn(outputs)
+    product, expected = kernels.linear(weight, bias), reference.linear(weight, bias)
+    for count in row_counts:
+        rows = torch.randn(count, inputs).to(device, dtype)
+        assert_close(product(rows), expected(rows))
+
+
+def check_coded_experts(device, dtype, scheme, counts):
+    kernels, _ = both_kernels(device, dtype)
+    rows, weights = torch.randn(sum(counts), 96).to(device, dtype), coded_weight(scheme, len(counts), 40, 96)
+    starts = torch.tensor([0, *accumulate(counts)], dtype=torch.int32, device=device)
+    owners = [group for group, count in enumerate(counts) for _ in range(count)]
+    floats = widened(weights).to(device, dtype).float()
+    expected = torch.einsum("ri,roi->ro", rows.float(), floats[owners]).to(dtype)
+    assert_close(kernels.grouped_product(rows, weights.to(device, dtype), starts), expected)
+
+
 def check_steer(device, dtype):
-    """On strided rows that are narrower than the vectors."""
+    """On strided rows that are narrower than the vectors. The last vector spares its first ten columns."""
     kernels, _ = both_kernels(device, dtype)
     rows, vectors = torch.randn(50, 4).to(device, dtype).T, torch.randn(3, 64).to(device) / 7
     nothing, add, replace, ablate = [1, 0, 0], [1, 2, 0], [0, 3, 0], [1, 0, 1]
     weights = torch.tensor([[nothing, add, nothing, ablate], [nothing, nothing, replace, add]], device=device).float()
     indices = torch.tensor([[0, 1, 0, 2], [0, 0, 2, 1]], device=device)
     h, v = rows.float(), vectors[:, :50]
-    expected = torch.stack([h[0], h[1] + 2 * v[1], 3 * v[2], h[3] - (h[3] @ v[2]) * v[2] + 2 * v[1]]).to(dtype)
-    kernels.steer(rows, weights, indices, vectors)
+    spared = torch.zeros_like(vectors)
+    spared[2, :10] = 1
+    expected = torch.stack(
+        [h[0], h[1] + 2 * v[1], spared[2, :50] * h[2] + 3 * v[2], h[3] - (h[3] @ v[2]) * v[2] + 2 * v[1]]
+    ).to(dtype)
+    kernels.steer(rows, weights, indices, vectors, spared)
     assert_close(rows, expected)
 
 

@@ -3,6 +3,7 @@
 import re
 import subprocess
 import tempfile
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -11,7 +12,9 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
 from omni.kernels.cuda import CudaKernels
+from omni.kernels.cuda.coded import coded_product
 from omni.kernels.interface import PagedBatch, Rotary
+from omni.kernels.quantized import Coded
 
 
 class Binary(NamedTuple):
@@ -70,13 +73,29 @@ def run_layer(kernels, spec, hidden_size, mlp_size, head_norms, query_lens, tabl
     kernels.gated_linear(floats(mlp_size, 1), floats(mlp_size, 1))(floats(num_rows, 1))
     kernels.grouped_product(residual, floats(128, 1536, hidden_size), ints(129))
     weights, indices = floats(2, num_rows, 3).float(), ints(2 * num_rows).long().view(2, num_rows)
-    kernels.steer(residual, weights, indices, floats(4, hidden_size).float())
+    kernels.steer(residual, weights, indices, *floats(2, 4, hidden_size).float())
+
+
+def run_coded(dtype, scheme, num_rows, num_outputs, num_experts):
+    def empty(width, *rest, dtype):
+        return torch.empty(*[num_experts] * bool(num_experts), num_outputs, width, *rest, dtype=dtype, device="meta")
+
+    count, inputs = 2 if scheme.shift else 1, 4096
+    words = empty(inputs * scheme.bits // 32, dtype=torch.int32)
+    factors = empty(inputs // scheme.group_size, count, dtype=scheme.factor_dtype)
+    outer = scheme.outer_size and empty(inputs // scheme.outer_size, count, dtype=torch.float32)
+    starts = words.new_empty(num_experts + 1) if num_experts else None
+    coded_product(words.new_empty(num_rows, inputs, dtype=dtype), Coded(scheme, words, factors, outer), starts)
 
 
 def compile_layer(capability, dtype, spec, hidden_size, mlp_size, head_norms, batches):
-    """For each batch in turn, the binaries that no earlier batch needed."""
-    triton.runtime.driver.set_active(AbsentGpu(capability))
     kernels = CudaKernels(torch.device("meta"), dtype)
+    return compile_each(capability, partial(run_layer, kernels, spec, hidden_size, mlp_size, head_norms), batches)
+
+
+def compile_each(capability, launch, cases):
+    """For each case in turn, the binaries that no earlier case needed."""
+    triton.runtime.driver.set_active(AbsentGpu(capability))
     run, compiled = JITFunction.run, {}
 
     def compile_only(self, *args, grid, warmup, **options):
@@ -86,9 +105,9 @@ def compile_layer(capability, dtype, spec, hidden_size, mlp_size, head_norms, ba
     JITFunction.run = compile_only
     try:
         binaries = []
-        for batch in batches:
+        for case in cases:
             known = len(compiled)
-            run_layer(kernels, spec, hidden_size, mlp_size, head_norms, *batch)
+            launch(*case)
             binaries.append([describe(kernel) for kernel in list(compiled.values())[known:]])
         return binaries
     finally:

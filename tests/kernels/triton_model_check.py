@@ -4,22 +4,26 @@ import torch
 
 from omni.checkpoint import Checkpoint
 from omni.kernels.cuda import CudaKernels
-from omni.models import load_decoder
+from omni.models import load_model
+from omni.program.sites import layer_site
 from tests.kernels.triton_checks import make_batch
 from tests.tiny_models import Reference, assert_rows_match, save_tiny_model
 
 
 class Recorder(dict):
-    sites = edited_layers = ()
+    sites = edited = ()
 
-    def __call__(self, layer, rows):
-        self[layer] = rows.to("cpu", copy=True)
+    def visit(self, site, rows):
+        self[site] = rows.to("cpu", copy=True)
+        return rows
 
 
 def check_qwen3(device, folder, kernels=None):
     reference = Reference(save_tiny_model("qwen3", folder, num_hidden_layers=2))
     kernels = kernels or CudaKernels(torch.device(device), torch.float32)
-    decoder = load_decoder(Checkpoint.open(folder), kernels, dummy=False, trust_remote_code=False, max_model_len=None)
+    decoder = load_model(
+        Checkpoint.open(folder), kernels, dummy=False, trust_remote_code=False, max_model_len=None
+    ).decoder
     decoder.allocate_cache(4)
     prompts, tables = [list(b"Every position once"), list(b"in order")], [[3, 0], [1, 2]]
     expected = [list(reference.states(prompt).values()) for prompt in prompts]
@@ -31,4 +35,6 @@ def check_qwen3(device, folder, kernels=None):
         states = Recorder()
         decoder.forward(decoder.embed(token_ids.to(device)), make_batch(sequences, tables, device), states)
         for layer in range(decoder.num_layers + 2):
-            assert_rows_match(states[layer], [expected[index][layer][position] for index, position in places])
+            assert_rows_match(
+                states[layer_site(layer)], [expected[index][layer][position] for index, position in places]
+            )

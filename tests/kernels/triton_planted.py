@@ -6,6 +6,7 @@ import triton.language as tl
 
 from omni.kernels.cuda import CudaKernels
 from omni.kernels.cuda.forms import fast_forms
+from omni.kernels.quantized import quantize
 from tests.kernels.triton_checks import AttentionPair
 
 
@@ -42,7 +43,8 @@ def run_every_operation(device, dtype, spec):
     kernels.gated_linear(rows, rows)(kernels.add_rms_norm(rows, None, rows[0], 1e-6))
     starts = torch.tensor([0, 1, 1, 2], dtype=torch.int32, device=device)
     kernels.grouped_product(rows, torch.randn(3, 32, 64, device=device).to(dtype), starts)
+    kernels.linear(quantize(torch.randn(40, 64), 4))(rows)
     indices = torch.zeros(2, 2, dtype=torch.int64, device=device)
-    kernels.steer(rows, torch.ones(2, 2, 3, device=device), indices, rows.float())
+    kernels.steer(rows, torch.ones(2, 2, 3, device=device), indices, rows.float(), torch.zeros_like(rows).float())
     kernels.mask_logits(rows.float(), indices.int())
     return kernels.in_use, kernels.faults

@@ -1,21 +1,23 @@
 """The `Kernels` interface on a CPU."""
 
 import logging
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
 
 import torch
 from torch import Tensor
 
 from omni.errors import LaunchError
-from omni.kernels.cpu import attention, multiply, narrow, norm, pages, program, recording
-from omni.kernels.cpu.linear import Arithmetic, PackedLinear
+from omni.kernels import plain
+from omni.kernels.cpu import attention, multiply, narrow, norm, pages, recording
+from omni.kernels.cpu.linear import Arithmetic, PackedLinear, ScreenedHead
 from omni.kernels.cpu.low_rank import PackedLowRank
 from omni.kernels.cpu.memory import Arena
-from omni.kernels.cpu.screen import ScreenedHead
-from omni.kernels.interface import AttentionSpec, KVCache, LowRank, PagedBatch, Product, Rotary
+from omni.kernels.interface import AttentionSpec, KVCache, LowRank, Product
+from omni.kernels.masks import apply_bitmask
 from omni.kernels.quantized import QuantizedWeight
 from omni.kernels.schemes import STRIP
+from omni.runtime.scopes import replacing
 
 logger = logging.getLogger(__name__)
 
@@ -27,12 +29,21 @@ _KERNELS = (
     attention.attend,
     attention.merge_chunks,
     recording.copy_floats,
-    program.run_in_order,
+    recording.run_in_order,
 )
 
 
 class CpuKernels:
     """Rows are float32 between kernels, whatever the products compute in."""
+
+    is_accelerator = False
+    add_rms_norm = staticmethod(norm.add_rms_norm)
+    attention = staticmethod(attention.attention)
+    grouped_product = staticmethod(plain.grouped_product)
+    read_cache = staticmethod(pages.read_cache)
+    record = staticmethod(recording.record)
+    steer = staticmethod(plain.steer)
+    mask_logits = staticmethod(apply_bitmask)
 
     def __init__(self, dtype: torch.dtype = torch.float32, int8_activations: bool = False) -> None:
         if dtype not in (torch.float32, torch.bfloat16):
@@ -46,19 +57,11 @@ class CpuKernels:
         self._arithmetic = Arithmetic(dtype is torch.bfloat16, int8_activations)
         self._arena = Arena()
 
-    @contextmanager
-    def exactly(self) -> Iterator[None]:
-        self._arithmetic.is_suspended = True
-        try:
-            yield
-        finally:
-            self._arithmetic.is_suspended = False
+    def exactly(self) -> AbstractContextManager[object]:
+        return replacing(self._arithmetic, "is_suspended", True)
 
     def linear(self, weight: Tensor | Sequence[Tensor], bias: Tensor | None = None) -> Product:
         return PackedLinear(self._arena, self._arithmetic, [weight] if isinstance(weight, Tensor) else weight, bias)
-
-    def table(self, weight: Tensor) -> Product:
-        return self.linear(weight)
 
     def head(self, weight: Tensor) -> Product:
         if isinstance(weight, QuantizedWeight) or weight.shape[1] % STRIP:  # a copy would be no smaller
@@ -71,21 +74,7 @@ class CpuKernels:
     def low_rank(self, downs: Sequence[Tensor], ups: Sequence[Tensor]) -> LowRank:
         return PackedLowRank(downs, ups)
 
-    def add_rms_norm(self, residual: Tensor, update: Tensor | None, weight: Tensor, eps: float) -> Tensor:
-        return norm.add_rms_norm(residual, update, weight, eps)
-
-    def record(self, run: Callable[[], object]) -> Callable[[], object]:
-        return recording.record(run)
-
     def allocate_cache(self, num_blocks: int, spec: AttentionSpec) -> KVCache:
         for kernel in _KERNELS:
             kernel.compile()  # once the model is known to load, and before the first request
         return pages.allocate_cache(num_blocks, spec)
-
-    def read_cache(self, cache: KVCache, slots: Tensor) -> KVCache:
-        return pages.read_cache(cache, slots)
-
-    def attention(
-        self, qkv: Tensor, cache: KVCache, batch: PagedBatch, spec: AttentionSpec, rotary: Rotary | None
-    ) -> Tensor:
-        return attention.attention(qkv, cache, batch, spec, rotary)

@@ -52,13 +52,10 @@ def multiply_low_rank(team: Pointer) -> None:
                 for index in range(depth):
                     inputs[row * _DEPTH + index] = source[index]
             for rank in range(0, job.ranks, TILE_WIDTH):
-                rights, aheads = (
-                    column_sides(down, rank, job.ranks),
-                    column_sides(down + 32 * job.ranks, rank, job.ranks),
-                )
-                multiply_tile(
-                    height, depth, (inputs, _DEPTH), rights, job.ranks, (reduced + rank, _MAX_RANKS), start > 0, aheads
-                )
+                rights = column_sides(down, rank, job.ranks)
+                aheads = column_sides(down + 32 * job.ranks, rank, job.ranks)
+                target = reduced + rank, _MAX_RANKS
+                multiply_tile(height, depth, (inputs, _DEPTH), rights, job.ranks, target, start > 0, aheads)
         left, up, out = reduced, job.up, job.out + first * job.out_features
         for module in range(job.num_modules):
             rank, width = job.modules[2 * module], job.modules[2 * module + 1]
@@ -89,11 +86,8 @@ class PackedLowRank:
     def __call__(self, rows: Tensor, own: Tensor) -> Addend:
         num_rows, num_own = rows.shape[0], own.shape[0]
         out = rows.new_empty(num_own, self._out_features)
-        source, indices = (
-            address("rows", rows, (num_rows, self._in_features)),
-            address("own", own, (num_own,), torch.int64),
-        )
-        multiply_low_rank(
-            (source, num_rows, indices, num_own, out.data_ptr(), *self._fields), (num_own > TILE_ROWS) * self._work
-        )
+        source = address("rows", rows, (num_rows, self._in_features))
+        indices = address("own", own, (num_own,), torch.int64)
+        work = self._work if num_own > TILE_ROWS else 0  # one tile can't be shared among threads
+        multiply_low_rank((source, num_rows, indices, num_own, out.data_ptr(), *self._fields), work)
         return Addend(own, out)

@@ -73,10 +73,8 @@ def emit_byte_dot(builder: Any, layout: Layout, sums: Any, codes: Any, inputs: A
         return emit_call(builder, f"llvm.x86.avx512.vpdpbusd.{32 * LANES}", WORDS, sums, codes, inputs)
     if "avx2" not in FEATURES:
         for shift in (WORDS(each) for each in range(0, 32, 8)):
-            code, value = (
-                builder.lshr(builder.shl(codes, shift), WORDS(24)),
-                builder.ashr(builder.shl(inputs, shift), WORDS(24)),
-            )
+            code = builder.lshr(builder.shl(codes, shift), WORDS(24))
+            value = builder.ashr(builder.shl(inputs, shift), WORDS(24))
             sums = builder.add(sums, builder.mul(code, value))
         return sums
     codes, inputs = builder.bitcast(codes, BYTES), builder.bitcast(inputs, BYTES)

@@ -1,23 +1,23 @@
 """Recurrences, a row at a time. One head's state stays in the cache for its whole span, and is updated in place."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from omni.kernels.cpu.simd import LANES, Pointer, first_lane, lane_sum, load, splat, store
-from omni.kernels.cpu.team import Floats, address, claim_one, job_of, kernel
+from omni.kernels.cpu.team import Floats, Kernel, address, claim_one, job_of, kernel
 
 WIDTH_MULTIPLE = LANES  # of a state's last axis
 
 
-class _DeltaRule(NamedTuple):
+class _Scan(NamedTuple):
     states: Floats
     queries: Floats
     keys: Floats
     values: Floats
     decays: Floats
-    rates: Floats
+    rates: Floats  # for the delta rule only
     out: Floats
     num_sequences: int
     length: int
@@ -27,7 +27,7 @@ class _DeltaRule(NamedTuple):
     value_dim: int
 
 
-@kernel(_DeltaRule)
+@kernel(_Scan)
 def scan_delta_rule(team: Pointer) -> None:
     job = job_of(team)
     while True:
@@ -54,13 +54,47 @@ def scan_delta_rule(team: Pointer) -> None:
                 store(job.out + own * job.value_dim + column, out)
 
 
+@kernel(_Scan)
+def scan_state_space(team: Pointer) -> None:
+    job = job_of(team)
+    while True:
+        item = claim_one(team)
+        if item >= job.num_sequences * job.num_heads:
+            return
+        sequence, head = divmod(item, job.num_heads)
+        for row in range(sequence * job.length, (sequence + 1) * job.length):
+            own = row * job.num_heads + head
+            shared = (row * job.num_key_heads + head * job.num_key_heads // job.num_heads) * job.key_dim
+            query, key, decay = job.queries + shared, job.keys + shared, splat(job.decays[own])
+            for channel in range(job.value_dim):
+                state = job.states + (item * job.value_dim + channel) * job.key_dim
+                value, out = splat(job.values[own * job.value_dim + channel]), splat(0.0)
+                for index in range(0, job.key_dim, LANES):
+                    updated = load(state + index) * decay + value * load(key + index)
+                    store(state + index, updated)
+                    out = out + updated * load(query + index)
+                job.out[own * job.value_dim + channel] = first_lane(lane_sum(out))
+
+
 def delta_rule(states: Tensor, queries: Tensor, keys: Tensor, values: Tensor, decays: Tensor, rates: Tensor) -> Tensor:
     """`states` is `[sequences, heads, key_dim, value_dim]`, and the rest are `[sequences, length, heads, ...]`."""
+    return _run(scan_delta_rule, (keys.shape[3], values.shape[3]), states, queries, keys, values, decays, rates)
+
+
+def state_space(states: Tensor, inputs: Tensor, writes: Tensor, reads: Tensor, decays: Tensor) -> Tensor:
+    """Mamba 2's scan. `states` is `[sequences, heads, head_dim, state_dim]`. Its B, `writes`, acts as the keys, and
+    its C, `reads`, as the queries."""
+    return _run(scan_state_space, (inputs.shape[3], writes.shape[3]), states, reads, writes, inputs, decays, None)
+
+
+def _run(scan: Kernel, state_shape: tuple[int, int], *tensors: Any) -> Tensor:
+    """`tensors` are the first fields of a `_Scan`."""
+    states, queries, keys, values, decays, rates = tensors
     num_sequences, length, num_heads, value_dim = values.shape
     num_key_heads, key_dim = keys.shape[2:]
     out = torch.empty_like(values)
-    job = _DeltaRule(
-        address("states", states, (num_sequences, num_heads, key_dim, value_dim)),
+    job = _Scan(
+        address("states", states, (num_sequences, num_heads, *state_shape)),
         address("queries", queries, (num_sequences, length, num_key_heads, key_dim)),
         address("keys", keys, queries.shape),
         address("values", values, out.shape),
@@ -74,65 +108,5 @@ def delta_rule(states: Tensor, queries: Tensor, keys: Tensor, values: Tensor, de
         key_dim,
         value_dim,
     )
-    scan_delta_rule(job, work=values.numel() * key_dim)
-    return out
-
-
-class _StateSpace(NamedTuple):
-    states: Floats
-    inputs: Floats
-    writes: Floats
-    reads: Floats
-    decays: Floats
-    out: Floats
-    num_sequences: int
-    length: int
-    num_heads: int
-    num_groups: int
-    head_dim: int
-    state_dim: int
-
-
-@kernel(_StateSpace)
-def scan_state_space(team: Pointer) -> None:
-    job = job_of(team)
-    while True:
-        item = claim_one(team)
-        if item >= job.num_sequences * job.num_heads:
-            return
-        sequence, head = divmod(item, job.num_heads)
-        for row in range(sequence * job.length, (sequence + 1) * job.length):
-            own = row * job.num_heads + head
-            shared = (row * job.num_groups + head * job.num_groups // job.num_heads) * job.state_dim
-            write, read, decay = job.writes + shared, job.reads + shared, splat(job.decays[own])
-            for channel in range(job.head_dim):
-                state = job.states + (item * job.head_dim + channel) * job.state_dim
-                value, out = splat(job.inputs[own * job.head_dim + channel]), splat(0.0)
-                for index in range(0, job.state_dim, LANES):
-                    updated = load(state + index) * decay + value * load(write + index)
-                    store(state + index, updated)
-                    out = out + updated * load(read + index)
-                job.out[own * job.head_dim + channel] = first_lane(lane_sum(out))
-
-
-def state_space(states: Tensor, inputs: Tensor, writes: Tensor, reads: Tensor, decays: Tensor) -> Tensor:
-    """Mamba 2's scan. `states` is `[sequences, heads, head_dim, state_dim]`; `writes` and `reads` are its B and C."""
-    num_sequences, length, num_heads, head_dim = inputs.shape
-    num_groups, state_dim = writes.shape[2:]
-    out = torch.empty_like(inputs)
-    job = _StateSpace(
-        address("states", states, (num_sequences, num_heads, head_dim, state_dim)),
-        address("inputs", inputs, out.shape),
-        address("writes", writes, (num_sequences, length, num_groups, state_dim)),
-        address("reads", reads, writes.shape),
-        address("decays", decays, out.shape[:3]),
-        out.data_ptr(),
-        num_sequences,
-        length,
-        num_heads,
-        num_groups,
-        head_dim,
-        state_dim,
-    )
-    scan_state_space(job, work=inputs.numel() * state_dim)
+    scan(job, work=values.numel() * key_dim)
     return out

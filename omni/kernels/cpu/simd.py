@@ -11,7 +11,6 @@ from numba.core import cgutils
 from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
 
 Pointer = Any  # a numba CPointer: it can be indexed, and `+` moves it by elements
-Vector = Any  # LANES float32 values, with + - * /
 
 _FLAGS = binding.get_host_cpu_features().flatten() if config.CPU_FEATURES is None else config.CPU_FEATURES
 FEATURES = frozenset(flag[1:] for flag in _FLAGS.split(",") if flag.startswith("+"))
@@ -32,7 +31,7 @@ routine = njit(error_model="numpy", forceinline=True, no_cpython_wrapper=True, n
 
 
 class _VectorType(types.Type):
-    pass
+    """LANES float32 values, with + - * /."""
 
 
 _vector = _VectorType("vector")

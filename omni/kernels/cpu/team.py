@@ -41,7 +41,8 @@ if _run_on_threads is not None:
     _run_on_threads.argtypes = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint]
     _run_on_threads.restype = None
 
-_SOURCES = sorted([*Path(__file__).parent.glob("*.py"), Path(__file__).parent.with_name("schemes.py")])
+_FOLDER = Path(__file__).parent
+_SOURCES = sorted([*_FOLDER.glob("*.py"), _FOLDER.with_name("schemes.py"), _FOLDER.with_name("interface.py")])
 _SOURCE_DIGEST = hashlib.sha256(b"".join(map(Path.read_bytes, _SOURCES))).hexdigest()
 _functions: list[Any] = []  # compiled code lives only as long as its object
 

@@ -1,18 +1,16 @@
 """The fast forms of each operation: other libraries' where they suit the device, and then ours."""
 
 import os
-from collections.abc import Callable
 from importlib import import_module
 from importlib.util import find_spec
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from omni.errors import LaunchError
 from omni.kernels import plain
-from omni.kernels.cuda import activation, attention, experts, norm, rotary, steering
-from omni.kernels.cuda.self_check import Forms, Operations
+from omni.kernels.cuda import attention, coded, experts, rotary, rowwise, steering
+from omni.kernels.cuda.self_check import Form, Forms
 from omni.kernels.interface import AttentionSpec, KVCache, PagedBatch
 
 # FlashAttention 3. Version 2 takes only pages of a multiple of 256 positions.
@@ -27,25 +25,26 @@ def xgrammar_mask(logits: Tensor, bitmask: Tensor) -> None:
     import_module("xgrammar").apply_token_bitmask_inplace(logits, bitmask, vocab_size=logits.shape[1])
 
 
-OWN = Operations(
-    activation.silu_mul,
-    norm.add_rms_norm,
-    rotary.rotate_and_cache,
-    attention.paged_attention,
-    experts.grouped_product,
-    steering.steer,
-    xgrammar_mask,
-)
+OWN: dict[str, Form] = {
+    "silu_mul": rowwise.silu_mul,
+    "add_rms_norm": rowwise.add_rms_norm,
+    "rotate_and_cache": rotary.rotate_and_cache,
+    "paged_attention": attention.paged_attention,
+    "grouped_product": experts.grouped_product,
+    "coded_product": coded.coded_product,
+    "steer": steering.steer,
+    "mask_logits": xgrammar_mask,
+}
 
 
 def fast_forms(device: torch.device, dtype: torch.dtype) -> Forms:
-    forms: dict[str, dict[str, Callable[..., Any]]] = {name: {} for name in Operations._fields}
+    forms: dict[str, dict[str, Form]] = {name: {} for name in OWN}
     if dtype is not torch.float32 and find_spec(_FLASH_ATTENTION):
         forms["paged_attention"]["flash-attention"] = flash_attention
     generation = torch.cuda.get_device_capability(device)[0] if device.type == "cuda" else None
     if dtype is torch.bfloat16 and generation in _GROUPED_MM_GENERATIONS:
         forms["grouped_product"]["torch"] = torch_grouped_product
-    for name, form in OWN._asdict().items():
+    for name, form in OWN.items():
         forms[name]["xgrammar" if form is xgrammar_mask else "triton"] = form
     skipped = {name.strip() for name in os.environ.get(_SKIP, "").split(",")} - {""}
     if unknown := skipped.difference(known := (*_MAKERS, *forms)):

@@ -7,18 +7,30 @@ come from tensor shapes and `max_query_len` alone. What is compiled depends on t
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
-from typing import Self
+from functools import partial
+from typing import Any, Self
 
 import torch
+import torch.nn.functional as F
 import triton
 from torch import Tensor
 
 from omni.kernels import plain
 from omni.kernels.cuda.attention import MAX_HEAD_DIM
 from omni.kernels.cuda.forms import OWN, fast_forms
-from omni.kernels.cuda.linear import TorchLinear
-from omni.kernels.cuda.self_check import Forms, Operations, SelfCheck
-from omni.kernels.interface import BLOCK_SIZE, Addend, AttentionSpec, KVCache, LowRank, PagedBatch, Product, Rotary
+from omni.kernels.cuda.linear import CudaProduct
+from omni.kernels.cuda.self_check import Forms, SelfCheck
+from omni.kernels.interface import (
+    BLOCK_SIZE,
+    AttentionSpec,
+    DenseLowRank,
+    KVCache,
+    LowRank,
+    PagedBatch,
+    Product,
+    Rotary,
+)
+from omni.kernels.quantized import coded_of, widened
 from omni.runtime import progress
 
 
@@ -31,13 +43,16 @@ class CudaKernels:
     _graphs: list[torch.cuda.CUDAGraph] = field(default_factory=list)  # the first, which owns the pool
     # Of each operation's forms, the first that passes its check is used. With none, ours run unchecked.
     forms: Forms | None = field(default=None, kw_only=True)
+    arithmetic: str = field(init=False)
     _check: SelfCheck = field(init=False)
-    _run: Operations = field(init=False)
+
+    is_accelerator = True
+    read_cache = staticmethod(plain.read_cache)
 
     def __post_init__(self) -> None:
         triton.knobs.compilation.listener = _report_cache_miss
+        self.arithmetic = str(self.dtype).removeprefix("torch.")
         self._check = SelfCheck(self.forms or {})
-        self._run = OWN if self.forms is None else self._check.operations()
 
     @classmethod
     def checked(cls, device: torch.device, dtype: torch.dtype) -> Self:
@@ -51,49 +66,34 @@ class CudaKernels:
     def faults(self) -> Sequence[str]:
         return self._check.faults
 
-    @property
-    def arithmetic(self) -> str:
-        return str(self.dtype).removeprefix("torch.")
-
     def exactly(self) -> AbstractContextManager[object]:
         return nullcontext()
 
     def linear(self, weight: Tensor | Sequence[Tensor], bias: Tensor | None = None) -> Product:
-        return TorchLinear([weight] if isinstance(weight, Tensor) else weight, bias, self._like)
-
-    def table(self, weight: Tensor) -> Product:
-        return TorchLinear([weight], None, self._like, is_table=True)
+        return CudaProduct([weight] if isinstance(weight, Tensor) else weight, bias, self._like, self._multiply)
 
     def head(self, weight: Tensor) -> Product:
-        return self.table(weight)
+        return self.linear(weight)
 
     def gated_linear(self, gate: Tensor, up: Tensor) -> Product:
-        def activate(both: Tensor) -> Tensor:
-            # Triton launches on the thread's current device, wherever its arguments are.
-            with torch.cuda.device_of(both):
-                return self._run.silu_mul(both)
-
-        return TorchLinear([gate, up], None, self._like, activate)
+        return CudaProduct([gate, up], None, self._like, self._multiply, partial(self._run, "silu_mul"))
 
     def low_rank(self, downs: Sequence[Tensor], ups: Sequence[Tensor]) -> LowRank:
-        down, up = self.linear(downs), self.linear(torch.block_diag(*ups))
-        return lambda rows, own: Addend(own, up(down(rows.index_select(0, own))))
+        return DenseLowRank(torch.cat(list(downs)).to(self._like), torch.block_diag(*ups).to(self._like))
 
     def add_rms_norm(self, residual: Tensor, update: Tensor | None, weight: Tensor, eps: float) -> Tensor:
-        with torch.cuda.device_of(residual):
-            return self._run.add_rms_norm(residual, update, weight, eps)
+        return self._run("add_rms_norm", residual, update, weight, eps)
 
     def grouped_product(self, rows: Tensor, weights: Tensor, starts: Tensor) -> Tensor:
-        with torch.cuda.device_of(rows):
-            return self._run.grouped_product(rows, weights, starts)
+        if coded := coded_of(weights):
+            return self._run("coded_product", rows, coded, starts)
+        return self._run("grouped_product", rows, widened(weights), starts)
 
-    def steer(self, rows: Tensor, weights: Tensor, indices: Tensor, vectors: Tensor) -> None:
-        with torch.cuda.device_of(rows):
-            self._run.steer(rows, weights, indices, vectors)
+    def steer(self, rows: Tensor, weights: Tensor, indices: Tensor, vectors: Tensor, spared: Tensor) -> None:
+        self._run("steer", rows, weights, indices, vectors, spared)
 
     def mask_logits(self, logits: Tensor, bitmask: Tensor) -> None:
-        with torch.cuda.device_of(logits):
-            self._run.mask_logits(logits, bitmask)
+        self._run("mask_logits", logits, bitmask)
 
     def record(self, run: Callable[[], object]) -> Callable[[], object]:
         run()  # compiles and checks the kernels, which can't happen during capture
@@ -118,15 +118,23 @@ class CudaKernels:
         keys = torch.empty(shape, dtype=self.dtype, device=self.device)
         return KVCache(keys, torch.empty_like(keys))
 
-    def read_cache(self, cache: KVCache, slots: Tensor) -> KVCache:
-        return plain.read_cache(cache, slots)
-
     def attention(
         self, qkv: Tensor, cache: KVCache, batch: PagedBatch, spec: AttentionSpec, rotary: Rotary | None
     ) -> Tensor:
-        with torch.cuda.device_of(qkv):
-            self._run.rotate_and_cache(qkv, cache, batch, spec, rotary)
-            return self._run.paged_attention(qkv, cache, batch, spec)
+        self._run("rotate_and_cache", qkv, cache, batch, spec, rotary)
+        return self._run("paged_attention", qkv, cache, batch, spec)
+
+    def _run(self, operation: str, *args: Any) -> Tensor:
+        # Triton launches on the thread's current device, wherever its arguments are.
+        with torch.cuda.device_of(args[0]):
+            form = OWN[operation] if self.forms is None else self._check.form_for(operation, args)
+            return form(*args)
+
+    def _multiply(self, rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        if (coded := coded_of(weight)) is None:
+            return F.linear(rows, widened(weight), bias)
+        out = self._run("coded_product", rows, coded, None)
+        return out if bias is None else out.add_(bias)
 
     @property
     def _like(self) -> Tensor:

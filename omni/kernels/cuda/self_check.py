@@ -5,7 +5,7 @@ A kernel is compiled for each shape, so it is checked when a shape is first used
 
 import logging
 from collections.abc import Callable, Hashable, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -24,22 +24,13 @@ Forms = Mapping[str, Mapping[str, Form]]  # by operation, and then by a form's n
 _TOLERANCES = {torch.float32: 1e-4, torch.float16: 4 * 2**-10, torch.bfloat16: 4 * 2**-7}
 
 
-class Operations(NamedTuple):
-    """Each has the signature of its namesake in `omni.kernels.plain`."""
-
-    silu_mul: Callable[..., Tensor]
-    add_rms_norm: Callable[..., Tensor]
-    rotate_and_cache: Callable[..., None]
-    paged_attention: Callable[..., Tensor]
-    grouped_product: Callable[..., Tensor]
-    steer: Callable[..., None]
-    mask_logits: Callable[..., None]
-
-
 class SelfCheck:
+    """An operation has the name and the signature of its form in `omni.kernels.plain`."""
+
     def __init__(self, forms: Forms) -> None:
         self.faults: list[str] = []
         self._forms = forms
+        self._chosen: dict[tuple[str, Hashable], Form] = {}  # by operation and shape
         self._used: dict[str, set[str]] = {}
 
     @property
@@ -47,19 +38,11 @@ class SelfCheck:
         """An operation has several forms if one passed only at some of the model's shapes."""
         return {operation: ", ".join(sorted(names)) for operation, names in self._used.items()}
 
-    def operations(self) -> Operations:
-        return Operations(*map(self._checked, Operations._fields))
-
-    def _checked(self, operation: str) -> Form:
-        chosen: dict[Hashable, Form] = {}
-        shape_of = TRIALS[operation].shape
-
-        def run(*args: Any) -> Any:
-            if (form := chosen.get(shape := shape_of(*args))) is None:
-                form = chosen[shape] = self._choose(operation, args)
-            return form(*args)
-
-        return run
+    def form_for(self, operation: str, args: tuple[Any, ...]) -> Form:
+        key = operation, TRIALS[operation].shape(*args)
+        if (form := self._chosen.get(key)) is None:
+            form = self._chosen[key] = self._choose(operation, args)
+        return form
 
     def _choose(self, operation: str, args: tuple[Any, ...]) -> Form:
         failures, chosen = {}, ("plain", getattr(plain, operation))

@@ -8,7 +8,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from omni.kernels.interface import BLOCK_SIZE, AttentionSpec, KVCache, PagedBatch, Rotary
+from omni.kernels.cuda.coded import ROWS_OF_EACH_TILING
+from omni.kernels.interface import BLOCK_SIZE, AttentionSpec, KVCache, PagedBatch, Rotary, SequenceSpan
+from omni.kernels.quantized import Coded
 
 Cases = Iterator[tuple[Any, ...]]
 Sequences = Sequence[tuple[int, int]]  # of each: its cached positions, and its new rows
@@ -16,6 +18,7 @@ Sequences = Sequence[tuple[int, int]]  # of each: its cached positions, and its 
 _MIXED = [(0, 1), (0, 19), (140, 1), (70, 66), (15, 1)]  # across pages, tiles and splits of a context
 _UNSPLIT = [(3, 1), (9, 1)]
 _WIDEST_WINDOW = 8192  # that a trial reaches past
+_CODED_OUTPUTS = 150  # several tiles, and part of one
 
 
 class Trial(NamedTuple):
@@ -49,14 +52,10 @@ class _Draws:
         cache = KVCache(*(self._like.new_full(shape, torch.nan) for _ in range(2)))
         for pages in cache:
             pages[written // BLOCK_SIZE, :, written % BLOCK_SIZE] = self.normal(len(written), shape[1], shape[3])
-        owners = [index for index, count in enumerate(counts) for _ in range(count)]
-        positions = [cached + row for cached, rows in sequences for row in range(rows)]
-        fields = positions, slots[owners, positions], [0, *accumulate(counts)], lengths, tables
-        rows, own_slots, starts, context_lens, tables = (
-            torch.as_tensor(each).to(self._like.device, torch.int32) for each in fields
-        )
-        qkv = self.normal(len(positions), (spec.num_heads + 2 * spec.num_kv_heads) * spec.head_dim)
-        return qkv, cache, PagedBatch(rows, own_slots, starts, context_lens, tables, max(counts))
+        offsets = accumulate(counts, initial=0)
+        spans = [SequenceSpan(*sequence, offset) for sequence, offset in zip(sequences, offsets, strict=False)]
+        qkv = self.normal(sum(counts), (spec.num_heads + 2 * spec.num_kv_heads) * spec.head_dim)
+        return qkv, cache, PagedBatch.of(spans, tables.to(self._like.device))
 
 
 def _silu_mul(gate_up: Tensor) -> Cases:
@@ -100,13 +99,31 @@ def _grouped_product(rows: Tensor, weights: Tensor, _starts: Tensor) -> Cases:
         yield _Draws(rows).normal(starts[-1], weights.shape[2]), weights, rows.new_tensor(starts, dtype=torch.int32)
 
 
-def _steer(rows: Tensor, weights: Tensor, _indices: Tensor, vectors: Tensor) -> Cases:
-    draws, turns = _Draws(rows), len(weights)
+def _coded_shape(rows: Tensor, weight: Coded, starts: Tensor | None) -> Hashable:
+    return weight.scheme, rows.shape[1], starts is None
+
+
+def _coded_product(rows: Tensor, weight: Coded, starts: Tensor | None) -> Cases:
+    """With a corner of the model's own weight, since plain torch would take gigabytes to widen the whole."""
+    draws, corner = _Draws(rows), (slice(3),) * (starts is not None) + (slice(_CODED_OUTPUTS),)
+    weight = weight.map(lambda each: each[corner].contiguous())
+    for count in ROWS_OF_EACH_TILING:
+        if starts is None:
+            yield draws.normal(count, rows.shape[1]), weight, None
+        else:  # the first expert has no rows
+            total = count * len(weight.words)
+            bounds = [0, 0, 1][: len(weight.words)]
+            yield draws.normal(total, rows.shape[1]), weight, starts.new_tensor([*bounds, total])
+
+
+def _steer(rows: Tensor, weights: Tensor, _indices: Tensor, vectors: Tensor, _spared: Tensor) -> Cases:
+    draws, rounds = _Draws(rows), len(weights)
     modes = weights.new_tensor([[1, 0, 0], [1, 2, 0], [0, -1, 0], [1, 0, 0.5]])  # nothing, add, replace and ablate
-    chosen = draws.integers(0, len(modes), turns, 12)
+    chosen = draws.integers(0, len(modes), rounds, 12)
     chosen[:, : len(modes)] = torch.arange(len(modes), device=rows.device)
     table = draws.normal(5, vectors.shape[1], dtype=torch.float32) * vectors.shape[1] ** -0.5
-    yield draws.normal(12, rows.shape[1]) * rows.shape[1] ** -0.5, modes[chosen], draws.integers(0, 5, turns, 12), table
+    given, spared = draws.normal(12, rows.shape[1]) * rows.shape[1] ** -0.5, draws.integers(0, 2, *table.shape).float()
+    yield given, modes[chosen], draws.integers(0, 5, rounds, 12), table, spared
 
 
 def _mask_logits(logits: Tensor, bitmask: Tensor) -> Cases:
@@ -125,6 +142,7 @@ TRIALS = {
     "rotate_and_cache": Trial(_rotary_shape, _rotate_and_cache),
     "paged_attention": Trial(lambda _qkv, _cache, _batch, spec: spec, _paged_attention),
     "grouped_product": Trial(lambda _rows, weights, _starts: (weights.shape, weights.stride()), _grouped_product),
+    "coded_product": Trial(_coded_shape, _coded_product),
     "steer": Trial(_width, _steer),
     "mask_logits": Trial(_width, _mask_logits),
 }

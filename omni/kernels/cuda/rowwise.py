@@ -1,9 +1,11 @@
-"""The residual add and the RMS norm that follows it, in one pass over the row."""
+"""The passes over each row between two products: the residual add with its RMS norm, and SwiGLU's gate."""
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+
+_GATE_TILE = 1024  # 16 bytes of a 16-bit type for each thread of four warps
 
 
 def add_rms_norm(residual: Tensor, update: Tensor | None, weight: Tensor, eps: float) -> Tensor:
@@ -49,3 +51,24 @@ def _add_rms_norm(
     wide = row.to(tl.float32)
     normed = wide * tl.rsqrt(tl.sum(wide * wide, axis=0) / WIDTH + eps) * gain
     tl.store(out + offsets, normed.to(out.dtype.element_ty), mask=inside)
+
+
+def silu_mul(gate_up: Tensor) -> Tensor:
+    """`silu(gate) * up`, from contiguous rows that hold the gate and then the up projection."""
+    num_rows, width = gate_up.shape[0], gate_up.shape[1] // 2
+    out = gate_up.new_empty(num_rows, width)
+    _silu_mul[num_rows, triton.cdiv(width, _GATE_TILE)](
+        gate_up, out, WIDTH=width, TILE=_GATE_TILE, num_warps=4, enable_fp_fusion=True
+    )
+    return out
+
+
+@triton.jit
+def _silu_mul(gate_up: tl.tensor, out: tl.tensor, WIDTH: tl.constexpr, TILE: tl.constexpr) -> None:
+    row = tl.program_id(0).to(tl.int64)
+    columns = tl.program_id(1) * TILE + tl.arange(0, TILE)
+    inside = columns < WIDTH
+    source = gate_up + row * (2 * WIDTH) + columns
+    gate = tl.load(source, mask=inside, other=0.0).to(tl.float32)
+    up = tl.load(source + WIDTH, mask=inside, other=0.0).to(tl.float32)
+    tl.store(out + row * WIDTH + columns, (gate * tl.sigmoid(gate) * up).to(out.dtype.element_ty), mask=inside)
