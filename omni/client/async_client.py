@@ -7,18 +7,17 @@ from typing import Any, Self
 
 import numpy as np
 
-from omni.client.attention import AttentionQuery
-from omni.client.base import BaseClient, Prompt, as_capture, total_stats
+from omni.client.base import BaseClient, Prompt, total_stats
 from omni.client.chunks import Result
-from omni.client.embedding import embedding_options, embeddings_from
-from omni.client.live import AsyncLiveStream
-from omni.client.locate import positions_of
+from omni.client.derived import AttentionQuery, embedding_options, embeddings_from, positions_of
+from omni.client.exchange import Awaited, Queued
+from omni.client.live import AsyncLiveStream, Live
 from omni.client.mapping import Item, MapWindow
 from omni.client.stream import AsyncStream
 from omni.client.weights import NewWeights
 from omni.errors import OmniError
-from omni.options.features import Features
-from omni.options.lora import Lora
+from omni.loadables.features import Features
+from omni.loadables.lora import Lora
 from omni.transport.info import Info
 from omni.transport.messages import Stats
 from scheduling.capture import FINAL, Capture, Layer
@@ -27,21 +26,19 @@ from scheduling.capture import FINAL, Capture, Layer
 class AsyncClient(BaseClient):
     """The client for asyncio. Its methods are those of `Client`, which describes each of them.
 
-    Read `stream`, `open`, `map` and `watch` with `async for`, and await the others. The client connects in the
-    background. To wait until it has connected, use `async with` or await `info`.
+    Read `stream`, `open`, `map` and `watch` with `async for`, and await the others except `accept_weights`. The client
+    connects in the background. To wait until it has connected, use `async with` or await `info`.
     """
 
     def stream(self, prompt: Prompt = None, **options: Any) -> AsyncStream:
-        exchange = self._open_stream(prompt, options)
-        return AsyncStream(exchange, exchange.capture)
+        return AsyncStream(self._request(Queued, prompt, options))
 
     def open(self, prompt: Prompt = None, **options: Any) -> AsyncLiveStream:
-        exchange = self._open_live(prompt, options)
-        return AsyncLiveStream(exchange, exchange.capture)
+        return AsyncLiveStream(self._request(Live, prompt, options, is_live=True))
 
     async def generate(self, prompt: Prompt = None, **options: Any) -> Result:
         """Run one request to its end, and return its `Result`. Cancelling the call aborts the request."""
-        pending = self._submit(prompt, options)
+        pending = self._request(Awaited, prompt, options)
         try:
             await asyncio.wrap_future(pending.future)
         finally:
@@ -51,7 +48,7 @@ class AsyncClient(BaseClient):
     async def map(
         self, prompts: Iterable[Item] | AsyncIterable[Item], return_exceptions: bool = False, **options: Any
     ) -> AsyncIterator[Any]:
-        window = MapWindow(self._submit, options, await self.info(), len(self._replicas.connections))
+        window = MapWindow(self._request, options, await self.info(), len(self._replicas.connections))
 
         async def oldest() -> Result | OmniError:
             with contextlib.suppress(OmniError):  # `pop` raises it or returns it
@@ -70,8 +67,7 @@ class AsyncClient(BaseClient):
 
     def watch(self, capture: Capture | None, *, lossless: bool, topic: str | None = None) -> AsyncStream:
         """As `Client.watch`. Await the stream, or use it in `async with`, to wait until the watch has begun."""
-        capture = as_capture(capture)
-        return AsyncStream(self._open_watch(capture, lossless, topic), capture, is_watch=True)
+        return AsyncStream(self._open_watch(capture, lossless, topic), is_watch=True)
 
     async def tokenize(self, prompt: Prompt, **options: Any) -> list[int]:
         return await asyncio.wrap_future(self._tokenize(prompt, options))
@@ -95,7 +91,7 @@ class AsyncClient(BaseClient):
         return positions_of(text, prompt, await self.token_bytes(await self.tokenize(prompt, **options)))
 
     async def load(self, name: str, thing: Features | Lora) -> None:
-        await asyncio.gather(*map(asyncio.wrap_future, self._load(name, thing)))
+        await asyncio.to_thread(self._load, name, thing)
 
     async def unload(self, name: str) -> None:
         await asyncio.gather(*map(asyncio.wrap_future, self._unload(name)))
@@ -108,7 +104,8 @@ class AsyncClient(BaseClient):
         return await asyncio.to_thread(self._update_weights, arrays_or_folder)
 
     async def info(self) -> Info:
-        return await asyncio.wrap_future(self._replicas.connected)
+        await asyncio.wrap_future(self._replicas.connected)
+        return self._replicas.info
 
     async def stats(self) -> Stats:
         return total_stats(await asyncio.gather(*map(asyncio.wrap_future, self._ask_stats())))

@@ -4,26 +4,25 @@ import os
 import threading
 import uuid
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import Future
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
 import numpy as np
 
-from omni.client.chunks import Result
-from omni.client.connection import Connection
+from omni.client.connection import Connection, LinkSettings
 from omni.client.exchange import Awaited, Queued
-from omni.client.live import Live
 from omni.client.media import with_media_bytes
-from omni.client.replicas import Replicas
+from omni.client.replicas import Part, Pins, Replicas
 from omni.client.weights import NewWeights, update_messages
-from omni.config import DEFAULT_ADDRESS
-from omni.errors import RequestError
-from omni.options.features import Features
-from omni.options.lora import Lora
-from omni.options.steer import Clamp, Steer
-from omni.transport import framing
+from omni.config import DEFAULT_ADDRESS, api_key_or_default
+from omni.errors import RequestError, reraising
+from omni.loadables.features import Features
+from omni.loadables.lora import Lora
+from omni.program.steer import Clamp, Steer
+from omni.transport import framing, security
 from omni.transport.messages import Options, Stats
 from scheduling.capture import Capture, as_floats, as_plain
 
@@ -33,22 +32,8 @@ Kind = TypeVar("Kind", bound=Awaited | Queued)
 
 _OPTION_NAMES = {"request_id", *Options.__struct_fields__}
 
-
-class Pending:
-    """A call or a request whose answer will come whole."""
-
-    def __init__(self, exchange: Awaited) -> None:
-        self.future: Future[Any] = exchange.future
-        self._exchange = exchange
-
-    def result(self) -> Result:
-        self.future.result()
-        return self._exchange.result.build(self._exchange.request_id, self._exchange.capture)
-
-    def abandon(self) -> None:
-        """Abort it, unless it is over."""
-        if not self._exchange.complete:
-            self._exchange.abort(discard=True)
+_connecting = threading.Lock()
+os.register_at_fork(before=_connecting.acquire, after_in_parent=_connecting.release, after_in_child=_connecting.release)
 
 
 class BaseClient:
@@ -62,24 +47,43 @@ class BaseClient:
         keys: str | os.PathLike[str] | None = None,
         *,
         reconnect_s: float = 7.0,
+        api_key: str | None = None,
     ) -> None:
         """The arguments are those of `Client`."""
         addresses = [address] if isinstance(address, str) else list(address)
-        self._replicas = Replicas(
-            addresses, timeout=timeout, reconnect_s=reconnect_s, keys=None if keys is None else Path(keys)
-        )
-        self._close_connections = weakref.finalize(self, self._replicas.close)
+        curve = {} if keys is None else security.client_options(Path(keys))
+        link = LinkSettings(timeout, min(reconnect_s, timeout), api_key_or_default(api_key) or "", curve)
+        self._connect = partial(Replicas, addresses, Pins(has_replicas=len(addresses) > 1), link)
+        self._open_connections()
+        self._await_connection()
+
+    def _await_connection(self) -> None:
+        """Only the blocking client may wait in its constructor."""
+
+    def accept_weights(self) -> None:
+        """Go on with the weights and adapters that the servers have now, although they aren't those that it expected.
+
+        A client refuses to use a server that has lost what this client pushed, as one does when it restarts.
+        """
+        self._replicas.accept_weights()
+
+    @property
+    def _replicas(self) -> Replicas:
+        """A forked process has neither the parent's sockets nor its threads, so it connects for itself."""
+        if self._pid != os.getpid() and self._close_connections.alive:
+            with _connecting:
+                if self._pid != os.getpid():
+                    close_parents = self._close_connections
+                    self._open_connections()
+                    close_parents.detach()
+        return self._own_replicas
+
+    def _open_connections(self) -> None:
+        self._own_replicas = self._connect()
+        self._close_connections = weakref.finalize(self, self._own_replicas.close)
         # A server gathers few updates at once, and replicas must get them in the same order.
         self._updating = threading.Lock()
-
-    def _open_stream(self, prompt: Prompt, options: Mapping[str, Any]) -> Queued:
-        return self._request(Queued, prompt, options)
-
-    def _open_live(self, prompt: Prompt, options: Mapping[str, Any]) -> Live:
-        return self._request(Live, prompt, options, is_live=True)
-
-    def _submit(self, prompt: Prompt, options: Mapping[str, Any], *, retries: bool = False) -> Pending:
-        return Pending(self._request(Awaited, prompt, options, retries=retries))
+        self._pid = os.getpid()
 
     def _request(
         self, kind: type[Kind], prompt: Prompt, options: Mapping[str, Any], *, retries: bool = False, **fields: Any
@@ -88,20 +92,17 @@ class BaseClient:
         exchange = kind(*_submission(prompt, options, fields))
         exchange.named_by_caller = exchange.request_id == options.get("request_id")
         exchange.retries = retries
-        self._start(exchange, prompt)
-        return exchange
+        exchange.parts = (None, lora) if isinstance(lora := options.get("lora"), str) else (None,)
+        return self._start(exchange, prompt)
 
     def _open_watch(self, capture: Capture | None, lossless: bool, topic: str | None) -> Queued:
         if len(self._replicas.connections) > 1:
             raise RequestError("watch follows one server: make a client for each replica")
-        exchange = Queued(*_message("watch", capture=capture, lossless=lossless, topic=topic), capture)
-        self._start(exchange)
-        return exchange
+        capture = as_capture(capture)
+        return self._start(Queued(*_message("watch", capture=capture, lossless=lossless, topic=topic), capture))
 
     def _call(self, kind: str, **fields: Any) -> Future[Any]:
-        exchange = Awaited(*_message(kind, **fields))
-        self._start(exchange)
-        return exchange.future
+        return self._start(Awaited(*_message(kind, **fields))).future
 
     def _tokenize(self, prompt: Prompt, options: Mapping[str, Any]) -> Future[list[int]]:
         return self._call("tokenize", prompt=_one_prompt(with_media_bytes(prompt, self.reads_files)), options=options)
@@ -115,50 +116,68 @@ class BaseClient:
     def _ask_stats(self) -> list[Future[dict[str, int]]]:
         return self._call_each(self._replicas.usable() or self._replicas.connections, "getstats")
 
-    def _load(self, name: str, thing: Features | Lora) -> list[Future[None]]:
+    def _load(self, name: str, thing: Features | Lora) -> None:
         if not isinstance(thing, Features | Lora):
             raise RequestError(f"load takes Features or a Lora, not a {type(thing).__name__}")
-        field = "lora" if isinstance(thing, Lora) else "features"
-        return self._call_each(self._replicas.connections, "load", name=name, **{field: thing})
+        self._push(name, "load", [{"name": name, "lora" if isinstance(thing, Lora) else "features": thing}])
 
     def _update_weights(self, weights: NewWeights) -> int:
-        """It waits for each part's answer, so that neither end holds more than one in its queues."""
-        connections = self._replicas.connections
         self._replicas.connected.result()
-        limit = min(each.max_message_bytes for each in connections)
+        limit = min(each.max_message_bytes for each in self._replicas.connections)
+        return int(max(self._push(None, "updateweights", update_messages(weights, limit))))
+
+    def _push(self, part: Part, kind: str, messages: Iterable[Mapping[str, Any]]) -> list[Any]:
+        """Send a change to every replica, and give their last replies. If one refuses, the rest still get it.
+
+        It waits for each message's answer, so that neither end holds more than one in its queues.
+        """
+        replicas = self._replicas
+        replicas.connected.result()
+        refusals: dict[Connection, BaseException] = {}
         with self._updating:
-            for fields in update_messages(weights, limit):
-                versions = [reply.result() for reply in self._call_each(connections, "updateweights", **fields)]
-        return int(max(versions))
+            takers = replicas.in_use_first(part)
+            for fields in messages:
+                replies = self._call_each(takers, kind, **fields)
+                for taker, reply in zip(takers, replies, strict=True):
+                    if error := reply.exception():
+                        refusals[taker] = error
+                takers = [each for each in takers if each not in refusals]
+                if not takers:
+                    break
+            if takers:
+                replicas.note_push(part, takers[0])
+        if not refusals:
+            return [reply.result() for reply in replies]
+        refuser, error = next(iter(refusals.items()))
+        if takers:
+            error.args = (f"{refuser.address} refused what other replicas took: {error}",)
+        raise error
 
     def _unload(self, name: str) -> list[Future[None]]:
         return self._call_each(self._replicas.connections, "unload", name=name)
 
     def _call_each(self, connections: Sequence[Connection], kind: str, **fields: Any) -> list[Future[Any]]:
-        futures, (request_id, frames) = [], _message(kind, **fields)
-        for connection in connections:
-            exchange = Awaited(request_id, frames)
-            exchange.owner = self
+        request_id, frames = _message(kind, **fields)
+        exchanges = [Awaited(request_id, frames, owner=self) for _ in connections]
+        for connection, exchange in zip(connections, exchanges, strict=True):
             connection.start(exchange)
-            futures.append(exchange.future)
-        return futures
+        return [exchange.future for exchange in exchanges]
 
-    def _start(self, exchange: Awaited | Queued, prompt: Prompt = "") -> None:
+    def _start(self, exchange: Kind, prompt: Prompt = "") -> Kind:
         exchange.owner = self
         self._replicas.start(exchange, lambda: _affinity(prompt))
+        return exchange
 
 
 def total_stats(replies: Sequence[Mapping[str, int]]) -> Stats:
-    return Stats(**{name: sum(reply.get(name, 0) for reply in replies) for name in Stats.__struct_fields__})
+    return Stats(**{name: sum(reply[name] for reply in replies) for name in Stats.__struct_fields__})
 
 
 def as_capture(capture: Capture | Mapping[str, Any] | None) -> Capture | None:
     if isinstance(capture, Capture | None):
         return capture
-    try:
+    with reraising((TypeError, ValueError), RequestError, "capture must be a Capture, or its arguments as a dict"):
         return Capture(**capture)
-    except (TypeError, ValueError) as error:
-        raise RequestError(f"capture must be a Capture, or its arguments as a dict: {error}") from None
 
 
 def _submission(
@@ -182,10 +201,8 @@ def _message(kind: str, request_id: str | None = None, **fields: Any) -> tuple[s
         request_id = uuid.uuid4().hex
     if not isinstance(request_id, str):
         raise RequestError(f"request_id must be a string, not {request_id!r}")
-    try:
+    with reraising((TypeError, ValueError, OverflowError, RecursionError), RequestError, "the request can't be sent"):
         return request_id, framing.encode({"type": kind, "request_id": request_id, **fields})
-    except (TypeError, ValueError, OverflowError, RecursionError) as error:
-        raise RequestError(f"the request can't be sent: {error}") from None
 
 
 def _one_prompt(prompt: Prompt) -> Any:

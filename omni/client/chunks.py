@@ -1,6 +1,6 @@
 """What a client hands to its caller."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Self, TypeVar, cast
 
@@ -8,12 +8,11 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from omni.errors import RequestError
-from omni.transport.framing import DTYPES
-from omni.transport.messages import Content
+from omni.program.device import DTYPES
+from omni.transport.messages import Content, Prompt
 from scheduling.batch import Logprobs
 from scheduling.capture import Capture, Layer
-from scheduling.chunks import ChunkBatch, Details, MediaGrid, MediaPlace, Prompt
-from scheduling.monitors import FILTERED
+from scheduling.delivery.chunks import FILTERED, ChunkBatch, Details, MediaGrid, MediaPlace
 
 Name = TypeVar("Name")
 
@@ -35,14 +34,17 @@ class Chunk:
     reasoning: str = ""
     positions: np.ndarray = field(default_factory=lambda: np.empty(0, np.int64))
     hidden: dict[Layer, np.ndarray] = field(default_factory=dict)
+    heads: Sequence[int] | None = None  # the capture's: those that `hidden` holds at q, k, value and z, in its order
     logprobs: list[Logprobs] = field(default_factory=list)
     prompt_logprobs: list[Logprobs | None] = field(default_factory=list)
+    prompt_ranks: list[int | None] = field(default_factory=list)
     finish_reason: str | None = None
     prompt_token_ids: list[int] | None = None
     metadata: dict[str, str] | None = None
     media: list[MediaPlace] = field(default_factory=list)  # these two come with `prompt_token_ids`
     media_grids: list[MediaGrid] = field(default_factory=list)
-    weights_version: int = 0  # so does this
+    weights_version: int = 0  # so do these two
+    weights_id: str | None = None  # of the weights and the adapter that the request ran on
     dropped: int = 0
     # From pipelines.
     data: dict[str, np.ndarray] = field(default_factory=dict)
@@ -83,12 +85,20 @@ def own_rows(chunks: ChunkBatch, index: int) -> np.ndarray | None:
     return None if rows is None else rows.copy()
 
 
-def by_layer(rows: np.ndarray, capture: Capture, widths: list[int] | None) -> dict[Layer, np.ndarray]:
-    rows = rows.astype(DTYPES[capture.dtype or "float32"], copy=False)
-    if widths is not None:
+def layer_splitter(
+    capture: Capture, depth: int, widths: list[int] | None
+) -> Callable[[np.ndarray], dict[Layer, np.ndarray]]:
+    """What turns a request's rows, as they travel, into its `hidden`. A stream makes it once, for all its chunks."""
+    dtype, numbered = DTYPES[capture.dtype or "float32"], list(enumerate(capture.layer_names(depth - 1)))
+
+    def by_layer(rows: np.ndarray) -> dict[Layer, np.ndarray]:
+        rows = rows if rows.dtype is dtype else rows.astype(dtype, copy=False)
+        if widths is None:
+            return {name: rows[index] for index, name in numbered}
         sites = np.split(rows[0], np.cumsum(widths[:-1]), axis=1)
-        return dict(zip(capture.layer_names(), map(np.ascontiguousarray, sites), strict=True))
-    return {name: rows[index] for index, name in enumerate(capture.layer_names(len(rows) - 1))}
+        return {name: np.ascontiguousarray(sites[index]) for index, name in numbered}
+
+    return by_layer
 
 
 def batch_of(chunk: Chunk) -> ChunkBatch:
@@ -142,7 +152,8 @@ class ResultBuilder:
 
         hidden = _join_arrays(every("named_hidden"))
         if capture is not None and self._rows:
-            hidden = by_layer(np.concatenate(self._rows, axis=1), capture, first("widths"))
+            rows = np.concatenate(self._rows, axis=1)
+            hidden = layer_splitter(capture, len(rows), first("widths"))(rows)
         return Result(
             request_id=request_id,
             token_ids=self._token_ids,
@@ -150,14 +161,17 @@ class ResultBuilder:
             reasoning="".join(every("reasoning")),
             positions=np.array(self._positions, np.int64),
             hidden=hidden,
+            heads=None if capture is None else capture.heads,
             logprobs=[entry for entries in every("logprobs") for entry in entries],
             prompt_logprobs=[entry for entries in every("prompt_logprobs") for entry in entries],
+            prompt_ranks=[rank for ranks in every("prompt_ranks") for rank in ranks],
             finish_reason=self._details[-1].get("finish_reason") if self._details else None,
             prompt_token_ids=first("prompt_token_ids", []),
             metadata=first("metadata", {}),
             media=first("media", []),
             media_grids=first("media_grids", []),
             weights_version=first("weights_version", 0),
+            weights_id=first("weights_id"),
             data=_join_arrays(every("data")),
             stage=next(reversed(every("stage")), None),
             sample_rate=first("sample_rate"),
@@ -171,7 +185,7 @@ def join_chunks(chunks: Iterable[Chunk]) -> Result:
     builder, listed = ResultBuilder(), list(chunks)
     for chunk in listed:
         builder.add(batch_of(chunk), 0)
-    return builder.build(listed[0].request_id, None)
+    return replace(builder.build(listed[0].request_id, None), heads=listed[0].heads)
 
 
 def check_not_filtered(results: Iterable[Chunk]) -> None:

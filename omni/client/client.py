@@ -1,24 +1,21 @@
 """The blocking client."""
 
-import os
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, Literal, Self, overload
 
 import numpy as np
 
-from omni.client.attention import AttentionQuery
-from omni.client.base import BaseClient, Prompt, as_capture, total_stats
+from omni.client.base import BaseClient, Prompt, total_stats
 from omni.client.chunks import Result
-from omni.client.embedding import embedding_options, embeddings_from
-from omni.client.live import LiveStream
-from omni.client.locate import positions_of
+from omni.client.derived import AttentionQuery, embedding_options, embeddings_from, positions_of
+from omni.client.exchange import Awaited, Queued
+from omni.client.live import Live, LiveStream
 from omni.client.mapping import Item, MapWindow
 from omni.client.stream import Stream
 from omni.client.weights import NewWeights
-from omni.config import DEFAULT_ADDRESS
 from omni.errors import OmniError
-from omni.options.features import Features
-from omni.options.lora import Lora
+from omni.loadables.features import Features
+from omni.loadables.lora import Lora
 from omni.transport.info import Info
 from omni.transport.messages import Stats
 from scheduling.capture import FINAL, Capture, Layer
@@ -28,18 +25,11 @@ class Client(BaseClient):
     """Connects to a server, or to a list of replicas. It is safe to share between threads.
 
     `timeout` is how many seconds the server may stay silent, and doesn't limit how long a request takes. `reconnect_s`
-    is how long the client tries to restore a broken connection. `keys` is a folder from `omni keygen`.
+    is how long the client tries to restore a broken connection. `keys` is a folder from `omni keygen`. `api_key` is
+    the server's `--api-key`, and by default `$OMNI_API_KEY`.
     """
 
-    def __init__(
-        self,
-        address: str | Sequence[str] = DEFAULT_ADDRESS,
-        timeout: float = 30.0,
-        keys: str | os.PathLike[str] | None = None,
-        *,
-        reconnect_s: float = 7.0,
-    ) -> None:
-        super().__init__(address, timeout, keys, reconnect_s=reconnect_s)
+    def _await_connection(self) -> None:
         try:
             self.info()
         except BaseException:
@@ -48,20 +38,18 @@ class Client(BaseClient):
 
     def stream(self, prompt: Prompt = None, **options: Any) -> Stream:
         """Start a request, and return an iterator over its chunks. Reading slowly pauses only this request."""
-        exchange = self._open_stream(prompt, options)
-        return Stream(exchange, exchange.capture)
+        return Stream(self._request(Queued, prompt, options))
 
     def open(self, prompt: Prompt = None, **options: Any) -> LiveStream:
         """Start a pipeline request whose input comes in pieces, such as audio from a microphone.
 
         The stream that it returns also has `send(chunk)` and `end()`. The pipeline's first stages get what is sent.
         """
-        exchange = self._open_live(prompt, options)
-        return LiveStream(exchange, exchange.capture)
+        return LiveStream(self._request(Live, prompt, options, is_live=True))
 
     def generate(self, prompt: Prompt = None, **options: Any) -> Result:
         """Run one request to its end, and return its chunks joined into one `Result`."""
-        pending = self._submit(prompt, options)
+        pending = self._request(Awaited, prompt, options)
         try:
             return pending.result()
         finally:
@@ -83,7 +71,7 @@ class Client(BaseClient):
         An item is a prompt, or `{"prompt": ..., **options}`. A failed item raises its error when its turn comes. With
         `return_exceptions`, the error is yielded instead.
         """
-        window = MapWindow(self._submit, options, self.info(), len(self._replicas.connections))
+        window = MapWindow(self._request, options, self.info(), len(self._replicas.connections))
         try:
             for item in [prompts] if isinstance(prompts, str) else prompts:
                 window.push(item)
@@ -100,8 +88,7 @@ class Client(BaseClient):
         If you read slowly, a `lossless` watch makes the requests wait, and any other drops rows. The server needs
         `--allow-watch`.
         """
-        capture = as_capture(capture)
-        return Stream(self._open_watch(capture, lossless, topic), capture, is_watch=True).__enter__()
+        return Stream(self._open_watch(capture, lossless, topic), is_watch=True).__enter__()
 
     def tokenize(self, prompt: Prompt, **options: Any) -> list[int]:
         """The token ids that a request with this prompt and these options would be given."""
@@ -140,8 +127,7 @@ class Client(BaseClient):
 
         It replaces anything that already has this name.
         """
-        for reply in self._load(name, thing):
-            reply.result()
+        self._load(name, thing)
 
     def unload(self, name: str) -> None:
         """Remove the autoencoder or adapter of that name from every replica. It needs `--allow-load`."""
@@ -157,13 +143,13 @@ class Client(BaseClient):
         """Replace weights on every replica, for requests that start from now on, and return their new version.
 
         Give a dict of tensors by name, such as a `state_dict`, or a checkpoint's folder. The server needs
-        `--allow-load`.
+        `--allow-load`. If one replica refuses, the call raises, and this client uses only those that took the update.
         """
         return self._update_weights(arrays_or_folder)
 
     def info(self) -> Info:
-        """The model's name, sizes and sites, and the server's limits, as they were when this client connected."""
-        return self._replicas.connected.result()
+        """The model's name, sizes and sites, the id of its present weights, and the server's limits."""
+        return self._replicas.info
 
     def stats(self) -> Stats:
         """The server's queue, memory and totals, summed over replicas."""

@@ -3,12 +3,13 @@
 import os
 import weakref
 from importlib.util import find_spec
+from pathlib import Path
 from typing import Any
 
 import msgspec
 
 from omni.client.client import Client
-from omni.config import DEFAULT_MODEL, HTTP_SETTINGS, PRIVATE, ServerConfig
+from omni.config import DEFAULT_MODEL, HTTP_SETTINGS, PRIVATE, ServerConfig, api_key_or_default, read_config_file
 from omni.errors import LaunchError
 from omni.runtime.process import Child
 from scheduling.capture import as_plain
@@ -17,7 +18,7 @@ from scheduling.capture import as_plain
 class OwningClient(Client):
     """Starts a server in a child process, and stops it on closing. Other clients can reach it at `address`."""
 
-    def __init__(self, module: str, settings: Any, timeout: float, keys: str | None = None) -> None:
+    def __init__(self, module: str, settings: Any, timeout: float, keys: str | None, api_key: str | None) -> None:
         if find_spec(module) is None:
             raise LaunchError(
                 "only the client is installed: connect a Client to a server, or install omni-serve itself"
@@ -26,7 +27,7 @@ class OwningClient(Client):
         self._stop_server = weakref.finalize(self, self._server.stop)
         try:
             self.address: str = self._server.wait_ready()
-            super().__init__(self.address, timeout, keys)
+            super().__init__(self.address, timeout, keys, api_key=api_key)
         except BaseException:
             self._stop_server()
             raise
@@ -51,10 +52,17 @@ class Engine(OwningClient):
         self, model: str | os.PathLike[str] = DEFAULT_MODEL, *, timeout: float = 30.0, **server_options: Any
     ) -> None:
         options = {"model": model, "zmq": PRIVATE, **server_options}
+        options["api_key"] = api_key_or_default(options.get("api_key"))
         if names := [name for name in HTTP_SETTINGS if options.get(name)]:
             raise LaunchError(f"{names[0]} is a setting of HTTP, which an Engine doesn't serve: use `omni serve`")
         config = ServerConfig.from_options(msgspec.to_builtins(options, enc_hook=_plain))
-        super().__init__("omni.server", config, timeout, config.zmq_keys)
+        super().__init__("omni.server", config, timeout, config.zmq_keys, config.api_key)
+
+
+def private_settings(config_file: Path) -> dict[str, Any]:
+    """A private server takes from a config file what it serves, and not where."""
+    places = (*HTTP_SETTINGS, "zmq", "zmq_keys")
+    return {str(key): value for key, value in read_config_file(config_file).items() if key not in places}
 
 
 def _plain(value: Any) -> Any:

@@ -5,7 +5,7 @@ import threading
 from collections import deque
 from concurrent.futures import Future, InvalidStateError
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from omni.client.chunks import Chunk, content_of
@@ -14,8 +14,7 @@ from omni.client.stream import AsyncStream, Stream
 from omni.errors import OmniError, RequestError
 from omni.transport import framing
 from omni.transport.messages import INPUT_WINDOW_BYTES, Input
-from scheduling.capture import Capture
-from scheduling.chunks import ChunkBatch
+from scheduling.delivery.chunks import ChunkBatch
 
 
 class _Piece(NamedTuple):
@@ -24,11 +23,11 @@ class _Piece(NamedTuple):
     sent: Future[bool]
 
 
+@dataclass(eq=False)
 class Live(Queued):
     """Keeps each piece of input until the server has taken it, to send it again after a break."""
 
-    def __init__(self, request_id: str, frames: list[bytes], capture: Capture | None = None) -> None:
-        super().__init__(request_id, frames, capture)
+    def __post_init__(self) -> None:
         self._lock = threading.RLock()  # a stream's finalizer may run while it is held
         self._in_flight: deque[_Piece] = deque()
         self._unsent: deque[_Piece] = deque()
@@ -40,6 +39,7 @@ class Live(Queued):
         """From any thread. The future says whether the chunk went out, once there is credit for it."""
         if not isinstance(chunk, Chunk):
             raise RequestError(f"send takes a Chunk, not a {type(chunk).__name__}")
+        self.check_process()
         sent: Future[bool] = Future()
         with self._lock:
             if self._has_ended:

@@ -4,11 +4,11 @@ from collections import deque
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from omni.client.base import Pending, Prompt, as_capture
+from omni.client.base import Prompt, as_capture
 from omni.client.chunks import Result
 from omni.client.exchange import Awaited
 from omni.errors import OmniError, RequestError
-from omni.options.sites import own_name
+from omni.program.sites import own_name
 from omni.transport.info import Info
 from omni.transport.messages import Options
 
@@ -22,13 +22,13 @@ class MapWindow:
     """Holds enough requests to keep every server busy, unless their results would take more than a gigabyte."""
 
     def __init__(
-        self, submit: Callable[..., Pending], options: Mapping[str, Any], info: Info, num_servers: int
+        self, submit: Callable[..., Awaited], options: Mapping[str, Any], info: Info, num_servers: int
     ) -> None:
         self._submit = submit
         self._options = options
         self._info = info
         self._max_requests = 2 * info.max_num_seqs * num_servers
-        self._pending: deque[tuple[Pending, int]] = deque()
+        self._pending: deque[tuple[Awaited, int]] = deque()
         self._bytes = 0
 
     def __len__(self) -> int:
@@ -41,7 +41,7 @@ class MapWindow:
         return bool(self._pending) and (full or self.oldest.future.done())
 
     @property
-    def oldest(self) -> Pending:
+    def oldest(self) -> Awaited:
         return self._pending[0][0]
 
     def push(self, item: Item) -> None:
@@ -52,11 +52,10 @@ class MapWindow:
             prompt = options.pop("prompt", None)
             given = {name: value for name, value in options.items() if value is not None}
             size = self._estimate_bytes(given.get("prompt_embeds", prompt), given)
-            pending = self._submit(prompt, options, retries=True)
+            pending = self._submit(Awaited, prompt, options, retries=True)
         except RequestError as error:
-            refused = Awaited("", [])
-            refused.on_error(error)
-            pending, size = Pending(refused), 0
+            pending, size = Awaited("", []), 0
+            pending.on_error(error)
         self._pending.append((pending, size))
         self._bytes += size
 
@@ -79,7 +78,7 @@ class MapWindow:
             is_text = isinstance(prompt, str) or isinstance(prompt[0], Mapping)
             num_rows = len(str(prompt)) // _CHARS_PER_TOKEN if is_text else len(prompt)
             num_rows += options.get("max_tokens", Options().max_tokens)
-            names = map(own_name, capture.layer_names(self._info.num_layers))
+            names = [own_name(name, self._info.aliases) for name in capture.layer_names(self._info.num_layers)]
             width = sum(capture.width(self._info.sites.get(str(name), self._info.hidden_size)) for name in names)
             return min(num_rows, self._info.max_model_len) * width * 4
         except (TypeError, LookupError, ValueError):

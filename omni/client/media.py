@@ -1,26 +1,34 @@
 """Puts the files and images that a chat's parts name into the message itself."""
 
 import os
-from collections.abc import Mapping
+import struct
+from collections.abc import Callable, Iterable, Mapping
 from io import BytesIO
 from pathlib import Path
 from typing import Any
 
-from omni.errors import RequestError
+from omni.errors import RequestError, reraising
 
 _KINDS = ("image", "audio", "video")
 _URL_STARTS = ("data:", "http://", "https://")
+_PNG_MODES = ("1", "L", "LA", "P", "RGB", "RGBA", "I;16", "I;16B")
+_TIFF_MODES = ("I", "F")
 
 
 def with_media_bytes(prompt: Any, read_files: bool) -> Any:
     """Whatever is malformed stays as it is, for the server to refuse."""
     if not (isinstance(prompt, list | tuple) and prompt and isinstance(prompt[0], Mapping)):
         return prompt
+    return map_parts(prompt, lambda part: _loaded(part, read_files))
+
+
+def map_parts(chat: Iterable[Any], change: Callable[[Any], Any]) -> list[Any]:
+    """The chat, with each part of each message's content changed."""
     return [
-        {**message, "content": [_loaded(part, read_files) for part in message["content"]]}
+        {**message, "content": list(map(change, message["content"]))}
         if isinstance(message, Mapping) and isinstance(message.get("content"), list | tuple)
         else message
-        for message in prompt
+        for message in chat
     ]
 
 
@@ -32,20 +40,30 @@ def _loaded(part: Any, read_files: bool) -> Any:
         return {**part, kind: _image_file(source)}
     is_url = isinstance(source, str) and source.startswith(_URL_STARTS)
     if read_files and isinstance(source, str | os.PathLike) and not is_url:
-        try:
+        with reraising((OSError, ValueError), RequestError, f"can't read the {kind}"):
             return {**part, kind: Path(source).expanduser().read_bytes()}
-        except (OSError, ValueError) as error:
-            raise RequestError(f"can't read the {kind}: {error}") from None
     return part
 
 
 def _image_file(image: Any) -> bytes:
-    """Lossless. PNG keeps transparency, but lacks the modes that have none, such as CMYK."""
-    if image.mode not in ("1", "L", "LA", "P", "RGB", "RGBA", "I;16"):
-        image = image.convert("RGBA" if image.has_transparency_data else "RGB")
+    """Lossless. PNG keeps transparency, but lacks the modes that have none, such as CMYK and float."""
     file = BytesIO()
-    try:
-        image.save(file, "PNG", compress_level=1, exif=image.getexif())
-    except (OSError, ValueError) as error:
-        raise RequestError(f"can't read the image: {error}") from None
+    with reraising((OSError, ValueError), RequestError, "can't read the image"):
+        image.load()
+        exif = _exif_of(image)
+        if image.mode not in (*_PNG_MODES, *_TIFF_MODES):
+            image = image.convert("RGBA" if image.has_transparency_data else "RGB")
+        image.save(file, "TIFF" if image.mode in _TIFF_MODES else "PNG", compress_level=1, exif=exif)
     return file.getvalue()
+
+
+def _exif_of(image: Any) -> bytes:
+    """Only its orientation, since Pillow can't write back a tag that has the wrong type."""
+    from PIL import ExifTags, Image  # the light client doesn't need Pillow, but whoever made `image` has it
+
+    exif, tag = Image.Exif(), ExifTags.Base.Orientation
+    try:
+        exif[tag] = image.getexif().get(tag, 1)
+        return exif.tobytes()
+    except (SyntaxError, ValueError, TypeError, struct.error):
+        return b""

@@ -5,10 +5,8 @@ from collections.abc import Callable
 from omni.client.exchange import Exchange
 from omni.errors import OmniError, RequestError, ServerError, UnavailableError
 from omni.transport import framing
-from omni.transport.failures import error_from
-from omni.transport.info import Info
-from omni.transport.messages import Abort, Ack, Delivery, Failure, InputAck, Message, Reply, Welcome
-from scheduling.chunks import ends_stream
+from omni.transport.messages import Abort, Ack, Delivery, Failure, InputAck, Message, Reply, Welcome, error_from
+from scheduling.delivery.chunks import ends_stream
 
 
 class ClientSession:
@@ -18,7 +16,7 @@ class ClientSession:
         self,
         address: str,
         transmit: Callable[[list[bytes]], None],
-        is_right_model: Callable[[Info], bool],
+        mismatch: Callable[[Exchange], str | None],
         on_lost: Callable[[Exchange, OmniError], None],
     ) -> None:
         self.exchanges: dict[str, Exchange] = {}
@@ -26,7 +24,7 @@ class ClientSession:
         self.is_accepting = False
         self._address = address
         self._transmit = transmit
-        self._is_right_model = is_right_model
+        self._mismatch = mismatch
         self._on_lost = on_lost
         self._refused: list[Exchange] = []
         self._acks: dict[str, int] = {}
@@ -146,8 +144,8 @@ class ClientSession:
     def _submit(self, exchange: Exchange) -> None:
         if self.welcome is None:
             return
-        if not self._is_right_model(info := self.welcome.info):  # it may have come back with another
-            error = UnavailableError(f"{self._address} now serves another model, {info.model}")
+        if reason := self._mismatch(exchange):  # it may have come back with another model, or other weights
+            error = UnavailableError(f"{self._address} {reason}")
             self._on_lost(self.exchanges.pop(exchange.request_id), error)
         elif refusal := self._too_large("the request", exchange.frames):
             self._fail(exchange, refusal)

@@ -1,24 +1,28 @@
 """A request's or a watch's chunks, as they come."""
 
 import asyncio
-from collections.abc import Generator
+import contextlib
+from collections import deque
+from collections.abc import Callable, Generator
 from functools import partial
 from typing import Any, Self
+from weakref import WeakValueDictionary
 
-from omni.client.chunks import Chunk, by_layer
-from omni.client.exchange import Item, Queued
-from omni.client.waker import Waker
+import numpy as np
+
+from omni.client.chunks import Chunk, layer_splitter
+from omni.client.exchange import Queued, QueueEntry
 from omni.errors import OmniError
-from scheduling.capture import Capture
+from scheduling.capture import Layer
 
 
 class _BaseStream:
-    def __init__(self, exchange: Queued, capture: Capture | None, *, is_watch: bool = False) -> None:
+    def __init__(self, exchange: Queued, *, is_watch: bool = False) -> None:
         self._exchange = exchange
-        self._capture = capture
         self._is_watch = is_watch
         self._started = False
         self._over = False
+        self._by_layer: Callable[[np.ndarray], dict[Layer, np.ndarray]] | None = None
 
     @property
     def request_id(self) -> str:
@@ -39,20 +43,23 @@ class _BaseStream:
     def __del__(self) -> None:
         self.close()
 
-    def _take(self, item: Item) -> Chunk | None:
+    def _take(self, item: QueueEntry) -> Chunk | None:
         """Acknowledge an item. Returns None for one that the caller need not see."""
         if item is None or self._over:
             return None
         if isinstance(item, OmniError):
             self._over = True
             raise item
-        chunk, rows, is_watched, self._over = item
-        if rows is not None and self._capture is not None:
-            chunk.hidden = by_layer(rows, self._capture, self._exchange.widths)
+        chunk, self._over = item.chunk, item.is_last
+        if (capture := self._exchange.capture) is not None:
+            chunk.heads = capture.heads
+            if item.rows is not None:
+                self._by_layer = self._by_layer or layer_splitter(capture, len(item.rows), self._exchange.widths)
+                chunk.hidden = self._by_layer(item.rows)
         self._started = True
         self._exchange.note_consumed()
         # A watch's own first and last chunks only mark its start and end.
-        return None if self._is_watch and not is_watched else chunk
+        return None if self._is_watch and not item.is_watched else chunk
 
 
 class Stream(_BaseStream):
@@ -62,6 +69,7 @@ class Stream(_BaseStream):
         return self
 
     def __next__(self) -> Chunk:
+        self._exchange.check_process()
         while not self._over:
             if chunk := self._take(self._exchange.items.get()):
                 return chunk
@@ -79,6 +87,8 @@ class Stream(_BaseStream):
 
 class AsyncStream(_BaseStream):
     """A `Stream` for asyncio, to be read with `async for`."""
+
+    _waker: "_Waker | None" = None
 
     def __aiter__(self) -> Self:
         return self
@@ -106,10 +116,43 @@ class AsyncStream(_BaseStream):
 
     async def _wait(self) -> None:
         loop = asyncio.get_running_loop()
+        if self._waker is None or self._waker.loop is not loop:  # a forked process has a loop of its own too
+            self._exchange.check_process()
+            self._waker = _Waker.of(loop)
+        self._waker.is_rung = False  # in case an interrupt lost the last ring: a spare one does no harm
         arrived = loop.create_future()
-        self._exchange.wake = partial(Waker.of(loop).resolve, arrived)
+        self._exchange.wake = partial(self._waker.resolve, arrived)
         try:
             if self._exchange.items.empty():
                 await arrived
         finally:
             self._exchange.wake = None
+
+
+class _Waker:
+    """Wakes a loop's coroutines from a connection's thread, with one system call however many streams wait."""
+
+    # A waker lasts only while a stream uses it.
+    _by_loop: WeakValueDictionary[int, "_Waker"] = WeakValueDictionary()
+
+    def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
+        self.loop, self.is_rung = loop, False
+        self._due: deque[asyncio.Future[None]] = deque()
+
+    @classmethod
+    def of(cls, loop: asyncio.AbstractEventLoop) -> "_Waker":
+        return cls._by_loop.get(id(loop)) or cls._by_loop.setdefault(id(loop), cls(loop))
+
+    def resolve(self, future: asyncio.Future[None]) -> None:
+        """Takes no lock, so it is safe in any thread and in a finalizer."""
+        self._due.append(future)
+        if not self.is_rung:
+            self.is_rung = True
+            with contextlib.suppress(RuntimeError):  # the loop is closed
+                self.loop.call_soon_threadsafe(self._resolve_due)
+
+    def _resolve_due(self) -> None:
+        self.is_rung = False
+        while self._due:
+            if not (future := self._due.popleft()).done():
+                future.set_result(None)

@@ -12,7 +12,7 @@ import numpy as np
 from safetensors import SafetensorError, safe_open
 
 from omni.errors import RequestError
-from omni.transport.framing import DTYPES
+from omni.program.device import DTYPES
 from omni.transport.messages import WeightPiece
 from scheduling.capture import as_floats
 

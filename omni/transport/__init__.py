@@ -1,1 +1,1 @@
-"""The ZMQ protocol: its messages, and both ends of a connection. docs/protocol.md describes the wire."""
+"""The ZMQ protocol: its messages, and the server's end of a connection. docs/protocol.md describes the wire."""

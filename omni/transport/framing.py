@@ -3,34 +3,22 @@
 import math
 from collections.abc import Mapping, Sequence
 from functools import cache
-from importlib import import_module
 from typing import Any
 
 import msgspec
 import numpy as np
 
-from omni.transport.messages import Message
+from omni.program.device import DTYPE_NAMES, DTYPES
 
 VERSION = 1
 
-_DTYPE_NAMES = ("float32", "float16", "bfloat16", "float64", "int64", "int32", "int16", "uint8", "bool")
 _ENVELOPE = msgspec.msgpack.Decoder(tuple[int, msgspec.Raw])
-
-
-class _Dtypes(dict[str, np.dtype]):
-    def __missing__(self, name: str) -> np.dtype:
-        if name != "bfloat16":
-            raise KeyError(name)
-        return self.setdefault(name, np.dtype(import_module("ml_dtypes").bfloat16))  # takes a second to import
-
-
-DTYPES = _Dtypes({name: np.dtype(name) for name in _DTYPE_NAMES if name != "bfloat16"})
 
 
 @cache
 def _name_of(dtype: np.dtype) -> str:
-    if dtype.name not in _DTYPE_NAMES or not dtype.isnative:
-        raise TypeError(f"arrays of {dtype} can't be sent: use one of {_DTYPE_NAMES}")
+    if dtype.name not in DTYPE_NAMES or not dtype.isnative:
+        raise TypeError(f"arrays of {dtype} can't be sent: use one of {DTYPE_NAMES}")
     return dtype.name
 
 
@@ -52,7 +40,7 @@ class _Named(msgspec.Struct):
     request_id: str
 
 
-def encode(message: Message | Mapping[str, Any], *, share: bool = False) -> list[bytes]:
+def encode(message: msgspec.Struct | Mapping[str, Any], *, share: bool = False) -> list[bytes]:
     """With `share`, a lone array is its own frame, uncopied, and so must not change afterwards."""
     arrays: list[Any] = []
     size = 0
@@ -82,8 +70,10 @@ def decode(frames: Sequence[bytes | memoryview], expected: Any, *, share: bool =
     data = frames[1] if len(frames) == 2 else b""
     unread = len(data)
 
-    def array(_: type, reference: Any) -> np.ndarray:
+    def array(kind: type, reference: Any) -> Any:
         nonlocal unread
+        if kind is object:  # msgspec asks about these too
+            return reference
         try:
             name, shape, offset = reference
             dtype, count = DTYPES[name], math.prod(map(int.__index__, shape))

@@ -1,5 +1,6 @@
 """The server's socket, on a thread of its own, so that clients hear from the server during a long step."""
 
+import hmac
 import logging
 import tempfile
 import threading
@@ -11,7 +12,8 @@ import zmq
 
 from omni.config import MB, PRIVATE, ServerConfig
 from omni.errors import LaunchError
-from omni.transport import addresses, framing, security
+from omni.transport import framing, security
+from omni.transport.info import Info
 from omni.transport.mailbox import Mailbox
 from omni.transport.messages import ClientMessage, Failure, Goodbye, Heartbeat, Hello, Message
 
@@ -19,6 +21,7 @@ logger = logging.getLogger(__name__)
 
 HEARTBEAT_SECONDS = 0.5
 _LINGER_MS = 1000
+_WRONG_KEY = "the API key is missing or wrong: give the server's key as `api_key`, --api-key or $OMNI_API_KEY"
 
 
 class Session:
@@ -38,14 +41,15 @@ class Listener:
         self.max_message_bytes = int(config.max_message_mb * MB)
         self.load = 0  # told to clients, for choosing among replicas
         self._lease_s = config.lease_s
+        self._api_key = (config.api_key or "").encode()
         self._deliver = deliver
         self._by_secret: dict[bytes, Session] = {}
         self._by_route: dict[bytes, Session] = {}
         self._closing = False
         self._authenticator = None
         may_leave_loopback = config.insecure or config.zmq_keys is not None
-        address = "" if config.zmq == PRIVATE else addresses.bindable(config.zmq, may_leave_loopback=may_leave_loopback)
-        # For the server's own helper processes. The folder is private to this user, so they need no keys.
+        address = "" if config.zmq == PRIVATE else security.bindable(config.zmq, may_leave_loopback=may_leave_loopback)
+        # For the server's own helper processes. The folder is private to this user, so they need no CURVE keys.
         self._folder = tempfile.TemporaryDirectory(prefix="omni-")
         self.local_address = f"ipc://{self._folder.name}/server"
         self._context = zmq.Context()
@@ -74,12 +78,17 @@ class Listener:
         frames = framing.encode(message, share=True)
         self._outgoing.post(lambda: self._transmit(session.route, frames))
 
+    def announce(self, info: Info) -> None:
+        """From any thread: tell every client. One whose connection is broken learns it from its next welcome."""
+        frames = framing.encode(Heartbeat(self.load, info))
+        self._outgoing.post(lambda: [self._transmit(route, frames) for route in self._by_route])
+
     def close(self, reason: str = "the server shut down") -> None:
         self._outgoing.post(lambda: self._say_goodbye(reason))
         self._thread.join()
         self._release_socket()
         self._outgoing.close()
-        if path := addresses.ipc_path(self.address):
+        if path := security.ipc_path(self.address):
             path.unlink(missing_ok=True)
 
     def _configure(self, address: str) -> None:
@@ -125,6 +134,9 @@ class Listener:
         except framing.FrameError as error:
             self._transmit(route, framing.encode(Failure("invalid", str(error), error.request_id)))
             return
+        if isinstance(message, Hello) and not self._admits(message):
+            self._transmit(route, framing.encode(Goodbye(_WRONG_KEY)))
+            return
         session = self._greet(route, message) if isinstance(message, Hello) else self._by_route.get(route)
         if session is None:
             self._transmit(route, framing.encode(Goodbye("this connection has no session: send hello first")))
@@ -132,6 +144,9 @@ class Listener:
             self._end(session)
         else:
             self._deliver(session, message)
+
+    def _admits(self, hello: Hello) -> bool:
+        return not self._api_key or hmac.compare_digest(hello.api_key.encode(), self._api_key)
 
     def _greet(self, route: bytes, hello: Hello) -> Session | None:
         session = self._by_secret.get(hello.session) or Session(hello.session, route)

@@ -1,19 +1,21 @@
-"""Every message of the protocol."""
+"""Every message of the protocol, and errors as they cross the wire."""
 
 from typing import Annotated, Any, Literal, Required
 
 import msgspec
 import numpy as np
 
-from omni.options.features import Features
+from omni.errors import OmniError, PromptTooLongError, RequestError, ServerError, StateOverflowError, UnavailableError
+from omni.loadables.features import Features
+from omni.loadables.lora import Lora
 from omni.options.guide import Guide
-from omni.options.lora import Lora
-from omni.options.steer import Steer
+from omni.options.sampling import Sampling
+from omni.program.steer import Steer
 from omni.transport.info import Info
 from scheduling.capture import Capture
-from scheduling.chunks import ChunkBatch, Details, Prompt
-from scheduling.sampling import Sampling
+from scheduling.delivery.chunks import ChunkBatch, Details
 
+Prompt = str | list[int | dict[str, Any]]  # text, token ids or chat messages
 RequestId = Annotated[str, msgspec.Meta(min_length=1, max_length=256)]
 
 INPUT_WINDOW_BYTES = 1 << 20  # of a live request's unacknowledged input. A larger chunk goes alone
@@ -81,6 +83,7 @@ class Hello(Message):
     attempt: int = 0  # rises with each connection, so that a delayed hello can't take the session back
     received: dict[str, int] = {}  # for each open stream, how many chunks have come
     reads_batches: bool = False  # send `Delivery`, in place of `Chunks`
+    api_key: str = ""
 
 
 class Route(msgspec.Struct, frozen=True):
@@ -212,7 +215,7 @@ class SingleChunk(Content, total=False):
 
 
 class Chunks(Message):
-    """A `Delivery` as a map for each chunk, between ends of which one doesn't know that message."""
+    """A `Delivery` as a map for each chunk, for a client whose `Hello` lacks `reads_batches`."""
 
     chunks: list[SingleChunk]
 
@@ -235,8 +238,32 @@ class Failure(Message):
 
 class Heartbeat(Message):
     load: int = 0  # open streams, of all clients
+    info: Info | None = None  # if the weights or the adapters have just changed
 
 
 Call = Tokenize | Detokenize | TokenBytes | Load | Unload | ListAdapters | UpdateWeights | GetStats
 ClientMessage = Hello | Submit | Input | Watch | Abort | Ack | Call | Goodbye
-ServerMessage = Welcome | Delivery | Chunks | InputAck | Reply | Failure | Heartbeat | Goodbye
+ServerMessage = Welcome | Delivery | InputAck | Reply | Failure | Heartbeat | Goodbye  # to one that `reads_batches`
+
+
+def failure_from(error: BaseException, request_id: str) -> Failure:
+    if isinstance(error, PromptTooLongError):
+        return Failure("too_long", str(error), request_id)
+    if isinstance(error, StateOverflowError):
+        return Failure("failed", str(error), request_id, "overflow")
+    if isinstance(error, RequestError):
+        return Failure("overloaded" if error.retryable else "invalid", str(error), request_id)
+    message = str(error) if isinstance(error, OmniError) else f"{type(error).__name__}: {error}"
+    return Failure("failed", message, request_id)
+
+
+def error_from(failure: Failure) -> OmniError:
+    if failure.code == "overflow":
+        return StateOverflowError(failure.message)
+    if failure.kind == "too_long":
+        return PromptTooLongError(failure.message)
+    if failure.kind in ("invalid", "overloaded"):
+        return RequestError(failure.message, retryable=failure.kind == "overloaded")
+    if failure.kind == "unavailable":
+        return UnavailableError(failure.message)
+    return ServerError(failure.message)

@@ -1,19 +1,34 @@
 """The server's side of the protocol, for a model, a pipeline and a stage alike. A `Handler` supplies the content."""
 
 import contextlib
-from collections.abc import Callable
+import signal
+import time
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from functools import partial
 from queue import Empty, SimpleQueue
-from typing import Any, Protocol
+from typing import Any, Protocol, Self
 
 from omni.config import ServerConfig
 from omni.errors import UnavailableError
-from omni.transport.failures import failure_from
 from omni.transport.info import Info
 from omni.transport.listener import Listener, Session
-from omni.transport.messages import Abort, Ack, Call, ClientMessage, Goodbye, Hello, Input, Reply, Submit, Watch
+from omni.transport.messages import (
+    Abort,
+    Ack,
+    Call,
+    ClientMessage,
+    Goodbye,
+    Hello,
+    Input,
+    Reply,
+    Submit,
+    Watch,
+    failure_from,
+)
 from omni.transport.streams import ServerStream, Streams
+
+TICK_SECONDS = 0.1
 
 
 class Handler(Protocol):
@@ -127,3 +142,46 @@ class ProtocolServer:
         if isinstance(error, UnavailableError):  # only here: elsewhere it is about another server, such as a stage's
             failure.kind = "unavailable"
         self.listener.send(session, failure)
+
+
+class Lifetime:
+    """How a server starts and ends. A subclass puts what it opens in `_resources`, and clients hear why they close."""
+
+    def __init__(self, drain_s: float) -> None:
+        self._drain_s = drain_s
+        self._drain_deadline: float | None = None
+        self._goodbye = "the server shut down"
+        self._resources = contextlib.ExitStack()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, _type: object, error: BaseException | None, *_: object) -> None:
+        if isinstance(error, Exception):
+            self._goodbye = f"the server failed: {error}"
+        self._resources.close()
+
+    def drain(self) -> None:
+        """Take no new requests, and let `run` return once the rest are delivered or the deadline passes."""
+        if self._drain_deadline is None:
+            self._server.is_draining = True
+            self._drain_deadline = time.monotonic() + self._drain_s
+            self._goodbye = f"the server shut down, after waiting up to {self._drain_s:g} s (--drain-s)"
+
+    @contextlib.contextmanager
+    def _starting(self) -> Iterator[None]:
+        try:
+            yield
+        except BaseException as error:
+            self.__exit__(type(error), error)
+            raise
+        signal.signal(signal.SIGTERM, lambda *_: self.drain())
+
+    def _listen(self, server: ProtocolServer) -> ProtocolServer:
+        self._server = server
+        self.address, self.local_address = server.listener.address, server.listener.local_address
+        self._resources.callback(lambda: server.listener.close(self._goodbye))
+        return server
+
+    def _is_drained(self, num_requests: int) -> bool:
+        return self._drain_deadline is not None and (not num_requests or time.monotonic() >= self._drain_deadline)

@@ -1,7 +1,7 @@
 """The server's end of every stream: numbered chunks, kept until acknowledged and sent again after a break."""
 
 import logging
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Callable, Sequence
 from typing import cast
 
@@ -9,17 +9,64 @@ import psutil
 
 from omni.config import MB, ServerConfig
 from omni.errors import RequestError, ServerError
-from omni.transport.deliveries import as_single_chunks, joined
-from omni.transport.failures import failure_from
+from omni.transport import framing
 from omni.transport.info import Info
-from omni.transport.inputs import InputQueue
 from omni.transport.listener import Listener, Session
-from omni.transport.messages import Ack, Delivery, Hello, Input, InputAck, Welcome
-from scheduling.chunks import ChunkBatch, ends_stream
-from scheduling.credit import ByteLimit
-from scheduling.outbox import Channel, Outbox
+from omni.transport.messages import (
+    INPUT_WINDOW_BYTES,
+    Ack,
+    Chunks,
+    Content,
+    Delivery,
+    Hello,
+    Input,
+    InputAck,
+    SingleChunk,
+    Welcome,
+    failure_from,
+)
+from scheduling.delivery.chunks import ChunkBatch, ends_stream
+from scheduling.delivery.credit import ByteLimit
+from scheduling.delivery.outbox import Channel, Outbox
 
 logger = logging.getLogger(__name__)
+
+
+class InputQueue:
+    """A live request's input: each chunk once and in order, acknowledged as it is taken."""
+
+    def __init__(self, acknowledge: Callable[[int], object]) -> None:
+        self.on_arrival: Callable[[], object] = lambda: None
+        self._acknowledge = acknowledge
+        self._waiting: deque[tuple[Content, int]] = deque()
+        self._num_bytes = 0
+        self._num_taken = 0
+        self._has_ended = False
+
+    def put(self, message: Input) -> None:
+        """Raises if the client breaks the protocol."""
+        if message.seq != self._num_taken + len(self._waiting):  # a repeat, or a gap that a resume will fill
+            self._acknowledge(self._num_taken)  # the last acknowledgement may have been lost
+            return
+        if self._has_ended:
+            raise RequestError("input came after its own end")
+        size = sum(map(len, framing.encode(message)))
+        # Twice the window, since a client may spell the same chunk in fewer bytes.
+        if self._waiting and self._num_bytes + size > 2 * INPUT_WINDOW_BYTES:
+            raise RequestError(f"more than {INPUT_WINDOW_BYTES} bytes of input are unacknowledged: wait for `inputack`")
+        self._waiting.append((message.chunk, size))
+        self._num_bytes += size
+        self._has_ended = "finish_reason" in message.chunk
+        self.on_arrival()
+
+    def take(self) -> Content | None:
+        if not self._waiting:
+            return None
+        chunk, size = self._waiting.popleft()
+        self._num_bytes -= size
+        self._num_taken += 1
+        self._acknowledge(self._num_taken)
+        return chunk
 
 
 class ServerStream(Channel):
@@ -102,7 +149,7 @@ class Streams:
         """One message a client, however many of its streams have news."""
         while self._unsent:
             session, deliveries = self._unsent.popitem()
-            self._send(session, joined(deliveries))
+            self._send(session, _joined(deliveries))
 
     def fail(self, stream: ServerStream, error: BaseException) -> None:
         if not stream.ended or stream.unacknowledged:
@@ -151,7 +198,7 @@ class Streams:
             self.fail(stream, ServerError(f"{self._full}, and this stream was stalled longest"))
 
     def _send(self, session: Session, delivery: Delivery) -> None:
-        self._listener.send(session, delivery if self._clients[session].reads_batches else as_single_chunks(delivery))
+        self._listener.send(session, delivery if self._clients[session].reads_batches else _as_single_chunks(delivery))
 
     def _close(self, stream: ServerStream) -> None:
         streams = self._clients[stream.session].streams
@@ -162,3 +209,29 @@ class Streams:
                 self._on_dropped(stream)
             stream.close()
             self._listener.load = len(self)
+
+
+def _joined(deliveries: Sequence[Delivery]) -> Delivery:
+    if len(deliveries) == 1:
+        return deliveries[0]
+    whole = Delivery([], [], [], ChunkBatch())
+    for each in deliveries:
+        whole.request_ids += each.request_ids
+        whole.seqs += each.seqs
+        whole.ack_soon += each.ack_soon
+        whole.chunks.extend(each.chunks)
+    return whole
+
+
+def _as_single_chunks(delivery: Delivery) -> Chunks:
+    chunks, singles = delivery.chunks, []
+    for index, (request_id, seq) in enumerate(zip(delivery.request_ids, delivery.seqs, strict=True)):
+        single = SingleChunk(request_id=request_id, seq=seq, **chunks.details.get(index, {}))
+        single["token_ids"], single["text"] = chunks.token_ids[index], chunks.texts[index]
+        single["positions"] = chunks.positions[index]
+        if (rows := chunks.rows(index)) is not None:
+            single["hidden"] = rows
+        if delivery.ack_soon[index]:
+            single["ack_soon"] = True
+        singles.append(single)
+    return Chunks(singles)

@@ -1,11 +1,14 @@
 import shutil
 
 import pytest
+import yaml
 
 from omni import Client, Engine, LaunchError, OmniError, ServerError
-from omni.transport.addresses import bindable
-from omni.transport.security import generate_keys
-from tests.servers import ANY_PORT
+from omni.cli import main
+from omni.transport.security import bindable, generate_keys
+from tests.http.support import Http
+from tests.pipeline.support import stage
+from tests.servers import ANY_PORT, launch
 
 
 def test_only_a_client_with_authorised_keys_gets_in(tmp_path):
@@ -48,3 +51,38 @@ def test_a_socket_path_is_never_taken_from_a_file_or_a_live_server(tmp_path):
         with pytest.raises(LaunchError, match="already in use"):
             Engine(backend="fake", zmq=first.address)
         Client(first.address).close()
+
+
+def test_the_api_key_is_needed_over_zmq_too(tmp_path, monkeypatch):
+    monkeypatch.delenv("OMNI_API_KEY", raising=False)
+    generate_keys(tmp_path)
+    with Engine(backend="fake", zmq=ANY_PORT, zmq_keys=tmp_path, api_key="sésame") as engine:
+        for key in None, "", "sesame":
+            with pytest.raises(ServerError, match="API key is missing or wrong"):
+                Client(engine.address, keys=tmp_path, api_key=key)
+        assert engine.stats().clients == 1
+        monkeypatch.setenv("OMNI_API_KEY", "sésame")
+        for key in None, "sésame":
+            with Client(engine.address, keys=tmp_path, api_key=key) as client:
+                assert len(client.generate("x", max_tokens=2).token_ids) == 2
+
+
+def test_a_pipelines_key_guards_its_port_and_its_stages_ports(tmp_path_factory, monkeypatch):
+    folder = tmp_path_factory.mktemp("s")
+    own = {"backend": "fake", "zmq": f"ipc://{folder}/model"}
+    with Engine(backend="fake", api_key="inner") as engine:
+        stages = [
+            stage("own", "Generate", **own),
+            stage("other", "Generate", address=engine.address, api_key="inner"),
+        ]
+        (folder / "config.yaml").write_text(yaml.safe_dump({"stages": stages}))
+        monkeypatch.setenv("OMNI_API_KEY", "outer")
+        with launch("--config", folder / "config.yaml") as server:
+            monkeypatch.delenv("OMNI_API_KEY")
+            assert Http(server.url, "outer").post("/v1/completions", prompt="x", max_tokens=2)["choices"]
+            for address in server.address, own["zmq"]:
+                command = ["run", "x", "--connect", address]
+                for flags, is_admitted in ([], False), (["--api-key", "inner"], False), (["--api-key", "outer"], True):
+                    with pytest.raises(SystemExit) as exit_info:
+                        main(command + flags)
+                    assert exit_info.value.code == 0 if is_admitted else "API key" in exit_info.value.code
