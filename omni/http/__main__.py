@@ -24,11 +24,6 @@ _RECONNECT_SECONDS = 1.0  # the server is on this machine, and does not come bac
 _KEEP_ALIVE_SECONDS = 120  # longer than clients and proxies keep theirs, so that they are the ones to close
 
 
-class _Client(AsyncClient):
-    reads_files = False  # the prompts are other people's
-    aclose = AsyncClient.close
-
-
 class _WebServer(uvicorn.Server):
     """SIGTERM lets running replies finish. SIGINT, which the parent's exit sends, only lets them say why they end."""
 
@@ -50,12 +45,14 @@ class _WebServer(uvicorn.Server):
 
 def main(settings: dict[str, Any], ready: Callable[[None], None]) -> None:
     from omni.http.app import create_app  # slow, so it waits until an interrupt would be quiet
-    from omni.http.metrics import log_throughput
-    from omni.http.realtime.route import MAX_EVENT_BYTES
-    from omni.http.service import Service
+    from omni.http.core.metrics import log_throughput
+    from omni.http.core.service import Service
+    from omni.http.openai.realtime.route import MAX_EVENT_BYTES
 
     async def serve(config: ServerConfig, address: str, info: Info, port: socket.socket) -> None:
-        async with contextlib.aclosing(_Client(address, reconnect_s=_RECONNECT_SECONDS)) as client:
+        client = AsyncClient(address, reconnect_s=_RECONNECT_SECONDS, api_key=config.api_key)
+        client.reads_files = False  # the prompts are other people's
+        try:
             app = create_app(Service(config, client, info))
             server = _WebServer(
                 uvicorn.Config(
@@ -78,6 +75,8 @@ def main(settings: dict[str, Any], ready: Callable[[None], None]) -> None:
             ready(None)
             await server.serve([port])
             log.cancel()
+        finally:
+            await client.close()
 
     logging.getLogger("omni").setLevel(logging.INFO)
     with socket.socket(socket.AF_UNIX) as link:

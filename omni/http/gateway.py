@@ -6,27 +6,26 @@ import signal
 import socket
 import tempfile
 import time
-from typing import Self
 
 import msgspec
 
-from omni.config import ServerConfig
+from omni.config import ServerConfig, api_key_or_default
 from omni.errors import LaunchError, ServerError
-from omni.http.access import Access
-from omni.http.tools import Tools
+from omni.http.core.access import Access
+from omni.http.core.tools import Tools
 from omni.runtime.process import Child
-from omni.transport.addresses import is_loopback
 from omni.transport.info import Info
+from omni.transport.security import is_loopback
 
 BACKLOG = 2048
 _LAST_BYTES_SECONDS = 2.0
 
 
-class Gateway:
+class Gateway(contextlib.AbstractContextManager["Gateway"]):
     """Takes its port at once, and starts while the model loads. It answers once `connect` names the server."""
 
     def __init__(self, config: ServerConfig) -> None:
-        api_key = os.environ.get("OMNI_API_KEY") if config.api_key is None else config.api_key
+        api_key = api_key_or_default(config.api_key)
         if not (is_loopback(config.host) or api_key or config.insecure):
             raise LaunchError(f"--host {config.host} is open to the network: add --api-key or --insecure")
         # A wrong setting fails here, and not after the model has loaded.
@@ -73,9 +72,6 @@ class Gateway:
     def close(self) -> None:
         self._child.stop()
         self._until_connected.close()
-
-    def __enter__(self) -> Self:
-        return self
 
     def __exit__(self, *_: object) -> None:
         self.close()

@@ -11,8 +11,8 @@ import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
 from omni.config import ServerConfig
+from omni.http.core.replies import JsonText
 from omni.http.gateway import Gateway
-from omni.http.json_text import JsonText
 
 CHAT = [{"role": "user", "content": "Hello"}]
 

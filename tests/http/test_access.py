@@ -9,8 +9,8 @@ import pytest
 
 from omni import LaunchError
 from omni.config import ServerConfig
-from omni.http.access import Access
-from omni.http.errors import HttpError
+from omni.http.core.access import Access
+from omni.http.core.errors import HttpError
 from omni.http.gateway import Gateway
 from tests.http.support import gateway_for
 from tests.servers import wait_until

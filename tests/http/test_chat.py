@@ -10,7 +10,7 @@ from openai.types.chat import ChatCompletionMessage
 from openai.types.chat.completion_create_params import CompletionCreateParamsBase
 
 from omni import PromptTooLongError, RequestError
-from omni.backends.fake.tokenizer import CharacterTokenizer
+from omni.backends.fake import CharacterTokenizer
 from omni.server.prompts import PromptEncoder
 from tests.http import templates
 from tests.http.support import CHAT, gateway_for

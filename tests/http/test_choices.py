@@ -8,9 +8,10 @@ import pytest
 
 from omni import Capture, RequestError
 from omni.client.chunks import Chunk, join_chunks
-from omni.http import choices
-from omni.http.metrics import Metrics
-from omni.http.request_log import RequestLog, current_request
+from omni.errors import UnavailableError
+from omni.http.core import choices
+from omni.http.core.errors import RequestLog, current_request
+from omni.http.core.metrics import Metrics
 
 NUM_CHUNKS = 20
 
@@ -43,12 +44,15 @@ class Stream:
                 raise RequestError("refused")
             for number in range(NUM_CHUNKS):
                 server.num_made += 1
-                yield Chunk(token_ids=[number], hidden={0: np.zeros((1, 100), np.uint8)})
+                weights_id = "new" if prompt == "late" else "old"
+                yield Chunk(token_ids=[number], hidden={0: np.zeros((1, 100), np.uint8)}, weights_id=weights_id)
 
 
 def choices_on(server, *prompts):
     current_request.set(RequestLog("POST /v1/completions"))
-    service = SimpleNamespace(client=server, metrics=Metrics(), info=SimpleNamespace(max_model_len=100))
+    service = SimpleNamespace(
+        client=server, metrics=Metrics(), info=SimpleNamespace(max_model_len=100, stages={"only": "generate"})
+    )
     return choices.Choices(service, "id", prompts, {"capture": Capture([0])})
 
 
@@ -76,3 +80,8 @@ def test_what_is_held_for_a_late_choice_is_bounded(monkeypatch):
     num_made = finish(read())
     assert len(num_made) == 2 * NUM_CHUNKS
     assert max(made - num_read for num_read, made in enumerate(num_made)) < NUM_CHUNKS / 2
+
+
+def test_choices_from_before_and_after_an_update_do_not_make_one_reply():
+    with pytest.raises(UnavailableError, match="weights were updated"):
+        finish(choices_on(OneAtATime(), "a", "late").collect())

@@ -13,10 +13,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from omni.config import MB
-from omni.http.json_limits import MAX_STRUCTURES, MAX_VALUES, ValueCounter
-from omni.http.json_text import json_list
-from omni.http.logprobs import LogprobWriter
-from omni.http.replies import Json
+from omni.http.core.bodies import MAX_STRUCTURES, MAX_VALUES, ValueCounter
+from omni.http.core.logprobs import LogprobWriter
+from omni.http.core.replies import Json, json_list
 from tests.http.support import array_in, encoded, gateway_for
 from tests.servers import wait_until_idle
 
@@ -143,15 +142,16 @@ class Numerals:
 
 @pytest.mark.parametrize("shape", ["for_prompt", "for_chat", "for_completion"])
 def test_logprobs_are_written_in_turns_and_held_only_as_text(shape, monkeypatch):
-    monkeypatch.setattr("omni.http.pacing._SLICE_SECONDS", -1)
+    monkeypatch.setattr("omni.http.core.pacing._SLICE_SECONDS", -1)
     entries = [{token_id: -token_id / 7 for token_id in range(50)}] * 400
-    written, turns, peak = turns_and_peak(getattr(LogprobWriter(Numerals()), shape)([0] * 400, entries, 50))
+    ranks = [[1] * 400] if shape == "for_prompt" else []
+    written, turns, peak = turns_and_peak(getattr(LogprobWriter(Numerals()), shape)([0] * 400, entries, *ranks, 50))
     assert turns > 400
     assert peak < 1.5 * len(encoded(written))
 
 
 def test_states_are_sent_in_turns_and_never_held_as_text(monkeypatch):
-    monkeypatch.setattr("omni.http.pacing._SLICE_SECONDS", -1)
+    monkeypatch.setattr("omni.http.core.pacing._SLICE_SECONDS", -1)
     rows, sizes = np.zeros((8000, 1000), np.float32), []
 
     async def send(message):

@@ -6,12 +6,11 @@ import random
 
 import pytest
 
-from omni.http.chat import ChatRequest
-from omni.http.completions import CompletionRequest
-from omni.http.embeddings import EmbeddingRequest
-from omni.http.guides import GUIDE_FIELDS
-from omni.http.llama import LlamaRequest
-from omni.http.tools import TOOL_FIELDS
+from omni.http.core.guides import GuideFields
+from omni.http.llama_cpp import LlamaRequest
+from omni.http.openai.chat import ChatRequest
+from omni.http.openai.completions import CompletionRequest
+from omni.http.openai.embeddings import EmbeddingRequest
 from tests.http.support import events_in, strict_json
 from tests.servers import wait_until_idle
 
@@ -31,14 +30,18 @@ SHARED = {
 }
 STEERED = {"steer": [{"layer": 1, "vector": [0.5] * 64, "scale": 1, "positions": "all", "mode": "add"}]}
 MESSAGES = [{"role": "user", "content": [{"type": "text", "text": "a"}]}, {"role": "assistant", "content": "b"}]
-CHATTING = (*ChatRequest.__struct_fields__, *GUIDE_FIELDS, *TOOL_FIELDS)
+CHATTING = ChatRequest.field_names()
 ROUTES = [
     (
         "/v1/completions",
         SHARED | {"prompt": ["a", [98]], "echo": True, "logprobs": 1},
         CompletionRequest.__struct_fields__,
     ),
-    ("/v1/completions", SHARED | STEERED | {"prompt_embeds": [[0.5] * 64], "stream": True}, GUIDE_FIELDS),
+    (
+        "/v1/completions",
+        SHARED | STEERED | {"prompt_embeds": [[0.5] * 64], "stream": True},
+        GuideFields.__struct_fields__,
+    ),
     ("/v1/chat/completions", SHARED | {"messages": MESSAGES, "stream": True, "logprobs": True}, CHATTING),
     ("/v1/chat/completions", {"messages": MESSAGES, "max_tokens": 2}, CHATTING),
     ("/completion", SHARED | {"prompt": "a", "n_probs": 2}, LlamaRequest.__struct_fields__),

@@ -92,7 +92,7 @@ def test_the_client_parses_a_pydantic_model(client, asked):
         ({"guided_json": ""}, "guided_json.*empty"),
         ({"guided_regex": ""}, "guided_regex.*empty"),
         ({"guided_choice": []}, "guided_choice.*empty"),
-        ({"guided_choice": "a"}, "guided_choice is invalid"),
+        ({"guided_choice": "a"}, "Expected `array.*guided_choice"),
         ({"guided_regex": "a", "response_format": {"type": "json_object"}}, "guided_regex and response_format"),
         ({"structured_outputs": {"regex": "a", "choice": ["a"]}}, "give only one"),
         ({"structured_outputs": {"regexp": "a"}}, "regexp"),
@@ -117,13 +117,13 @@ def test_bad_constraints_get_400(chat, fields, message):
 def test_a_named_tool_gets_valid_arguments_whole_and_streamed(client, asked):
     choice = client.chat.completions.create(**asked, tools=TOOLS, tool_choice=WEATHER).choices[0]
     [call] = choice.message.tool_calls
-    assert (choice.finish_reason, choice.message.content, call.function.name) == ("tool_calls", None, "get_weather")
+    assert (choice.finish_reason, choice.message.content, call.function.name) == ("stop", None, "get_weather")
     jsonschema.validate(json.loads(call.function.arguments), SCHEMA)
 
     stream = client.chat.completions.create(**asked, tools=TOOLS, tool_choice=WEATHER, stream=True)
     choices = [chunk.choices[0] for chunk in stream]
     first, *rest = deltas = [delta for each in choices for delta in each.delta.tool_calls or ()]
-    assert (first.function.name, first.type, choices[-1].finish_reason) == ("get_weather", "function", "tool_calls")
+    assert (first.function.name, first.type, choices[-1].finish_reason) == ("get_weather", "function", "stop")
     assert first.id and rest and not any(each.id for each in rest)
     assert "".join(each.function.arguments for each in deltas) == call.function.arguments
     assert not any(each.delta.content for each in choices)
@@ -133,7 +133,7 @@ def test_the_older_functions_get_a_function_call_whole_and_streamed(client, aske
     fields = asked | {"functions": [TOOLS[1]["function"]], "function_call": {"name": "get_time"}}
     choice = client.chat.completions.create(**fields).choices[0]
     call = choice.message.function_call
-    assert (choice.finish_reason, call.name, json.loads(call.arguments)) == ("function_call", "get_time", {})
+    assert (choice.finish_reason, call.name, json.loads(call.arguments)) == ("stop", "get_time", {})
     deltas = [chunk.choices[0].delta.function_call for chunk in client.chat.completions.create(**fields, stream=True)]
     assert "".join((each.name or "") + each.arguments for each in deltas if each) == call.name + call.arguments
 

@@ -168,7 +168,7 @@ def test_with_a_key_and_no_weights_it_shows_norms_and_markup_stays_text(page, lo
     unlock(page, locked)
     run(page, MARKUP, 0)
     expect(page.get_by_role("status")).to_contain_text("only norms")
-    with Client(locked.address) as client:
+    with Client(locked.address, api_key=KEY) as client:
         hidden = client.generate(MARKUP, max_tokens=0, capture=Capture("all")).hidden
     np.testing.assert_allclose(np.array(cells(page), float), np.linalg.norm(list(hidden.values()), axis=2), rtol=0.006)
     assert "".join(page.locator("thead th").all_text_contents()[1:]) == MARKUP.replace(" ", "·")

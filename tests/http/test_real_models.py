@@ -62,6 +62,7 @@ def test_a_chats_prompt_logprobs_and_logprobs_match_transformers(tiny_http, tiny
     for entry, token_id, row in zip(reply.prompt_logprobs[1:], prompt_ids[1:], rows[:-4], strict=True):
         assert_entry({int(name): item["logprob"] for name, item in entry.items()}, row, 2, token_id)
         assert entry[str(row.argmax())]["rank"] == 1
+        assert entry[str(token_id)]["rank"] == 1 + (row > row[token_id]).sum()
     for item, row in zip(choice.logprobs.content, rows[-4:-1], strict=True):
         assert [top.logprob for top in item.top_logprobs] == pytest.approx(-np.sort(-row)[:4], abs=1e-3)
 
@@ -185,3 +186,11 @@ def test_embedding_models_match_their_reference_output(model):
             np.testing.assert_allclose(cosines, 1, atol=1e-4)
             assert reply.usage.prompt_tokens == inputs.attention_mask.sum()
         assert "has no LM head" in http.refusal(COMPLETIONS, {"prompt": "a"})
+
+
+def test_system_fingerprint_is_the_id_of_the_weights(tiny_http, tiny):
+    expected = tiny.generate("a", max_tokens=1).weights_id
+    whole = tiny_http.post(COMPLETIONS, prompt="a", max_tokens=1, n=2)
+    usage = {"include_usage": True}
+    *events, _ = tiny_http.post("/v1/chat/completions", messages=CHAT, max_tokens=2, stream=True, stream_options=usage)
+    assert expected and {each["system_fingerprint"] for each in (whole, *events)} == {expected}

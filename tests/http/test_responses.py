@@ -14,17 +14,16 @@ from pydantic import BaseModel, TypeAdapter
 from omni import Capture
 from omni.client.chunks import Chunk
 from omni.errors import ServerError
-from omni.http.responses.history import messages_from
-from omni.http.responses.output import Output
-from omni.http.responses.request import ResponsesRequest
-from omni.http.responses.route import _Writer
-from omni.http.tool_calls import FORMATS, CallReader
+from omni.http.core.tool_calls import FORMATS, CallReader
+from omni.http.openai.response_input import ResponsesRequest, messages_from
+from omni.http.openai.responses import Output, _Writer
 from omni.testing import FakeServer
+from tests.conftest import SMOLLM
 from tests.http.support import Http, array_in, gateway_for
 
 EVENT = TypeAdapter(ResponseStreamEvent)
 QUESTION = "What is the capital of France?"
-GREEDY = {"model": "any", "temperature": 0, "max_output_tokens": 12}
+GREEDY = {"model": SMOLLM, "temperature": 0, "max_output_tokens": 12}
 PARAMETERS = {"type": "object", "properties": {"city": {"enum": ["Paris"]}}, "required": ["city"]}
 WEATHER = {"type": "function", "name": "weather", "parameters": PARAMETERS, "strict": True}
 
@@ -113,6 +112,37 @@ def test_a_streamed_call_is_answered_by_its_id(http):
     assert answer.output_text == chat_reply(http, history)["content"]
 
 
+@pytest.mark.parametrize("kind", [{"type": "item_reference"}, {}])
+def test_an_item_reference_stands_for_a_stored_item(http, kind):
+    api, question = http.openai.responses, {"role": "user", "content": QUESTION}
+    first, more = api.create(**GREEDY, input=[question]), {"role": "user", "content": "And of Japan?"}
+    by_reference = [question, kind | {"id": first.output[0].id}, more]
+    reply, expected = (api.create(**GREEDY, input=items) for items in (by_reference, [question, *first.output, more]))
+    assert (reply.output_text, reply.usage) == (expected.output_text, expected.usage)
+    api.delete(first.id)
+    with pytest.raises(openai.NotFoundError, match="item_reference names"):
+        api.create(**GREEDY, input=by_reference)
+
+
+def test_codexs_request_is_answered_and_a_call_names_its_namespace(http):
+    group = {"type": "namespace", "name": "sky", "description": "Looks up.", "tools": [WEATHER | {"strict": False}]}
+    asked = {
+        "input": [{"type": "message", "id": "msg_1", "role": "user", "content": "Weather in Paris?"}],
+        "tools": [group, {"type": "web_search", "external_web_access": False}],
+        "reasoning": {"summary": "detailed"},
+        "include": ["reasoning.encrypted_content"],
+        "client_metadata": {"turn_id": "1"},
+        "max_tool_calls": 1,
+        "store": False,
+    }
+    forced = {"tool_choice": "required", "parallel_tool_calls": False, "max_output_tokens": 64}
+    response = streamed(http, **asked, **forced)[-1]["response"]
+    [call] = response["output"]
+    assert (call["namespace"], call["name"], json.loads(call["arguments"])) == ("sky", "weather", {"city": "Paris"})
+    assert ([tool["type"] for tool in response["tools"]], response["max_tool_calls"]) == (["namespace"], 1)
+    assert messages_from([call])[0]["tool_calls"][0]["function"]["name"] == "sky.weather"
+
+
 def test_structured_output_parses(http):
     class Capital(BaseModel):
         city: Literal["Paris", "Rome"]
@@ -139,7 +169,7 @@ def test_the_agents_sdk_runs_a_tool(http, streams):
                 tool_choice="weather", temperature=0, max_tokens=200, extra_body={"stop": ["."]}
             )
             agent = agents.Agent(
-                "Forecaster", tools=[weather], model=agents.OpenAIResponsesModel("any", api), model_settings=settings
+                "Forecaster", tools=[weather], model=agents.OpenAIResponsesModel(SMOLLM, api), model_settings=settings
             )
             if not streams:
                 return (await agents.Runner.run(agent, "Weather in Paris?")).final_output
@@ -152,15 +182,17 @@ def test_the_agents_sdk_runs_a_tool(http, streams):
 
 
 def test_a_thought_text_and_calls_are_items_that_come_back_as_one_message():
-    output = Output(CallReader(FORMATS["hermes"], ["f"]))
+    output = Output(CallReader(FORMATS["hermes"], ["f"]), "resp-1", {}, summarizes=True)
     call = '<tool_call>\n{"name": "f", "arguments": {"a": 1}}\n</tool_call>'
     chunks = [
         Chunk(reasoning="Hm"),
         Chunk(reasoning=".", text="So " + call[:44]),
         Chunk(text=call[44:] + "Done", finish_reason="stop"),
     ]
-    for event in (event for chunk in chunks for event in output.push(chunk)):
-        EVENT.validate_python(event | {"sequence_number": 0})
+    events = [EVENT.validate_python(event | {"sequence_number": 0}) for chunk in chunks for event in output.push(chunk)]
+    assert [event.delta for event in events if event.type == "response.reasoning_summary_text.delta"] == ["Hm", "."]
+    assert output.items[0]["summary"] == [{"type": "summary_text", "text": "Hm."}]
+    assert messages_from([output.items[0] | {"content": None}])[0]["reasoning_content"] == "Hm."
     assert [item["type"] for item in output.items] == ["reasoning", "message", "function_call", "message"]
     [message] = messages_from(output.items)
     assert (message["reasoning_content"], message["content"]) == ("Hm.", "SoDone")
@@ -171,7 +203,8 @@ def test_a_thought_text_and_calls_are_items_that_come_back_as_one_message():
     ("fields", "named"),
     [
         ({"input": []}, "input is empty"),
-        ({"input": [{"type": "item_reference", "id": "x"}]}, "item_reference"),
+        ({"input": [{"type": "computer_call", "id": "x"}]}, "computer_call"),
+        ({"tools": [{"type": "namespace", "name": "a", "tools": [{"type": "custom", "name": "b"}]}]}, "custom"),
         ({"input": [{"role": "robot", "content": "Hi"}]}, "`role`"),
         ({"input": [{"role": "user", "content": [{"type": "input_file", "file_id": "x"}]}]}, "input_file"),
         ({"tools": [{"type": "web_search"}]}, "web_search"),
@@ -193,8 +226,8 @@ def test_a_stream_that_fails_says_that_it_is_not_stored():
 
     async def run():
         service = SimpleNamespace(responses=None, info=SimpleNamespace(model="any"))
-        output = Output(CallReader(FORMATS["hermes"], ["f"]))
-        writer = _Writer(service, "resp", ResponsesRequest(), [], SimpleNamespace(chunks=chunks), output)
+        output = Output(CallReader(FORMATS["hermes"], ["f"]), "resp-1", {})
+        writer = _Writer(service, ResponsesRequest(), [], SimpleNamespace(chunks=chunks), output)
         return [event async for event in writer.events()][-1]
 
     last = asyncio.run(run())

@@ -257,3 +257,10 @@ LONG = "x" * 1999
 )
 def test_a_bad_request_is_a_400_that_names_the_cause(fake_http, path, body, words):
     assert words in fake_http.refusal(path, body)
+
+
+@pytest.mark.parametrize("path", ["/", "/health", "/v1/models", "/v1/models/fake", "/metrics", "/docs", "/lens"])
+def test_a_get_route_answers_head_with_no_body(fake_http, path):
+    response = fake_http.respond(path, method="HEAD")
+    assert (response.status, response.text) == (200, "")
+    assert response.headers["content-type"] == fake_http.respond(path).headers["content-type"]

@@ -8,7 +8,7 @@ import pytest
 from omni import Guide, LaunchError, RequestError
 from omni.guided.thoughts import Thought
 from omni.guided.validation import check_json
-from omni.http.tools import Tools
+from omni.http.core.tools import Tools
 from tests.guided.conftest import byte_tokenizer, language  # noqa: F401
 from tests.http import templates
 from tests.http.templates import render
@@ -74,13 +74,36 @@ def test_parallel_calls_are_read_alike_however_the_text_is_cut(admitted, parser,
         expected = [{"name": "say", "arguments": TRICKY}, {"name": "say_less", "arguments": "{}"}]
         assert [each["function"] for each in reader.calls] == list(streamed.values()) == expected
         assert "".join(content for content, _ in pieces) == "Sure: <b> {x}"
-        assert (reader.finish_reason("stop"), reader.finish_reason("length")) == ("tool_calls", "length")
+        assert (chat.finish_reason("stop", True), chat.finish_reason("length", True)) == ("tool_calls", "length")
 
 
 def test_text_without_a_call_comes_through_whole():
     reader, text = prepare().reader(), "a \n<tool b <tool_"
     assert "".join(reader.push(each)[0] for each in text) + reader.push("", last=True)[0] == text
-    assert reader.finish_reason("stop") == "stop"
+    assert not reader.calls
+
+
+def test_the_finish_reason_tells_of_calls_only_if_the_model_chose_them():
+    older = {"tools": None, "functions": [each["function"] for each in TOOLS]}
+    for fields, reason in [
+        ({"tool_choice": "required"}, "tool_calls"),
+        ({"tool_choice": only("required", TOOLS[0])}, "tool_calls"),
+        ({"tool_choice": TOOLS[0]}, "stop"),
+        (older, "function_call"),
+        (older | {"function_call": {"name": "say"}}, "stop"),
+    ]:
+        assert prepare(**fields).finish_reason("stop", True) == reason
+    assert prepare().finish_reason("stop", False) == "stop"
+
+
+@pytest.mark.parametrize("fields", [{}, {"tool_choice": "required"}])
+@pytest.mark.parametrize("strict", [None, False])
+def test_a_tool_that_is_not_strict_gets_all_its_arguments_in_any_order(admitted, strict, fields):
+    parameters = {"properties": {name: {"type": "integer"} for name in "abc"}, "required": ["b"]}
+    function = {"name": "say", "parameters": parameters, "strict": strict}
+    chat, arguments = prepare(tools=[{"type": "function", "function": function}], **fields), '{"c": 1, "b": 2, "a": 3}'
+    assert (call := CALLS["hermes"]("say", arguments)) in admitted(chat)
+    assert chat.reader().push(call, last=True)[1][0]["function"]["arguments"] == arguments
 
 
 @pytest.mark.parametrize("parser", CALLS)

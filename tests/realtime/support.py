@@ -9,7 +9,7 @@ import openai
 from openai.types.realtime import RealtimeServerEvent
 from pydantic import TypeAdapter
 
-from omni.media.resampling import Resampler
+from omni.media.audio_streams import Resampler
 from tests.media.speech import RATE, said
 
 EVENT = TypeAdapter(RealtimeServerEvent)

@@ -11,9 +11,8 @@ from safetensors.numpy import save_file
 from websockets.exceptions import ConnectionClosed, InvalidStatus
 
 from omni import Capture
-from omni.http.realtime.playback import Playback
-from omni.media.encoding import AudioEncoder
-from omni.media.raw_audio import RawDecoder
+from omni.http.openai.realtime.conversation import Playback
+from omni.media.audio_streams import AudioEncoder, RawDecoder
 from omni.pipeline import Pipeline
 from omni.testing import FakeServer
 from tests.http.support import array_in, gateway_for
@@ -267,7 +266,7 @@ def test_a_failed_transcription_is_reported_and_the_session_goes_on(talk):
 def test_a_bad_event_is_named_and_changes_nothing(talk):
     item_id, before = talk.write("Hi"), talk.update(instructions="Be brief")
     for fields, named in [
-        ({"audio": {"input": {"turn_detection": {"type": "semantic_vad"}}}}, "semantic_vad"),
+        ({"audio": {"input": {"turn_detection": {"type": "semantic_vad", "eagerness": "wild"}}}}, "eagerness"),
         ({"audio": {"input": {"noise_reduction": {"type": "far_field"}}}}, "noise_reduction"),
         ({"audio": {"output": {"format": {"type": "audio/pcm", "rate": 16000}}}}, "rate"),
         ({"tools": [{"type": "mcp", "server_label": "a"}]}, "tools"),

@@ -1,0 +1,1 @@
+"""What every API shares: access, bodies and replies, and the requests that generate."""

@@ -1,0 +1,59 @@
+"""What every route works with."""
+
+import contextlib
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from omni.client.async_client import AsyncClient
+from omni.config import ServerConfig
+from omni.errors import LaunchError, RequestError
+from omni.harvest.formats.eagle import StatesFolder
+from omni.http.core.access import Access
+from omni.http.core.errors import HttpError
+from omni.http.core.metrics import Metrics
+from omni.http.core.store import ResponseStore
+from omni.http.core.tools import Tools
+from omni.transport.info import Info
+
+
+class Service:
+    def __init__(self, config: ServerConfig, client: AsyncClient, info: Info) -> None:
+        if config.states_dir and info.stages:
+            raise LaunchError("--states-dir saves one model's states, and this config is a pipeline")
+        self.config = config
+        self.client = client
+        self.info = info
+        self.access = Access(config)
+        self.metrics = Metrics()
+        self.num_sessions = 0  # of /v1/realtime
+        self.responses = ResponseStore(config.max_stored_mb)
+        self.tools = Tools(config.tool_call_parser)
+        self.states = StatesFolder(config.states_dir, info, config.states_layers) if config.states_dir else None
+        self._spellings: dict[int, bytes] = {}
+
+    async def spell(self, token_ids: Iterable[int]) -> Mapping[int, bytes]:
+        """A table with the bytes of at least these tokens. The server is asked for each only once."""
+        if missing := list(set(token_ids).difference(self._spellings)):
+            self._spellings.update(zip(missing, await self.client.token_bytes(missing), strict=True))
+        return self._spellings
+
+    async def adapters(self) -> list[str]:
+        with contextlib.suppress(RequestError):  # a pipeline may have no language model
+            return await self.client.adapters()
+        return []
+
+    async def with_adapter(self, fields: dict[str, Any]) -> dict[str, Any]:
+        """`model` may name an adapter. Only a server that can never have one takes any name for its model."""
+        name = fields.get("model")
+        if not name or name == self.info.model or not self.info.takes_adapters:
+            return fields
+        if name not in (adapters := await self.adapters()):
+            known = [self.info.model, *adapters]
+            raise HttpError(404, f"there is no model {name!r:.200}: this server has {known}", "model_not_found")
+        if fields.get("lora") not in (None, name):
+            raise RequestError(f"model names the adapter {name!r}, and lora another: give one")
+        return fields | {"lora": name}
+
+
+def stages_with(role: str, info: Info) -> list[str]:
+    return [name for name, its_role in info.stages.items() if its_role == role]

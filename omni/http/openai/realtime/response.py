@@ -1,0 +1,175 @@
+"""One response, as the events that report it."""
+
+import asyncio
+from collections.abc import AsyncIterable
+from typing import Any, NamedTuple
+
+from omni.client.chunks import Chunk, join_chunks
+from omni.config import MB
+from omni.errors import RequestError
+from omni.http.core.errors import new_id, report
+from omni.http.core.memory import num_bytes
+from omni.http.core.replies import hidden_states
+from omni.http.openai.realtime.conversation import Conversation, Playback
+from omni.http.openai.realtime.events import Call, Item, Message, Part, Sender, described
+from omni.http.openai.realtime.settings import Settings
+from omni.http.openai.writer import incomplete_details
+
+_DELTAS_PER_SECOND = 4
+_MAX_STATE_BYTES = 64 * MB  # in one event
+
+
+class Piece(NamedTuple):
+    chunk: Chunk  # its `text` has no tool call in it
+    calls: list[dict[str, Any]]  # as a chat's `delta.tool_calls`
+
+
+class Response:
+    """With no `conversation`, its items belong to none."""
+
+    def __init__(self, sender: Sender, settings: Settings, conversation: Conversation | None) -> None:
+        self.id = new_id("resp")
+        self.settings = settings
+        self.conversation = conversation
+        self.earlier: set[Item] = set()  # the conversation's items as it began: any later one follows its output
+        self.message: Message | None = None
+        self.playback = Playback()
+        self._sender = sender
+        self._output: list[Item] = []
+        self._calls: list[Call] = []
+        self._states: list[Chunk] = []  # they go out with the next delta
+        self._state_bytes = self._num_prompt_tokens = self._num_tokens = 0
+        self._text_event = "response.output_audio_transcript" if settings.speaks else "response.output_text"
+        sender.emit("response.created", response=self._described("in_progress"))
+
+    async def write(self, pieces: AsyncIterable[Piece]) -> None:
+        from omni.media.audio_streams import AudioEncoder  # FFmpeg would slow every gateway's start
+
+        encoder = AudioEncoder(self.settings.fields.audio.output.format.name)
+        async for chunk, calls in pieces:
+            self._num_prompt_tokens += len(chunk.prompt_token_ids or ())
+            self._num_tokens += len(chunk.token_ids)
+            self._hold_states(chunk)
+            samples, rate = chunk.data.get("audio", ()), chunk.sample_rate or 1
+            if chunk.text or len(samples):
+                self._write_text(chunk.text)
+                self.playback.add(chunk.text, len(samples) / rate)
+            for start in range(0, len(samples), step := max(1, rate // _DELTAS_PER_SECOND)):
+                self._write_audio(encoder.push(chunk.data["audio"][start : start + step], rate))
+                await self._sender.drained()
+            for call in calls:
+                self._write_call(call)
+            await self._sender.drained()
+            await asyncio.sleep(0)
+        self._write_audio(encoder.push(None, None, last=True))
+
+    def finish(self, reason: str) -> None:
+        """`reason` is a request's `finish_reason`."""
+        if reason == "stop":
+            self._end("completed", None)
+        else:
+            self._end("incomplete", incomplete_details(reason))
+
+    def cancel(self, reason: str) -> None:
+        self._end("cancelled", {"reason": reason})
+
+    def fail(self, error: Exception) -> None:
+        self._end("failed", {"error": report(error).error})
+
+    def _hold_states(self, chunk: Chunk) -> None:
+        if self.settings.fields.capture is not None and len(chunk.positions):
+            self._states.append(rows := Chunk(positions=chunk.positions, hidden=chunk.hidden))
+            self._state_bytes += num_bytes(rows)
+            if self._state_bytes > _MAX_STATE_BYTES:
+                self._take_states()
+                limit = f"{_MAX_STATE_BYTES // MB} MB"
+                raise RequestError(f"one event would hold over {limit} of states: capture fewer layers or positions")
+
+    def _take_states(self) -> dict[str, Any]:
+        states, self._states, self._state_bytes = self._states, [], 0
+        return hidden_states(join_chunks(states)) if states else {}
+
+    def _write_text(self, text: str) -> None:
+        speaks = self.settings.speaks
+        if self.message is None:
+            self._open(message := Message(role="assistant", content=[], status="in_progress"))
+            self.message = message
+            message.content.append(Part("output_audio", transcript="") if speaks else Part("output_text", text=""))
+            self._emit_part("added")
+            if speaks and self.conversation is not None:
+                self.conversation.playbacks[message.id] = self.playback
+        if text:
+            part, field = self.message.content[0], "transcript" if speaks else "text"
+            setattr(part, field, getattr(part, field) + text)
+            self._emit(f"{self._text_event}.delta", self.message, content_index=0, delta=text, **self._take_states())
+
+    def _write_audio(self, data: bytes) -> None:
+        if data and self.message is not None:
+            self._emit("response.output_audio.delta", self.message, content_index=0, delta=data, **self._take_states())
+
+    def _write_call(self, delta: dict[str, Any]) -> None:
+        if delta["index"] == len(self._calls):
+            call = Call(name=delta["function"]["name"], arguments="", call_id=delta["id"], status="in_progress")
+            self._open(call)
+            self._calls.append(call)
+        call, arguments = self._calls[delta["index"]], delta["function"]["arguments"]
+        if arguments:
+            call.arguments += arguments
+            fields = {"call_id": call.call_id, "delta": arguments, **self._take_states()}
+            self._emit("response.function_call_arguments.delta", call, **fields)
+
+    def _open(self, item: Item) -> None:
+        if self.conversation is not None:
+            before = [each for each in self.conversation.items if each in self.earlier or each in self._output]
+            self.conversation.add(item, before[-1].id if before else "root")
+        self._output.append(item)
+        self._report_item(item, "added")
+
+    def _end(self, status: str, details: dict[str, Any] | None) -> None:
+        for item in self._output:
+            item.status = "completed" if status == "completed" else "incomplete"
+            if isinstance(item, Call):
+                fields = {"call_id": item.call_id, "name": item.name, "arguments": item.arguments}
+                self._emit("response.function_call_arguments.done", item, **fields)
+            else:
+                if self.settings.speaks:
+                    self._emit("response.output_audio.done", item, content_index=0)
+                self._emit(f"{self._text_event}.done", item, content_index=0, **self._text())
+                self._emit_part("done")
+            self._report_item(item, "done")
+        usage = {"input_tokens": self._num_prompt_tokens, "output_tokens": self._num_tokens}
+        outcome = {"status_details": details and {"type": status, **details}}
+        outcome["usage"] = usage | {"total_tokens": sum(usage.values())}
+        self._sender.emit("response.done", response=self._described(status) | outcome, **self._take_states())
+
+    def _text(self) -> dict[str, str | None]:
+        assert self.message is not None
+        part = self.message.content[0]
+        return {"transcript": part.transcript} if self.settings.speaks else {"text": part.text}
+
+    def _emit(self, kind: str, item: Item, **fields: Any) -> None:
+        self._sender.emit(kind, response_id=self.id, item_id=item.id, output_index=self._output.index(item), **fields)
+
+    def _emit_part(self, stage: str) -> None:
+        assert self.message is not None
+        part = {"type": "audio" if self.settings.speaks else "text", **self._text()}
+        self._emit(f"response.content_part.{stage}", self.message, content_index=0, part=part)
+
+    def _report_item(self, item: Item, stage: str) -> None:
+        fields = {"response_id": self.id, "output_index": self._output.index(item), "item": described(item)}
+        self._sender.emit(f"response.output_item.{stage}", **fields)
+        if self.conversation is not None:
+            self.conversation.announce(item, stage)
+
+    def _described(self, status: str) -> dict[str, Any]:
+        fields = self.settings.fields
+        return {
+            "id": self.id,
+            "object": "realtime.response",
+            "status": status,
+            "output": list(map(described, self._output)),
+            "conversation_id": self.conversation and self.conversation.id,
+            "output_modalities": ["audio" if self.settings.speaks else "text"],
+            "max_output_tokens": fields.max_output_tokens,
+            "metadata": fields.metadata,
+        }

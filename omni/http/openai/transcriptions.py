@@ -1,0 +1,142 @@
+"""`/v1/audio/transcriptions`: a transcript as text, with its times, or as subtitles."""
+
+import html
+import reprlib
+from collections.abc import AsyncGenerator, Sequence
+from typing import Annotated, Any, Literal
+
+import msgspec
+from starlette.datastructures import UploadFile
+from starlette.requests import Request
+from starlette.responses import PlainTextResponse, Response
+
+from omni.client.chunks import Chunk
+from omni.errors import RequestError
+from omni.http.core.bodies import Fields
+from omni.http.core.replies import Json, event_stream
+from omni.http.core.routing import Body, Router
+from omni.http.core.service import Service
+from omni.http.openai.speech import options_for_stage
+
+router = Router()
+
+_SEGMENT_FIELDS = ("seek", "start", "end", "temperature", "avg_logprob", "compression_ratio", "no_speech_prob")
+
+
+class TranscriptionRequest(Body):
+    media_type = "multipart/form-data"
+
+    file: Annotated[Any, msgspec.Meta(extra_json_schema={"type": "string", "format": "binary"})]
+    language: str | None = None
+    prompt: str | None = None
+    response_format: Literal["json", "text", "verbose_json", "srt", "vtt"] = "json"
+    stream: Literal["true", "false"] = "false"
+    temperature: str = "0"  # a form holds only text
+    timestamp_granularities: list[str] = []
+
+    @classmethod
+    async def read_fields(cls, service: Service, request: Request) -> Fields:
+        """The recording becomes a part of a chat."""
+        async with request.form() as form:
+            if not isinstance(file := form.get("file"), UploadFile):
+                raise RequestError("the body must be multipart/form-data, with the recording in `file`")
+            fields: Fields = {name: form[name] for name in form if not name.endswith("[]")}
+            fields |= {name.removesuffix("[]"): form.getlist(name) for name in form if name.endswith("[]")}
+            return fields | {"file": await _audio_part(file)}
+
+    def __post_init__(self) -> None:
+        if self.stream == "true" and self.is_timed:
+            raise RequestError(f'response_format {self.response_format!r} can\'t be streamed: use "json" or "text"')
+        if set(self.timestamp_granularities) - {"segment"}:
+            raise RequestError('timestamp_granularities may hold only "segment": single words are not timed')
+        if self.timestamp_granularities and not self.is_timed:
+            raise RequestError('timestamp_granularities needs response_format "verbose_json"')
+
+    @property
+    def is_timed(self) -> bool:
+        return self.response_format not in ("json", "text")
+
+    @property
+    def stage_options(self) -> dict[str, Any]:
+        """Only what is set, since a custom stage may know none of them."""
+        try:
+            temperature = float(self.temperature)
+        except ValueError:
+            raise RequestError(f"temperature is {reprlib.repr(self.temperature)}: it must be from 0 to 1") from None
+        given = {"language": self.language, "prompt": self.prompt, "temperature": temperature}
+        return {name: value for name, value in (given | {"timestamps": self.is_timed}).items() if value}
+
+
+@router.route("POST", "/v1/audio/transcriptions")
+async def create_transcription(service: Service, body: TranscriptionRequest) -> Response:
+    """Speech to text. Needs a pipeline that transcribes."""
+    prompt = [{"role": "user", "content": [body.file]}]
+    options = options_for_stage("transcribe", service.info, body.stage_options)
+
+    async def events() -> AsyncGenerator[dict[str, str], None]:
+        text = ""
+        async with service.client.stream(prompt, **options) as chunks:
+            async for chunk in chunks:
+                if chunk.text:
+                    text += chunk.text
+                    yield {"type": "transcript.text.delta", "delta": chunk.text}
+        yield {"type": "transcript.text.done", "text": text}
+
+    if body.stream == "true":
+        return event_stream(events())
+    if not body.is_timed:
+        text = (await service.client.generate(prompt, **options)).text
+        return Json({"text": text}) if body.response_format == "json" else PlainTextResponse(text + "\n")
+    async with service.client.stream(prompt, **options) as stream:
+        transcript = _verbose([chunk async for chunk in stream])
+    if body.response_format == "verbose_json":
+        return Json(transcript)
+    write = _srt if body.response_format == "srt" else _vtt
+    return PlainTextResponse(write(transcript["segments"]))
+
+
+async def _audio_part(file: UploadFile) -> dict[str, Any]:
+    """Raw samples have no header to tell them by, so the upload's type or name must say what they are."""
+    if file.content_type == "audio/pcm" or (file.filename or "").lower().endswith((".pcm", ".pcm16")):
+        return {"type": "input_audio", "input_audio": {"data": await file.read(), "format": "pcm16"}}
+    return {"type": "audio", "audio": await file.read()}
+
+
+def _verbose(chunks: Sequence[Chunk]) -> dict[str, Any]:
+    """`chunks` are those of a `Transcribe` that was asked for `timestamps`."""
+    summary = next((chunk for chunk in chunks if "duration" in chunk.data), None)
+    if summary is None:
+        raise RequestError('this pipeline\'s transcriber gives no times: set response_format to "json" or "text"')
+    segments = [
+        {"id": number, "text": chunk.text, "tokens": chunk.data["tokens"].tolist()}
+        | {name: chunk.data[name].item() for name in _SEGMENT_FIELDS}
+        for number, chunk in enumerate(chunk for chunk in chunks if "start" in chunk.data)
+    ]
+    return {
+        "task": "transcribe",
+        "language": (summary.metadata or {}).get("language", ""),
+        "duration": summary.data["duration"].item(),
+        "text": "".join(chunk.text for chunk in chunks),
+        "segments": segments,
+    }
+
+
+def _srt(segments: Sequence[dict[str, Any]]) -> str:
+    return "".join(f"{each['id'] + 1}\n{_span(each, ',')}\n{_line(each)}\n\n" for each in segments)
+
+
+def _vtt(segments: Sequence[dict[str, Any]]) -> str:
+    cues = (f"{_span(each, '.')}\n{html.escape(_line(each), quote=False)}\n\n" for each in segments)
+    return "WEBVTT\n\n" + "".join(cues)
+
+
+def _line(segment: dict[str, Any]) -> str:
+    return " ".join(segment["text"].split())  # a blank line would end the cue
+
+
+def _span(segment: dict[str, Any], decimal_mark: str) -> str:
+    def clock(time: float) -> str:
+        seconds, milliseconds = divmod(round(time * 1000), 1000)
+        return f"{seconds // 3600:02}:{seconds // 60 % 60:02}:{seconds % 60:02}{decimal_mark}{milliseconds:03}"
+
+    return f"{clock(segment['start'])} --> {clock(segment['end'])}"
