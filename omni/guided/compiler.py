@@ -11,12 +11,12 @@ import numpy as np
 from xgrammar import CompiledGrammar, Grammar, GrammarCompiler, GrammarMatcher, TokenizerInfo
 
 from omni.config import MB
-from omni.guided.deadlines import slow_mask_message
-from omni.guided.escapes import with_keys_by_character, with_safe_escapes, without_caret_guards
-from omni.guided.patterns import parse_whitespace
+from omni.guided.any_order import with_any_order, with_marked_objects
+from omni.guided.patterns import parse_whitespace, with_keys_by_character, with_safe_escapes, without_caret_guards
 from omni.guided.schema import enforceable
 from omni.guided.tags import enforceable_format, format_of
 from omni.guided.thoughts import MAX_GAP, Thought
+from omni.guided.validation import is_strict
 from omni.options.guide import Guide
 
 _RULE_CACHE_BYTES = 64 * MB
@@ -42,9 +42,7 @@ class Built(msgspec.Struct, frozen=True):
 
     def load(self, tokens: TokenizerInfo) -> CompiledGrammar:
         if self.serialized is None:
-            return GrammarCompiler(tokens, max_threads=1, cache_limit_bytes=_RULE_CACHE_BYTES).compile_grammar(
-                self.ebnf
-            )
+            return _grammar_compiler(tokens).compile_grammar(self.ebnf)
         return CompiledGrammar.deserialize_json(self.serialized, tokens)
 
 
@@ -52,7 +50,7 @@ class Compiler:
     def __init__(self, tokens: TokenizerInfo, max_mask_s: float = math.inf) -> None:
         self._tokens = tokens
         self._max_mask_s = max_mask_s
-        self._compiler = GrammarCompiler(tokens, max_threads=1, cache_limit_bytes=_RULE_CACHE_BYTES)
+        self._compiler = _grammar_compiler(tokens)
 
     def build(self, job: Job) -> Built:
         """Raises `ValueError`. It may take any time, or crash: a server calls it in a worker process."""
@@ -62,7 +60,7 @@ class Compiler:
                 grammar = Grammar.concat(_thought(job.thought), grammar)
             ebnf = without_caret_guards(_ebnf(grammar))
             if job.guide.json is not None or job.guide.structural_tag is not None:
-                ebnf = with_keys_by_character(_with_class(ebnf, _LOOSE_CHARACTER, _JSON_CHARACTER))
+                ebnf = with_any_order(with_keys_by_character(_with_class(ebnf, _LOOSE_CHARACTER, _JSON_CHARACTER)))
             compiled = self._compiler.compile_grammar(ebnf)
             self._try_masks(compiled)
             is_small = ebnf.count("\n") * len(ebnf) <= _MAX_SERIALIZED_SIZE
@@ -87,7 +85,9 @@ class Compiler:
 
     def _answer(self, guide: Guide) -> Grammar:
         if guide.json is not None:
-            return _json(json.dumps(enforceable(guide.json)), guide.whitespace_pattern)
+            schema = enforceable(guide.json)
+            schema = schema if is_strict(guide.json) else with_marked_objects(schema)
+            return _json(json.dumps(schema), guide.whitespace_pattern)
         if guide.regex is not None:
             return Grammar.from_regex(with_safe_escapes(guide.regex))
         if guide.choice is not None:
@@ -109,6 +109,17 @@ class Compiler:
     @cached_property
     def _token_ids(self) -> dict[bytes, int]:
         return {token: token_id for token_id, token in enumerate(self._tokens.decoded_vocab)}
+
+
+def slow_mask_message(seconds: float, limit: float) -> str:
+    return (
+        f"masking one token took {seconds:.2g} s, and the limit is {limit:g} s (--guide-mask-s): "
+        "write the guide so that a text can match it in only one way, with no repeat inside a counted repeat"
+    )
+
+
+def _grammar_compiler(tokens: TokenizerInfo) -> GrammarCompiler:
+    return GrammarCompiler(tokens, max_threads=1, cache_limit_bytes=_RULE_CACHE_BYTES)
 
 
 def _json(schema: str, whitespace_pattern: str | None) -> Grammar:

@@ -8,15 +8,58 @@ from typing import Any
 import numpy as np
 from xgrammar import GrammarMatcher, TokenizerInfo
 
-from omni.guided.compiler import Built
-from omni.guided.deadlines import Overruns, slow_mask_message
-from omni.guided.masks import bitmask_of, warm_up
+from omni.guided.compiler import Built, slow_mask_message
 from omni.guided.tags import format_of
 from omni.guided.thoughts import Thought, ThoughtSplitter
-from omni.guided.utf8 import Utf8Masks
 from omni.guided.validation import check_json
+from omni.kernels.masks import bitmask_of, warm_up
 from omni.options.guide import Guide
 from scheduling.request import TextStream
+
+_PAUSE_SECONDS = 2.0
+
+_NEVER = frozenset((0xC0, 0xC1, *range(0xF5, 0x100)))
+_NOT_AFTER = {0xE0: range(0x80, 0xA0), 0xED: range(0xA0, 0xC0), 0xF0: range(0x80, 0x90), 0xF4: range(0x90, 0xC0)}
+
+
+class SlowGuideError(RuntimeError):
+    pass
+
+
+class Overruns:
+    """One for each guide. After one of its requests overruns, the rest fail at once, or `n` would multiply the cost."""
+
+    def __init__(self) -> None:
+        self._message = ""
+        self._until = -math.inf
+
+    def record(self, message: str) -> SlowGuideError:
+        self._message, self._until = message, time.monotonic() + _PAUSE_SECONDS
+        return SlowGuideError(message)
+
+    def check(self) -> None:
+        if time.monotonic() < self._until:
+            raise SlowGuideError(f"for another request with the same guide, {self._message}")
+
+
+class _Utf8Masks:
+    """xgrammar takes an overlong form or a surrogate for one character, which decodes to several and breaks a length.
+
+    Only the joints between tokens need checking: a tokenizer learns its longer tokens from valid text.
+    """
+
+    def __init__(self, tokens: Sequence[bytes], vocab_size: int) -> None:
+        high = {token_id: token for token_id, token in enumerate(tokens) if not token.isascii()}
+
+        def without(first_bytes: Collection[int]) -> np.ndarray:
+            return ~bitmask_of([token_id for token_id, token in high.items() if token[0] in first_bytes], vocab_size)
+
+        self.at_start = without(_NEVER)
+        after_byte = {lead: self.at_start & without(banned) for lead, banned in _NOT_AFTER.items()}
+        self._after = {token_id: after_byte[token[-1]] for token_id, token in high.items() if token[-1] in after_byte}
+
+    def after(self, token_id: int) -> np.ndarray:
+        return self._after.get(token_id, self.at_start)
 
 
 class Vocabulary:
@@ -27,7 +70,7 @@ class Vocabulary:
         self.size = size
         self.eos_token_ids = frozenset(eos_token_ids)
         self.tokens = TokenizerInfo.from_huggingface(tokenizer, vocab_size=size, stop_token_ids=sorted(eos_token_ids))
-        self.utf8 = Utf8Masks(self.tokens.decoded_vocab, size)
+        self.utf8 = _Utf8Masks(self.tokens.decoded_vocab, size)
         self.eos_only = bitmask_of(eos_token_ids, size)
         self.special = {
             token_id: token.content

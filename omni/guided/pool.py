@@ -3,12 +3,13 @@
 import socket
 import threading
 import time
-from collections import OrderedDict
 from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
 from functools import partial
+from operator import itemgetter
 from typing import TYPE_CHECKING, Any
 
 import msgspec
+from cachetools import LRUCache
 
 from omni.config import MB, ServerConfig
 from omni.errors import RequestError, ServerError
@@ -27,17 +28,16 @@ CACHE_BYTES = 256 * MB
 class GrammarPool:
     """Safe in any thread. It starts nothing, and imports no xgrammar, until the first guide comes."""
 
-    def __init__(self, config: ServerConfig, tokenizer: Any, vocab_size: int, cache_bytes: int = CACHE_BYTES) -> None:
+    def __init__(self, config: ServerConfig, tokenizer: Any, vocab_size: int) -> None:
         self._config = config
         self._tokenizer = tokenizer
         self._vocab_size = vocab_size
         self._threads = ThreadPoolExecutor(NUM_WORKERS, "omni-guides")  # each waits on one worker process
 
         self._cache_lock = threading.Lock()
-        self._cache_bytes = cache_bytes
-        self._futures: dict[bytes, Future[Compiled]] = {}
+        self._finished: LRUCache[bytes, tuple[Future[Compiled], int]] = LRUCache(CACHE_BYTES, getsizeof=itemgetter(1))
+        self._unfinished: dict[bytes, Future[Compiled]] = {}
         self._queued: dict[bytes, list[Future[Any]]] = {}  # those not yet begun, and the requests that wait for each
-        self._sizes: OrderedDict[bytes, int] = OrderedDict()  # of the finished ones, least recently used first
 
         self._start_lock = threading.Lock()
         self._vocabulary: Vocabulary | None = None
@@ -52,16 +52,16 @@ class GrammarPool:
         """
         job = msgspec.json.encode({"guide": guide, "thought": thought})
         with self._cache_lock:
-            if job in self._sizes:
-                self._sizes.move_to_end(job)
+            if job in self._finished:
+                return self._finished[job][0]
             if job in self._queued:
                 self._queued[job].append(request)
-            if job in self._futures:
-                return self._futures[job]
+            if job in self._unfinished:
+                return self._unfinished[job]
             if len(self._queued) >= MAX_QUEUED:
                 raise RequestError(f"{MAX_QUEUED} guides are waiting to be compiled: try again", retryable=True)
             self._queued[job] = [request]
-            self._futures[job] = future = self._threads.submit(self._compile, job, guide, thought)
+            self._unfinished[job] = future = self._threads.submit(self._compile, job, guide, thought)
         future.add_done_callback(partial(self._account, job))
         return future
 
@@ -73,22 +73,18 @@ class GrammarPool:
 
     def _account(self, job: bytes, future: "Future[Compiled]") -> None:
         with self._cache_lock:
-            if self._futures.get(job) is not future:  # it was skipped
+            if self._unfinished.get(job) is not future:  # it was skipped
                 return
+            del self._unfinished[job]
             if future.cancelled() or future.exception():
-                del self._futures[job]
                 return
-            self._sizes[job] = len(job) + future.result().num_bytes
-            excess = sum(self._sizes.values()) - self._cache_bytes
-            while excess > 0:
-                oldest, size = self._sizes.popitem(last=False)
-                del self._futures[oldest]
-                excess -= size
+            if (size := len(job) + future.result().num_bytes) <= CACHE_BYTES:
+                self._finished[job] = future, size
 
     def _compile(self, job: bytes, guide: Guide, thought: Thought | None) -> "Compiled":
         with self._cache_lock:
             if all(request.cancelled() for request in self._queued.pop(job)):
-                del self._futures[job]  # now, so that no later request joins it
+                del self._unfinished[job]  # now, so that no later request joins it
                 raise CancelledError
 
         from omni.guided.compiler import Built

@@ -174,11 +174,8 @@ class _Rewriter:
         ours, theirs, required = made.get("properties", {}), other.get("properties", {}), made.get("required", [])
         if _is_closed(made) and set(other.get("required", ())) - {*ours, *required}:
             return True
-        if (
-            other.get("additionalProperties") is False
-            and "patternProperties" not in other
-            and set(required) - {*theirs}
-        ):
+        takes_no_others = other.get("additionalProperties") is False and "patternProperties" not in other
+        if takes_no_others and set(required) - {*theirs}:
             return True
         return any(self._excludes(ours[name], theirs[name], path) for name in required if name in ours.keys() & theirs)
 

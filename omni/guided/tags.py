@@ -6,9 +6,10 @@ from typing import Any
 from pydantic import ValidationError
 from xgrammar import StructuralTag
 
-from omni.guided.escapes import with_safe_escapes
-from omni.guided.patterns import MAX_WHITESPACE
+from omni.guided.any_order import with_marked_objects
+from omni.guided.patterns import MAX_WHITESPACE, with_safe_escapes
 from omni.guided.schema import enforceable
+from omni.guided.validation import is_json, is_strict
 
 Format = dict[str, Any]
 
@@ -20,14 +21,7 @@ def format_of(tag: dict[str, Any]) -> Format:
     """The tag's format, checked, with every default filled in."""
     try:
         if "structures" in tag:
-            tags = [
-                {
-                    "begin": each["begin"],
-                    "content": {"type": "json_schema", "json_schema": each["schema"]},
-                    "end": each["end"],
-                }
-                for each in tag["structures"]
-            ]
+            tags = list(map(_tag_of, tag["structures"]))
             tag = {"format": {"type": "triggered_tags", "triggers": tag["triggers"], "tags": tags}}
         checked: Format = StructuralTag.model_validate(tag).format.model_dump(exclude_none=True)
     except ValidationError as error:
@@ -37,6 +31,11 @@ def format_of(tag: dict[str, Any]) -> Format:
     except (KeyError, TypeError):
         raise ValueError("structural_tag needs triggers, and in each of its structures begin, schema and end") from None
     return checked
+
+
+def _tag_of(structure: dict[str, Any]) -> Format:
+    content = {"type": "json_schema", "json_schema": structure["schema"]}
+    return {"begin": structure["begin"], "content": content, "end": structure["end"]}
 
 
 def enforceable_format(part: Any, token_id_of: Callable[[str], int]) -> Any:
@@ -51,7 +50,9 @@ def enforceable_format(part: Any, token_id_of: Callable[[str], int]) -> Any:
         return part
     if "json_schema" in part:
         bound = {"max_whitespace_cnt": MAX_WHITESPACE} if part["type"] == "json_schema" else {}
-        return bound | part | {"json_schema": enforceable(part["json_schema"])}
+        schema = enforceable(part["json_schema"])
+        is_ordered = is_strict(part["json_schema"]) or not is_json(part)
+        return bound | part | {"json_schema": schema if is_ordered else with_marked_objects(schema)}
     part = {key: enforceable_format(value, token_id_of) for key, value in part.items()}
     if key := _SOURCE_FIELDS.get(part["type"]):
         part[key] = with_safe_escapes(part[key])

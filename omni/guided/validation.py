@@ -1,7 +1,14 @@
 """Checks finished JSON against the schema as its author wrote it, for what a grammar can't express."""
 
+import gc
 import json
+import math
 import re
+import signal
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from jsonschema import Draft202012Validator
@@ -9,10 +16,10 @@ from jsonschema.exceptions import best_match
 from jsonschema.validators import validator_for
 from referencing import Registry
 
-from omni.guided.deadlines import time_limit
 from omni.options.guide import STRICT
 
 _TAG_LISTS = ("triggered_tags", "tags_with_separator")
+_POLL_SECONDS = 0.02
 _LIMIT_SECONDS = 0.1
 _SECONDS_PER_CHARACTER = 2e-5  # on top, since long output takes long even under a plain schema
 
@@ -34,7 +41,7 @@ def check_json(text: str, layout: dict[str, Any]) -> None:
 
 
 def _check(text: str, layout: dict[str, Any]) -> None:
-    if _is_json(layout):
+    if is_json(layout):
         _check_value(json.loads(text), layout)
     elif layout["type"] == "tag":
         _check_tags(text, [layout])
@@ -65,7 +72,7 @@ def _may_fit(text: str, layout: dict[str, Any]) -> bool:
 
 def _check_tags(text: str, tags: list[dict[str, Any]]) -> None:
     begins = [tag["begin"] for tag in tags]
-    if not all(isinstance(tag["begin"], str) and tag["begin"] and _is_json(tag["content"]) for tag in tags):
+    if not all(isinstance(tag["begin"], str) and tag["begin"] and is_json(tag["content"]) for tag in tags):
         return  # their JSON can't be found without parsing the grammar
     opening = re.compile("|".join(map(re.escape, sorted(begins, key=len, reverse=True))))
     position = 0
@@ -76,7 +83,7 @@ def _check_tags(text: str, tags: list[dict[str, Any]]) -> None:
             _check_value(value, schemas[0])
 
 
-def _is_json(layout: dict[str, Any]) -> bool:
+def is_json(layout: dict[str, Any]) -> bool:
     return bool(layout["type"] == "json_schema" and layout.get("style", "json") == "json")
 
 
@@ -87,3 +94,32 @@ def _validator(layout: dict[str, Any]) -> Any:
 def _check_value(value: Any, layout: dict[str, Any]) -> None:
     if error := best_match(_validator(layout).iter_errors(value)):
         raise ValueError(f"{error.message:.200}, at {error.json_path}")
+
+
+@contextmanager
+def time_limit(seconds: float) -> Iterator[None]:
+    """A schema's pattern can backtrack for hours, on the step loop, and only a signal interrupts `re`."""
+    if threading.current_thread() is not threading.main_thread():
+        yield  # signals reach only the main thread, where `omni serve` and `Engine` run their step loop
+        return
+    deadline = time.thread_time() + seconds  # the timer itself counts the work of every thread
+
+    def give_up_if_late(*_: object) -> None:
+        nonlocal deadline
+        if time.thread_time() > deadline:
+            deadline = math.inf
+            raise TimeoutError(f"validating the output took over {seconds:.2g} s: simplify the schema's patterns")
+
+    was_collecting = gc.isenabled()
+    signal.signal(signal.SIGVTALRM, give_up_if_late)
+    try:
+        gc.disable()  # a full collection would be charged to this output
+        signal.setitimer(signal.ITIMER_VIRTUAL, _POLL_SECONDS, _POLL_SECONDS)
+        try:
+            yield
+        finally:
+            deadline = math.inf  # so that nothing interrupts the clean-up
+    finally:
+        signal.setitimer(signal.ITIMER_VIRTUAL, 0)
+        if was_collecting:
+            gc.enable()

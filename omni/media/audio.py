@@ -9,6 +9,7 @@ import numpy as np
 from av.container import InputContainer
 
 from omni.config import ServerConfig
+from omni.media.audio_streams import mono_frame
 from omni.media.container import check_length, check_whole, opened
 from omni.media.parts import read_media
 
@@ -71,7 +72,4 @@ def _frames(data: bytes, config: ServerConfig, spent_seconds: float) -> Iterator
 
 
 def _mono(frame: av.AudioFrame) -> av.AudioFrame:
-    mixed = frame.to_ndarray().reshape(frame.samples, -1).mean(axis=1)
-    mono = av.AudioFrame.from_ndarray(mixed[None], "flt", "mono")
-    mono.sample_rate = frame.sample_rate
-    return mono
+    return mono_frame(frame.to_ndarray().reshape(frame.samples, -1).mean(axis=1), frame.sample_rate)

@@ -39,11 +39,15 @@ def check_whole(what: str, container: InputContainer, stream: Stream, end_second
     name = container.format.name.split(",")[0]
     if name not in _EXACT_DURATION:
         return
-    if len(container.streams) == 1:
+    if len(container.streams) == 1 or name == "matroska":
         declared = (container.duration or 0) / av.time_base
-    elif name == "matroska":
-        return  # it declares only the length of its longest track, which may be another one
     else:
         declared = float((stream.duration or 0) * (stream.time_base or 0))
+    if name == "matroska" and end_seconds < declared - _SLACK_SECONDS:  # it declares only its longest track's length
+        container.seek(0)
+        ends = (
+            (each.pts + (each.duration or 0)) * each.time_base for each in container.demux() if each.pts is not None
+        )
+        end_seconds = float(max(ends, default=0))
     if end_seconds < declared - _SLACK_SECONDS:
         raise ValueError(f"{what} is truncated: it declares {declared:.1f} s, and holds {end_seconds:.1f} s")

@@ -15,8 +15,8 @@ from omni.config import MB, ServerConfig
 from omni.errors import PromptTooLongError
 from omni.media.parts import Kind, Media, read_media
 from omni.media.processor import MediaProcessor, Prepared
-from scheduling.chunks import MediaPlace
-from scheduling.request import InputRows
+from omni.program.computation import InputRows
+from scheduling.delivery.chunks import MediaPlace
 
 
 class Item(NamedTuple):
@@ -43,14 +43,19 @@ class Expander:
         self._prepare = cached(cache, lambda digest, *_: digest, condition=threading.Condition())(self._prepare_anew)
 
     def expand(
-        self, text: str, messages: object, options: Mapping[str, Any], encode: Callable[[str], list[int]]
+        self,
+        text: str,
+        messages: object,
+        options: Mapping[str, Any],
+        cache_salt: str | None,
+        encode: Callable[[str], list[int]],
     ) -> Spliced:
         """`text` is what the template made of `messages`."""
         self.processor.check_options(options)
-        items = self._items(messages, options)
+        items = self._items(messages, options, cache_salt)
         return splice(text, items, self.processor, encode) if items else Spliced(encode(text))
 
-    def _items(self, messages: object, options: Mapping[str, Any]) -> list[Item]:
+    def _items(self, messages: object, options: Mapping[str, Any], cache_salt: str | None) -> list[Item]:
         items, num_rows = [], 0
         parts = read_media(messages, self._config)
         if len(sounds := [media.data for media in parts if media.kind == "audio"]) > 1:  # each alone is checked below
@@ -58,7 +63,7 @@ class Expander:
 
             check_total_length(sounds, self._config)
         for media in parts:
-            digest = sha256(msgspec.msgpack.encode((media.kind, options), order="sorted"))
+            digest = sha256(msgspec.msgpack.encode((media.kind, options, cache_salt), order="sorted"))
             digest.update(media.data)
             items.append(Item(media.kind, self._prepare(digest.digest(), media, options), digest.digest()))
             num_rows += sum(len(piece.positions) for piece in items[-1].prepared.pieces)

@@ -6,8 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from omni.media.turns import Turn
-from omni.media.voice_activity import FRAME_MS
+from omni.media.voice_activity import FRAME_MS, Turn
 
 Transcriber = Callable[[np.ndarray], Coroutine[Any, Any, str]]
 

@@ -2,12 +2,14 @@
 
 import base64
 import reprlib
+import time
 from collections.abc import Mapping
+from http.client import HTTPException
 from typing import Any, Literal, NamedTuple
-from urllib.parse import unquote_to_bytes
+from urllib.parse import unquote_to_bytes, urlsplit
+from urllib.request import HTTPRedirectHandler, Request, build_opener
 
-from omni.config import ServerConfig
-from omni.media.fetch import fetch
+from omni.config import MB, ServerConfig
 from omni.media.pcm import wav_from_pcm16
 
 Kind = Literal["image", "audio", "video"]
@@ -22,12 +24,15 @@ _KINDS: dict[str, Kind] = {
     "video": "video",
     "video_url": "video",
 }
+FRAME_LIST = b"data:video/jpeg;base64,"  # vLLM's form of a video: its frames follow, with commas between them
 _DETAILS = ("auto", "low", "high", "original")  # OpenAI's hint. An image's size is set by `media_options`.
+
+FETCH_SECONDS = 20.0
 
 
 class Media(NamedTuple):
     kind: Kind
-    data: bytes  # a whole file
+    data: bytes  # a whole file, or a URL that begins with FRAME_LIST
 
 
 def kind_of(part: object) -> Kind | None:
@@ -71,12 +76,55 @@ def _read(part: Mapping[str, Any], config: ServerConfig) -> bytes:
         raise ValueError(f'a part of type {name!r} needs "{name}": {{"{field}": ...}}')
     if source.startswith("data:"):
         header, _, payload = source.partition(",")
-        return _from_base64(name, payload) if header.endswith(";base64") else unquote_to_bytes(payload)
-    return _from_base64(name, source) if field == "data" else fetch(source, config)
+        if _KINDS[name] == "video" and f"{header.lower()},".encode() == FRAME_LIST:
+            return FRAME_LIST + payload.encode()
+        return from_base64(name, payload) if header.endswith(";base64") else unquote_to_bytes(payload)
+    return from_base64(name, source) if field == "data" else fetch(source, config)
 
 
-def _from_base64(name: str, text: str) -> bytes:
+def from_base64(name: str, text: str | bytes) -> bytes:
     try:
         return base64.b64decode(text)
     except ValueError as error:
         raise ValueError(f"the {name} part is not valid base64: {error}") from None
+
+
+def fetch(url: str, config: ServerConfig, timeout_s: float = FETCH_SECONDS) -> bytes:
+    """Only from the hosts that the server allows. It may be as large as a message that carried the same bytes."""
+    _check_url(url, config.allowed_media_hosts)
+    deadline, body = time.monotonic() + timeout_s, bytearray()
+    try:
+        with build_opener(_CheckedRedirects(config.allowed_media_hosts)).open(url, timeout=timeout_s) as response:
+            while piece := response.read1(MB):
+                body += piece
+                if len(body) > config.max_message_mb * MB:
+                    raise ValueError(f"{url[:200]} is larger than {config.max_message_mb:g} MB (--max-message-mb)")
+                if time.monotonic() > deadline:
+                    raise TimeoutError(f"it took more than {timeout_s:g} s")
+            if response.length:
+                raise ConnectionError(f"it ended {response.length} bytes short")
+    except (OSError, HTTPException) as error:
+        raise ValueError(f"can't fetch {url[:200]}: {error}") from None
+    return bytes(body)
+
+
+def _check_url(url: str, allowed_hosts: list[str]) -> None:
+    parts = urlsplit(url)
+    if parts.scheme not in ("http", "https"):
+        raise ValueError(f"{url[:80]!r} is not a data:, http: or https: URL, and the server reads no local file")
+    if "@" in parts.netloc:
+        raise ValueError("a media URL can't hold a user name or a password: send the file as a data: URL")
+    if not {parts.hostname, parts.netloc.lower()} & {host.lower() for host in allowed_hosts}:
+        raise ValueError(
+            f"media is not fetched from {parts.netloc!r}: send a data: URL, or list the host in --allowed-media-hosts"
+        )
+
+
+class _CheckedRedirects(HTTPRedirectHandler):
+    def __init__(self, allowed_hosts: list[str]) -> None:
+        self._allowed_hosts = allowed_hosts
+
+    def redirect_request(self, req: Request, fp: Any, code: int, msg: str, headers: Any, newurl: str) -> Request | None:
+        fp.close()  # or urllib would read this reply's body, however long
+        _check_url(newurl, self._allowed_hosts)
+        return super().redirect_request(req, fp, code, msg, headers, newurl)

@@ -1,6 +1,6 @@
 """What the server needs from a model in order to put media into a prompt."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 from omni.config import ServerConfig
@@ -32,26 +32,11 @@ class MediaProcessor(Protocol):
 
     chat_template: Any
     takes_strings: bool  # whether the template takes a message's content as a string, and not only as parts
-
-    @property
-    def placeholders(self) -> Mapping[Kind, Placeholder]:
-        """For each kind of media that the model reads."""
-
-    @property
-    def refusals(self) -> Mapping[Kind, str]:
-        """Why it is not served a kind that it was made for."""
-
-    @property
-    def token_ids(self) -> Collection[int]:
-        """Those whose embeddings media replaces."""
-
-    @property
-    def lone_kinds(self) -> Collection[Kind]:
-        """Those that must be a prompt's only media."""
-
-    @property
-    def bidirectional_kinds(self) -> Collection[Kind]:
-        """Those whose neighbouring rows see one another."""
+    placeholders: dict[Kind, Placeholder]  # for each kind of media that the model reads
+    refusals: dict[Kind, str]  # why it is not served a kind that it was made for
+    token_ids: set[int]  # those whose embeddings media replaces
+    lone_kinds: set[Kind]  # those that must be a prompt's only media
+    bidirectional_kinds: set[Kind]  # those whose neighbouring rows see one another
 
     def check_options(self, options: Mapping[str, Any]) -> None: ...
 

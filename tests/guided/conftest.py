@@ -7,7 +7,7 @@ from omni import Guide
 from omni.checkpoint import Checkpoint
 from omni.guided.compiler import Compiler, Job
 from omni.guided.constraint import Compiled, Vocabulary
-from omni.guided.masks import full_bitmask
+from omni.kernels.masks import full_bitmask
 from omni.tokenizer.pretrained import PretrainedTokenizer
 from tests.tiny_models import EOS_TOKEN_ID, VOCAB_SIZE
 

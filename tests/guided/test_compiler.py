@@ -3,6 +3,7 @@ import json
 import re
 import threading
 import time
+from itertools import product
 
 import msgspec
 import numpy as np
@@ -13,11 +14,10 @@ from xgrammar import GrammarMatcher
 from omni import Guide
 from omni.guided.compiler import Compiler, Job
 from omni.guided.constraint import Vocabulary
-from omni.guided.deadlines import time_limit
-from omni.guided.masks import apply_bitmask, bitmask_of
 from omni.guided.tags import format_of
 from omni.guided.thoughts import Thought
-from omni.guided.validation import check_json
+from omni.guided.validation import check_json, time_limit
+from omni.kernels.masks import apply_bitmask, bitmask_of
 from omni.kernels.plain import mask_logits
 from tests.tiny_models import EOS_TOKEN_ID, VOCAB_SIZE
 
@@ -169,3 +169,10 @@ def test_a_large_grammar_is_compiled_again_and_not_sent_in_its_quadratic_form(by
     matcher = GrammarMatcher(built.load(vocabulary.tokens))
     assert matcher.accept_string(json.dumps(dict.fromkeys(properties, "a"))[:-3])
     assert not matcher.accept_string("c")
+
+
+@pytest.mark.parametrize("pattern", ["^(b.*)?$", "^(ab+)?c$", "^(a*b)??$", r"^(?:a\)?b*)?$", "^[)?]a?$"])
+def test_an_optional_group_comes_whole_or_not_at_all(language, pattern):
+    allowed = language(json={"type": "string", "pattern": pattern})
+    for text in ("".join(each) for length in range(4) for each in product("abc)", repeat=length)):
+        assert (f'"{text}"' in allowed) == bool(re.fullmatch(pattern, text)), text

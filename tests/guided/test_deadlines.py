@@ -3,8 +3,8 @@
 import pytest
 
 from omni import Guide, RequestError
-from omni.guided.deadlines import SlowGuideError
-from omni.guided.masks import full_bitmask
+from omni.guided.constraint import SlowGuideError
+from omni.kernels.masks import full_bitmask
 from omni.server.detokenizer import Detokenizer
 from tests.tiny_models import EOS_TOKEN_ID, VOCAB_SIZE
 

@@ -27,7 +27,8 @@ def stalled(monkeypatch, byte_tokenizer):
     monkeypatch.setattr("omni.guided.pool.MAX_QUEUED", 2)
     monkeypatch.setattr("omni.server.intake.PromptEncoder", lambda *_: SimpleNamespace(has_media=lambda _: False))
     monkeypatch.setattr(Intake, "_accept", lambda _, submit, __: SimpleNamespace(options=submit.options, thought=None))
-    intake = Intake(ServerConfig(), SimpleNamespace(info=SimpleNamespace(vocab_size=1), tokenizer=byte_tokenizer))
+    info = SimpleNamespace(vocab_size=1, generates=True)
+    intake = Intake(ServerConfig(), SimpleNamespace(info=info, tokenizer=byte_tokenizer))
 
     def ask(regex):
         return intake.accept(Submit(request_id="", prompt="Hello", options=Options(guide=Guide(regex=regex))))

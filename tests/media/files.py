@@ -1,5 +1,7 @@
 """Small media files, made in memory."""
 
+import base64
+from fractions import Fraction
 from io import BytesIO
 
 import av
@@ -35,16 +37,22 @@ def audio_file(samples, rate, format="wav", codec="pcm_f32le", layout="mono"):
     return file.getvalue()
 
 
-def video_file(images, fps, format="mp4", codec="mpeg4", rotation=0):
+def video_file(images, fps, format="mp4", codec="mpeg4", rotation=0, mirror=False, pixel_shape=1):
     file = BytesIO()
     with av.open(file, "w", format) as container:
         stream = container.add_stream(codec, fps, width=images[0].width, height=images[0].height)
-        if rotation:
-            stream.set_display_rotation(rotation)
+        stream.codec_context.sample_aspect_ratio = Fraction(pixel_shape)
+        if rotation or mirror:
+            stream.set_display_rotation(rotation, hflip=mirror)
         for image in images:
             container.mux(stream.encode(av.VideoFrame.from_image(image)))
         container.mux(stream.encode())
     return file.getvalue()
+
+
+def frame_list(images):
+    """As vLLM's `encode_video_url` writes a video."""
+    return "data:video/jpeg;base64," + ",".join(base64.b64encode(image_file(each, "JPEG")).decode() for each in images)
 
 
 def chat(*parts):

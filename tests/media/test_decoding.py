@@ -1,15 +1,18 @@
 import struct
 import zlib
+from io import BytesIO
 
 import av
 import numpy as np
 import pytest
 from PIL import Image
 
+from omni.client.media import with_media_bytes
 from omni.config import ServerConfig
 from omni.media.audio import check_total_length, decode_audio, prompt_audio
 from omni.media.image import decode_image
-from tests.media.files import audio_file, chat, decode_video, image_file, part, picture, tone, video_file
+from omni.media.parts import read_media
+from tests.media.files import audio_file, chat, decode_video, frame_list, image_file, part, picture, tone, video_file
 
 CONFIG = ServerConfig()
 SOUND_FORMATS = [
@@ -28,6 +31,74 @@ def test_exif_rotation_is_applied():
     exif[0x0112] = 6  # to be shown turned clockwise
     shown = decode_image(image_file(image, "JPEG", exif=exif, quality=100, subsampling=0), CONFIG)
     np.testing.assert_allclose(np.asarray(shown, float), np.rot90(image, -1), atol=5)
+
+
+def as_sent(source, kind="image"):
+    """The bytes that the server reads, once the Python client has sent this."""
+    return read_media(with_media_bytes(chat(part(kind, source)), read_files=False), CONFIG)[0].data
+
+
+def exif_with(*tags):
+    """Each tag is its number, type, count and value."""
+    entries = b"".join(struct.pack("<HHI4s", *tag) for tag in tags)
+    return b"Exif\0\0II*\0" + struct.pack("<IH", 8, len(tags)) + entries + bytes(4)
+
+
+CLOCKWISE = (0x0112, 3, 1, b"\6")
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")  # Pillow's, on the damage
+@pytest.mark.parametrize("format", ["JPEG", "PNG", "WEBP"])
+@pytest.mark.parametrize(
+    ("exif", "turns"),
+    [
+        (b"Exif\0\0no header", 0),
+        (b"Exif\0\0II*\0", 0),
+        (exif_with(CLOCKWISE, (0x011A, 2, 3, b"72"), (0x0128, 3, 1, b"\2")), -1),
+        (exif_with(CLOCKWISE, (0x011A, 7, 1, b"7"), (0x0128, 3, 1, b"\2")), -1),
+        (exif_with((0x010F, 11, 1, b"\0\0\x80?"), CLOCKWISE), -1),
+        (exif_with((0x0112, 2, 2, b"6")), -1),
+        (exif_with((0x0112, 2, 3, b"up")), 0),
+        (exif_with(CLOCKWISE, (0x8769, 4, 1, b"\xff\xff")), -1),
+    ],
+    ids=["header", "cut", "text", "bytes", "float", "text-turn", "word-turn", "pointer"],
+)
+def test_good_pixels_are_shown_whatever_is_wrong_with_the_exif_data(format, exif, turns):
+    file = image_file(picture(0), format, exif=exif, quality=100, subsampling=0, lossless=True)
+    np.testing.assert_allclose(np.asarray(decode_image(file, CONFIG), float), np.rot90(picture(0), turns), atol=5)
+
+
+@pytest.mark.parametrize(
+    ("exif", "size"), [(b"Exif\0\0none", (48, 32)), (exif_with(CLOCKWISE, (0x011A, 2, 3, b"72")), (32, 48))]
+)
+def test_a_pil_image_with_bad_exif_data_is_sent_upright(exif, size):
+    image = Image.open(BytesIO(image_file(picture(0), "JPEG", exif=exif, dpi=(72, 72))))
+    assert decode_image(as_sent(image), CONFIG).size == size
+
+
+@pytest.mark.parametrize(("dtype", "white"), [("f4", 1), ("f4", 255), ("i4", 255), ("i4", 65535), (">u2", 65535)])
+def test_deep_pixels_give_the_picture_that_8_bits_do(dtype, white):
+    grey = picture(0).convert("L")
+    deep = Image.fromarray((np.asarray(grey, float) * (white / 255)).astype(dtype))
+    for file in (image_file(deep, "TIFF"), as_sent(deep)):
+        np.testing.assert_array_equal(decode_image(file, CONFIG), grey.convert("RGB"))
+
+
+@pytest.mark.parametrize("value", [np.nan, -1000, 1e4])
+def test_floats_with_no_known_white_are_refused(value):
+    with pytest.raises(ValueError, match="scale them to run from 0 to 1 or from 0 to 255"):
+        decode_image(image_file(Image.new("F", (2, 2), value), "TIFF"), CONFIG)
+
+
+@pytest.mark.parametrize("options", [{}, {"tile_size": 64}], ids=["whole", "tiled"])
+def test_heic_is_turned_once(options):
+    image, exif = picture(0, 192, 128), Image.Exif()
+    exif[0x0112] = 6
+    file = image_file(image, "HEIF", exif=exif.tobytes(), quality=90, **options)
+    assert (b"grid" in file) == bool(options) and b"irot" in file  # as a phone writes it
+    assert np.abs(np.asarray(decode_image(file, CONFIG), float) - np.rot90(image, -1)).mean() < 4
+    with pytest.raises(ValueError, match="truncated"):
+        decode_image(file[:-100], CONFIG)
 
 
 def palette_image():
@@ -144,9 +215,27 @@ def test_video_is_sampled_evenly(format, codec, fps, max_frames, expected):
     assert [(np.asarray(frame)[16, :, 0] > 127).sum() for frame in frames] == list(expected)
 
 
-def test_video_is_turned_upright():
-    (frame,) = decode_video(video_file([picture(0)], 1, rotation=90), 1, 1, CONFIG)
-    assert np.abs(np.asarray(frame, float) - np.rot90(picture(0))).mean() < 8
+@pytest.mark.parametrize("mirror", [False, True])
+@pytest.mark.parametrize("turns", range(4))
+def test_video_is_turned_and_mirrored_as_its_display_matrix_says(turns, mirror):
+    (frame,) = decode_video(video_file([picture(0)], 1, rotation=90 * turns, mirror=mirror), 1, 1, CONFIG)
+    expected = np.rot90(picture(0), turns)[:, :: -1 if mirror else 1]
+    assert np.abs(np.asarray(frame, float) - expected).mean() < 8
+
+
+def test_wide_pixels_are_made_square():
+    (frame,) = decode_video(video_file([picture(0)], 1, rotation=90, pixel_shape=2), 1, 1, CONFIG)
+    assert frame.size == (32, 96)
+
+
+def test_a_list_of_frames_is_a_video_at_one_frame_a_second():
+    data = as_sent(frame_list(bars(40)), "video")
+    for fps, expected in (1, range(40)), (0.1, [5, 15, 25, 35]):
+        assert [(np.asarray(each)[16, :, 0] > 127).sum() for each in decode_video(data, fps, 64, CONFIG)] == [*expected]
+    with pytest.raises(ValueError, match="longer than 39 s"):
+        list(decode_video(data, 1, 64, ServerConfig(max_media_s=39)))
+    with pytest.raises(ValueError, match="frame 40 of the video"):
+        list(decode_video(data + b",AAAA", 1, 64, CONFIG))
 
 
 def test_bad_video_is_refused_with_its_cause():
@@ -161,9 +250,10 @@ def test_bad_video_is_refused_with_its_cause():
             list(decode_video(data, 1, 8, config))
 
 
+@pytest.mark.parametrize("name", ["film.mp4", "film.mkv"])
 @pytest.mark.parametrize("sound_seconds", [3, 5])
-def test_a_film_with_sound_is_read_whole_and_refused_when_cut(tmp_path, sound_seconds):
-    with av.open(path := tmp_path / "film.mp4", "w", options={"movflags": "faststart"}) as container:
+def test_a_film_with_sound_is_read_whole_and_refused_when_cut(tmp_path, sound_seconds, name):
+    with av.open(path := tmp_path / name, "w", options={"movflags": "faststart"}) as container:
         video = container.add_stream("mpeg4", 10, width=48, height=32)
         sound = container.add_stream("aac", 16000, layout="mono")
         frame = av.AudioFrame.from_ndarray(tone(440, sound_seconds, 16000)[None], "fltp", "mono")

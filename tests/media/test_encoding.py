@@ -3,8 +3,7 @@ import pytest
 
 from omni.config import ServerConfig
 from omni.media.audio import decode_audio
-from omni.media.encoding import FORMATS, AudioEncoder
-from omni.media.raw_audio import RawDecoder
+from omni.media.audio_streams import FORMATS, AudioEncoder, RawDecoder
 from tests.media.files import tone
 
 RAW = ("pcm", "pcmu", "pcma")

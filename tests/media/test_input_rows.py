@@ -8,12 +8,12 @@ import pytest
 import torch
 
 from omni import Capture, RequestError, ServerError
-from omni.backends.native.encoder_cache import EncoderCache
 from omni.config import MB, ServerConfig
 from omni.media.expansion import Expander
 from omni.media.processor import Piece, Placeholder, Prepared
 from omni.models.interface import EncodedPiece
-from scheduling.request import InputRows
+from omni.program.computation import InputRows
+from omni.runner.encoder_cache import EncoderCache
 from tests.media.files import chat, part
 from tests.tiny_models import assert_rows_match
 
@@ -107,10 +107,15 @@ def test_a_file_is_decoded_once_for_each_set_of_options():
         (b"b", {}),
         (b"a", {"size": 1, "fps": 2}),
     ]
-    input_rows = [expander.expand("x#", chat(part("image", data)), options, encode)[1][0] for data, options in requests]
+
+    def rows_of(data, options, cache_salt=None):
+        return expander.expand("x#", chat(part("image", data)), options, cache_salt, encode).input_rows[0]
+
+    input_rows = [rows_of(*request) for request in requests]
     assert processor.calls == [(b"a", 1), (b"a", 2), (b"b", 1)]
     digests = [each.digest for each in input_rows]
     assert [digests.index(digest) for digest in digests] == [0, 0, 2, 3, 0]
+    assert rows_of(b"b", {}, "another tenant").digest not in digests and len(processor.calls) == 4
 
 
 def test_prompt_embeds_match_transformers_inputs_embeds(tiny, tiny_reference):

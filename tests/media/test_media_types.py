@@ -6,15 +6,14 @@ import json
 import datasets
 import numpy as np
 import pytest
-import torch
-from PIL import Image
 
 from omni import Capture, RequestError, Steer, load_states
+from omni.checkpoint import Checkpoint
 from omni.cli import main
-from omni.models.media import vision_ops
+from omni.models.multimodal.processor import load_processor
 from tests.http.support import gateway_for
-from tests.media.files import audio_file, chat, image_file, part, picture, tone, video_file
-from tests.media_types import save_tiny_media_type, try_media_in_server
+from tests.media.files import audio_file, chat, frame_list, image_file, part, picture, tone, video_file
+from tests.media_types import _processor, save_tiny_media_type, try_media_in_server
 from tests.servers import serve_in_thread
 from tests.tiny_models import assert_rows_match
 
@@ -55,6 +54,18 @@ def test_two_pieces_match_transformers_cut_across_steps_cold_and_cached(folder_o
     assert grids is None or trial.media["image"][1].grids == grids
 
 
+@pytest.mark.parametrize("model_type", ["qwen3_vl", "qwen2_5_vl", "internvl", "llava_next_video", "llava_next"])
+def test_a_checkpoint_that_names_no_video_processor_gets_that_of_its_model(tmp_path, model_type):
+    _processor(model_type, {}).save_pretrained(tmp_path)
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": model_type}))
+    saved = json.loads((tmp_path / "processor_config.json").read_text())
+    expected = saved.pop("video_processor", {}).get("video_processor_type", "NoneType")
+    (tmp_path / "preprocessor_config.json").write_text(json.dumps(saved.pop("image_processor")))
+    (tmp_path / "processor_config.json").write_text(json.dumps(saved))
+    processor = load_processor(Checkpoint.open(tmp_path))
+    assert type(getattr(processor, "video_processor", None)).__name__ == expected
+
+
 @pytest.mark.parametrize("model_type", ["qwen3_vl", "mllama"])
 def test_plain_serves_multimodal_rope_and_cross_attention(folder_of, model_type):
     trial = try_media_in_server(folder_of(model_type), implementation="plain" if model_type == "qwen3_vl" else "auto")
@@ -86,6 +97,15 @@ def test_a_sound_that_the_model_would_cut_short_is_refused(folder_of):
         pytest.raises(RequestError, match="this model hears 30 s"),
     ):
         client.generate(chat(part("audio", audio_file(tone(440, 40, 16000), 16000))))
+
+
+@pytest.mark.parametrize("model_type", ["qwen3_vl", "qwen2_5_vl", "internvl"])
+def test_a_clip_of_one_frame_is_read(folder_of, model_type):
+    still = picture(0, 64, 64)
+    clips = [(video_file([still], 30), {}), (frame_list([still]), {}), (video_file([still] * 4, 2), {"num_frames": 1})]
+    with serve_in_thread(model=str(folder_of(model_type)), device="cpu") as client:
+        results = [client.generate(chat(part("video", clip)), max_tokens=0, media_options=own) for clip, own in clips]
+    assert [len(result.media[0].grids) for result in results] == [1] * 3
 
 
 def test_a_result_says_where_each_piece_is(qwen):
@@ -157,11 +177,3 @@ def test_a_harvest_takes_a_column_of_images(qwen, tmp_path, kind):
             expected = qwen.generate(chat(part("image", data), *text), max_tokens=0, capture=Capture(2, "media"))
             assert row.prompt_token_ids == expected.prompt_token_ids
             assert_rows_match(row.hidden[2], expected.hidden[2])
-
-
-@pytest.mark.parametrize("name", ["BILINEAR", "BICUBIC", "LANCZOS"])
-def test_frames_are_resized_as_pillow_resizes_them(name):
-    image = picture(0, 90, 70)
-    resized = vision_ops.resize(vision_ops.pil_to_tensor(image), (33, 50), vision_ops.InterpolationMode[name])
-    expected = torch.from_numpy(np.array(image.resize((50, 33), Image.Resampling[name]))).permute(2, 0, 1)
-    assert (resized.int() - expected).abs().max() <= 1

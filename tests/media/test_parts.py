@@ -12,9 +12,8 @@ from omni import RequestError
 from omni.client.media import with_media_bytes
 from omni.config import ServerConfig
 from omni.media.audio import prompt_audio
-from omni.media.fetch import fetch
 from omni.media.image import decode_image
-from omni.media.parts import read_media
+from omni.media.parts import fetch, read_media
 from tests.media.files import audio_file, chat, image_file, part, picture, tone
 
 CONFIG = ServerConfig()

@@ -9,7 +9,13 @@ import openai
 import pytest
 import torch
 from PIL import Image, ImageDraw
-from transformers import AutoConfig, AutoModelForImageTextToText, AutoProcessor, Idefics3ForConditionalGeneration
+from transformers import (
+    AutoConfig,
+    AutoImageProcessor,
+    AutoModelForImageTextToText,
+    AutoProcessor,
+    Idefics3ForConditionalGeneration,
+)
 from transformers.video_utils import VideoMetadata
 
 from omni import Capture, Engine, RequestError
@@ -19,8 +25,8 @@ from omni.http.gateway import Gateway
 from omni.kernels import kernels_for
 from omni.media.video import decode_frames
 from omni.models import load_model
-from omni.models.media.encoder import ModelEncoder
-from omni.models.media.pretrained import load_processor
+from omni.models.multimodal.encoder import ModelEncoder
+from omni.models.multimodal.processor import load_processor
 from tests.media.files import audio_file, chat, decode_video, image_file, part, picture, tone, video_file
 from tests.servers import serve_in_thread
 from tests.tiny_models import assert_rows_match
@@ -34,6 +40,7 @@ IMAGE_TOKEN_ID = 49190
 class Reference:
     def __init__(self, name):
         self.processor = AutoProcessor.from_pretrained(name)
+        self.processor.image_processor = AutoImageProcessor.from_pretrained(name, backend="pil")
         self.model = Idefics3ForConditionalGeneration.from_pretrained(name, dtype=torch.float32)
 
     @torch.no_grad()
@@ -74,7 +81,7 @@ def test_published_smolvlm2_matches_transformers_on_an_image_and_a_clip():
         still = client.generate(chat(shape("red"), question), media_options={"split": False}, **options)
         moving = client.generate(chat(part("video", clip), question), **options)
     assert "red" in still.text.lower() and moving.media[0].grids == [(8, 8)] * 2
-    processor = load_processor(Checkpoint.open(name), AutoConfig.from_pretrained(name), False)
+    processor = load_processor(Checkpoint.open(name))
     model = AutoModelForImageTextToText.from_pretrained(name, dtype=torch.float32)
     frames = np.stack(list(decode_frames(clip, lambda _: range(4), ServerConfig())))
     sampling = {"video_metadata": [VideoMetadata(4, 2.0, duration=2.0)]}

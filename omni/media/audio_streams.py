@@ -1,7 +1,7 @@
-"""Mono samples as a sound file, piece by piece."""
+"""Mono sound, piece by piece: encoded as a file, resampled, or decoded from a microphone's or a telephone's bytes."""
 
 import io
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import av
 import numpy as np
@@ -47,8 +47,8 @@ class AudioEncoder:
         if samples is not None and len(samples):
             if sample_rate is None:
                 raise ValueError("audio needs a sample_rate")
-            frame = av.AudioFrame.from_ndarray(np.ascontiguousarray(samples, np.float32)[None], "flt", "mono")
-            frame.sample_rate, frame.pts = sample_rate, self._num_samples
+            frame = mono_frame(samples, sample_rate)
+            frame.pts = self._num_samples
             self._num_samples += len(samples)
             self._container.mux(self._open_stream(sample_rate).encode(frame))
         if last:
@@ -68,3 +68,50 @@ class AudioEncoder:
             rate = self._format.sample_rate or sample_rate
             self._stream = self._container.add_stream(self._format.codec, rate, layout="mono")
         return self._stream
+
+
+class Resampler:
+    def __init__(self, rate: int) -> None:
+        self._rate = rate
+        self._source_rate: int | None = None
+        self._resampler = av.AudioResampler("flt", rate=rate)
+
+    def push(self, samples: np.ndarray, source_rate: int) -> np.ndarray:
+        """About a millisecond is held back for the next call."""
+        if source_rate != self._source_rate:
+            self._source_rate, self._resampler = source_rate, av.AudioResampler("flt", rate=self._rate)
+        if not len(samples):
+            return np.empty(0, np.float32)
+        pieces = [piece.to_ndarray()[0] for piece in self._resampler.resample(mono_frame(samples, source_rate))]
+        return np.concatenate([np.empty(0, np.float32), *pieces])
+
+
+class RawDecoder:
+    """Decodes a stream of samples that has no header."""
+
+    def __init__(self, format_name: str, sample_rate: int) -> None:
+        """Gives mono float32 at `sample_rate`."""
+        source = FORMATS[format_name]
+        self._codec = cast(Any, av.CodecContext.create(source.codec, "r"))
+        self._codec.sample_rate, self._codec.layout = source.sample_rate, "mono"
+        self._sample_bytes = 2 if source.codec == "pcm_s16le" else 1
+        self._resampler = Resampler(sample_rate)
+        self._odd = b""  # a piece may end inside a sample
+        self.bytes_per_second: int = self._codec.sample_rate * self._sample_bytes
+
+    def seconds_of(self, data: bytes) -> float:
+        return len(data) / self.bytes_per_second
+
+    def push(self, data: bytes) -> np.ndarray:
+        data = self._odd + data
+        end = len(data) - len(data) % self._sample_bytes
+        self._odd = data[end:]
+        frames = self._codec.decode(av.Packet(data[:end])) if end else []
+        samples = np.concatenate([np.empty(0, np.int16), *(frame.to_ndarray()[0] for frame in frames)])
+        return self._resampler.push(samples / np.float32(32768), self._codec.sample_rate)
+
+
+def mono_frame(samples: np.ndarray, sample_rate: int) -> av.AudioFrame:
+    frame = av.AudioFrame.from_ndarray(np.ascontiguousarray(samples, np.float32)[None], "flt", "mono")
+    frame.sample_rate = sample_rate
+    return frame

@@ -7,14 +7,14 @@ import torch
 from omni.checkpoint import Checkpoint
 from omni.guided.compiler import Compiler, Job
 from omni.guided.constraint import Compiled, Constraint, Vocabulary
-from omni.guided.masks import apply_bitmask, full_bitmask
 from omni.guided.recording import Case, Recording
+from omni.kernels.masks import apply_bitmask, full_bitmask
 from omni.options.guide import Guide
+from omni.options.sampling import check_token_ids
 from omni.tokenizer.pretrained import PretrainedTokenizer
-from scheduling.sampling import check_token_ids
 
 
-class Replayer:
+class RecordingCheck:
     def __init__(self, recording: Recording, max_guide_kb: float) -> None:
         self._max_guide_kb = max_guide_kb
         check_token_ids("all_stop_token_ids", recording.all_stop_token_ids, recording.vocab_size)
