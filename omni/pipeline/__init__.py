@@ -3,10 +3,10 @@
 from omni.client.chunks import Chunk
 from omni.pipeline.batcher import Batcher
 from omni.pipeline.client import Pipeline
-from omni.pipeline.detect_turn import DetectTurn
-from omni.pipeline.generate import Generate
-from omni.pipeline.speak import Speak
 from omni.pipeline.stage import Request, Stage
-from omni.pipeline.transcribe import Transcribe
+from omni.pipeline.stages.generate import Generate
+from omni.pipeline.stages.listening import DetectTurn
+from omni.pipeline.stages.speak import Speak
+from omni.pipeline.stages.transcribe import Transcribe
 
 __all__ = ["Batcher", "Chunk", "DetectTurn", "Generate", "Pipeline", "Request", "Speak", "Stage", "Transcribe"]

@@ -4,17 +4,15 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from omni.config import ServerConfig
-from omni.pipeline.server import PipelineServer, allow_imports_beside, check_pipeline
+from omni.pipeline.config import pipeline_config
+from omni.pipeline.serving.server import PipelineServer
 from omni.runtime.process import run_child
 
 
 def main(launch: dict[str, Any], ready: Callable[[str], None]) -> None:
     settings = launch["settings"]
-    allow_imports_beside(launch["file"] and Path(launch["file"]))
-    check_pipeline(settings)
-    stages = settings.pop("stages")
-    with PipelineServer(ServerConfig.from_options(settings), stages) as server:
+    config = pipeline_config(settings, launch["file"] and Path(launch["file"]))
+    with PipelineServer(config, settings["stages"]) as server:
         ready(server.address)
         server.run()
 

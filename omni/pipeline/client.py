@@ -5,10 +5,10 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
 
-from omni.client.engine import OwningClient
-from omni.config import HTTP_SETTINGS, PRIVATE, read_config_file
+from omni.client.engine import OwningClient, private_settings
+from omni.config import HTTP_SETTINGS, PRIVATE, api_key_or_default
 from omni.errors import LaunchError
-from omni.pipeline.stage_types import check_not_importing, type_name
+from omni.pipeline.config import check_not_importing, type_name
 
 
 class Pipeline(OwningClient):
@@ -31,17 +31,15 @@ class Pipeline(OwningClient):
         if isinstance(stages, list | tuple):  # the server names whatever else is wrong with them
             stages = [_with_type_name(entry) for entry in stages]
         settings = {"zmq": PRIVATE, **server_options, "stages": stages}
-        super().__init__(
-            "omni.pipeline", {"settings": settings, "file": config_file}, timeout, settings.get("zmq_keys")
-        )
+        settings["api_key"] = api_key_or_default(settings.get("api_key"))
+        launch = {"settings": settings, "file": config_file}
+        super().__init__("omni.pipeline", launch, timeout, settings.get("zmq_keys"), settings["api_key"])
 
     @classmethod
     def from_config(cls, path: str | os.PathLike[str], **options: Any) -> Self:
         """Takes from the file what it serves, and not where. `options` win over the file."""
-        settings = read_config_file(Path(path))
-        stages = settings.pop("stages", None)
-        kept = {str(key): value for key, value in settings.items() if key not in (*HTTP_SETTINGS, "zmq", "zmq_keys")}
-        return cls(stages, config_file=path, **kept | options)
+        settings = private_settings(Path(path))
+        return cls(settings.pop("stages", None), config_file=path, **settings | options)
 
 
 def _with_type_name(entry: Any) -> Any:

@@ -1,27 +1,33 @@
-"""A pipeline's YAML, checked before any stage is built."""
+"""A pipeline's config, checked before any stage is built, and the classes that its stages' `type`s name."""
 
 import difflib
 import graphlib
+import importlib
+import importlib.machinery
+import inspect
+import sys
 from collections.abc import Collection, Mapping
+from contextvars import ContextVar
+from pathlib import Path
 from typing import Annotated, Any
 
 import msgspec
 
-from omni.config import HTTP_SETTINGS, ServerConfig
-from omni.errors import LaunchError
-from omni.pipeline.stage_types import import_stage
+from omni.config import HTTP_SETTINGS, RESTRICTED_OPTIONS, ServerConfig
+from omni.errors import LaunchError, reraising
+from omni.pipeline.stage import Stage
 
 # Every other setting is about one model, and belongs to that model's stage.
 _PIPELINE_SETTINGS = (
     *HTTP_SETTINGS,
-    *("served_model_name", "zmq", "zmq_keys", "insecure", "lease_s", "drain_s"),
+    *("served_model_name", "zmq", "zmq_keys", "api_key", "insecure", "lease_s", "drain_s"),
     *("stream_window_mb", "max_buffered_mb", "max_message_mb", "max_waiting_requests"),
 )
 _MAX_NAME_CHARS = 100  # of a misspelt name, which may be a request's: comparing is slow
+_UNDER_MAIN = 'move the code that starts the pipeline under `if __name__ == "__main__":`'
+_OWN_MODULE = "move the class to the top level of a module, such as my_stages.py, and name it as my_stages.{}"
 
-# A request's options that change what a required stage sees, and which its `allow` may name.
-STATE_OPTIONS: tuple[str, ...] = ("steer", "prompt_embeds")
-LOGPROB_OPTIONS: tuple[str, ...] = ("logprobs", "prompt_logprobs", "logprob_token_ids")
+_importing: ContextVar[str | None] = ContextVar("importing", default=None)
 
 
 class StageConfig(msgspec.Struct, kw_only=True):
@@ -42,6 +48,15 @@ def check_pipeline(settings: Mapping[str, Any]) -> None:
     read_stages(settings.get("stages"))
 
 
+def pipeline_config(settings: Mapping[str, Any], config_file: Path | None) -> ServerConfig:
+    """Checks a whole pipeline, and returns the settings of its own server."""
+    # A stage's `type` may name a module next to the config file, or in the working directory.
+    folders = [Path.cwd()] if config_file is None else [config_file.absolute().parent, Path.cwd()]
+    sys.path.extend(str(folder) for folder in folders if str(folder) not in sys.path)
+    check_pipeline(settings)
+    return ServerConfig.from_options({key: value for key, value in settings.items() if key != "stages"})
+
+
 def read_stages(entries: Any) -> list[StageConfig]:
     """Each stage comes after those that it reads."""
     if not isinstance(entries, list) or not entries:
@@ -60,11 +75,9 @@ def read_stages(entries: Any) -> list[StageConfig]:
     except graphlib.CycleError as error:
         raise LaunchError(f"the stages form a cycle, {' -> '.join(error.args[1])}: change one's `after`") from None
     for stage in stages.values():
-        try:
+        with reraising((TypeError, ValueError, LaunchError), LaunchError, f"stage {stage.name!r}"):
             import_stage(stage.type).check(stage.options)
             _check_allow(stage)
-        except (TypeError, ValueError, LaunchError) as error:
-            raise LaunchError(f"stage {stage.name!r}: {error}") from None
     return [stages[name] for name in order]
 
 
@@ -77,8 +90,8 @@ def _check_allow(stage: StageConfig) -> None:
     if stage.allow and not import_stage(stage.type).required:
         raise LaunchError(f"`allow` belongs to a stage whose class sets `required`, and {stage.type} doesn't")
     for name in stage.allow:
-        if name not in (known := STATE_OPTIONS + LOGPROB_OPTIONS):
-            raise LaunchError(f"`allow` has the unknown option {name!r}: {hint(name, known)}")
+        if name not in RESTRICTED_OPTIONS:
+            raise LaunchError(f"`allow` has the unknown option {name!r}: {hint(name, RESTRICTED_OPTIONS)}")
 
 
 def _read_stage(number: int, entry: Any, above: list[str]) -> StageConfig:
@@ -88,7 +101,62 @@ def _read_stage(number: int, entry: Any, above: list[str]) -> StageConfig:
     for key in entry:
         if key not in keys:
             raise LaunchError(f"{label} has the unknown key {key!r}: {hint(str(key), keys)}")
-    try:
+    with reraising(msgspec.ValidationError, LaunchError, label):
         return msgspec.convert({"after": above} | entry, StageConfig)
-    except msgspec.ValidationError as error:
-        raise LaunchError(f"{label}: {error}") from None
+
+
+def type_name(kind: Any) -> Any:
+    """`module.Class` for a class, or for a name in `__main__`, which is another module in every other process."""
+    if isinstance(kind, type):
+        if kind.__qualname__ != kind.__name__:
+            where = f"stage class {kind.__qualname__} is defined inside a function or a class"
+            raise LaunchError(f"{where}, where no other process can import it: {_OWN_MODULE.format(kind.__name__)}")
+        kind = f"{kind.__module__}.{kind.__name__}"
+    if isinstance(kind, str) and kind.startswith("__main__."):
+        class_name = kind.removeprefix("__main__.")
+        return f"{_main_module_name(class_name)}.{class_name}"
+    return kind
+
+
+def import_stage(path: str) -> type[Stage]:
+    """Each of a pipeline's processes imports a stage's class by this name."""
+    module_name, _, class_name = path.rpartition(".")
+    if module_name in ("", "__main__"):
+        raise LaunchError(f"type {path!r} must name a module and a class in it, such as omni.pipeline.Generate")
+    outer = _importing.set(module_name)
+    try:
+        module = importlib.import_module(module_name)
+    except SystemExit:  # a script that read this process's arguments as its own
+        raise LaunchError(f"type {path!r} can't be imported, since its module exits: {_UNDER_MAIN}") from None
+    except Exception as error:
+        raise LaunchError(f"type {path!r} can't be imported: {type(error).__name__}: {error}") from None
+    finally:
+        _importing.reset(outer)
+    if (found := getattr(module, class_name, None)) is None:
+        raise LaunchError(
+            f"type {path!r} can't be imported: {module_name} has no {class_name!r}. "
+            'Define the class at the top level, outside `if __name__ == "__main__":`'
+        )
+    if not (isinstance(found, type) and issubclass(found, Stage)):
+        raise LaunchError(f"type {path!r} is not a subclass of omni.pipeline.Stage")
+    if not inspect.isasyncgenfunction(inspect.unwrap(found.process)):
+        raise LaunchError(f"type {path!r} needs an `async def process(self, request, chunks)` that yields chunks")
+    return found
+
+
+def check_not_importing() -> None:
+    """A pipeline that starts while its stage is imported would import that stage again, without end."""
+    if module_name := _importing.get():
+        raise LaunchError(f"importing {module_name} starts a pipeline: {_UNDER_MAIN}")
+
+
+def _main_module_name(class_name: str) -> str:
+    main = sys.modules["__main__"]
+    if main.__spec__ is not None:  # python -m
+        return main.__spec__.name
+    script = Path(getattr(main, "__file__", ""))
+    found = importlib.machinery.PathFinder.find_spec(script.stem)
+    if "." in script.stem or not (found and found.origin and Path(found.origin).resolve() == script.resolve()):
+        where = f"stage class {class_name} is defined in a notebook, or in a script that no other process can import"
+        raise LaunchError(f"{where}: {_OWN_MODULE.format(class_name)}")
+    return script.stem

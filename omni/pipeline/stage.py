@@ -3,16 +3,16 @@
 import asyncio
 import inspect
 from collections.abc import AsyncIterator, Callable, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import Any, ClassVar, Self, TypeVar
+from typing import Any, ClassVar, TypeVar
 
 import msgspec
 
 from omni.client.async_client import AsyncClient
 from omni.client.chunks import Chunk
 from omni.errors import RequestError
-from omni.transport.messages import Options, Stats
-from scheduling.chunks import Prompt
+from omni.transport.messages import Options, Prompt, Stats
 
 Fields = TypeVar("Fields", bound=msgspec.Struct)
 
@@ -90,6 +90,7 @@ class Stage:
     # Set before `start`.
     name: str
     stream_window_mb: float | None
+    pipeline_api_key: str | None = None  # for a stage that opens a port of its own
 
     model: AsyncClient | None = None  # a stage that sets this answers the pipeline's `info` and `tokenize`
 
@@ -143,7 +144,7 @@ async def await_prompt(request: Request, chunks: AsyncIterator[Chunk]) -> Chunk:
     return Chunk(prompt=request.prompt)
 
 
-class Ending:
+class Ending(AbstractContextManager["Ending"]):
     """Reads the rest of `chunks` for a stage that has its prompt, since a source may still end the request."""
 
     def __init__(self, chunks: AsyncIterator[Chunk], on_end: Callable[[], object] = lambda: None) -> None:
@@ -160,9 +161,6 @@ class Ending:
         """The chunk that ended the request, if one has. Raises a source's failure."""
         return self._reading.result() if self._reading.done() else None
 
-    def __enter__(self) -> Self:
-        return self
-
     def __exit__(self, *_: object) -> None:
         self._reading.cancel()
 
@@ -171,3 +169,8 @@ class Ending:
             if ends_request(chunk):
                 return chunk
         return None
+
+
+def overall_end(reasons: Iterable[str]) -> str:
+    """The one that says the most: a stage's own reason, then "length"."""
+    return min(reasons, key=lambda each: ORDINARY_ENDS.index(each) if each in ORDINARY_ENDS else -1, default="stop")

@@ -195,3 +195,14 @@ class Hum(Stage):
             await asyncio.sleep(0.1 if request.stage_options.get("speed", 1) < 1 else 0)
             tone = 0.5 * np.sin(2 * np.pi * 440 * np.arange(8000 * bool(chunk.text), dtype=np.float32) / 16_000)
             yield replace(chunk, sample_rate=16_000).with_data(audio=tone)
+
+
+class Censor(Stage):
+    """Holds the whole reply, and lets none of it out if the prompt has a hash."""
+
+    required = True
+
+    async def process(self, request, chunks):
+        held = [chunk async for chunk in chunks]
+        for chunk in [Chunk(finish_reason="content_filter")] if ord("#") in held[0].prompt_token_ids else held:
+            yield chunk

@@ -1,6 +1,6 @@
 import pytest
 
-from omni.pipeline.clauses import Clauses
+from omni.pipeline.stages.speak import Clauses
 
 
 @pytest.mark.parametrize(

@@ -13,7 +13,7 @@ import pytest
 from omni import Guide, RequestError, ServerError, Steer
 from omni.pipeline import Pipeline
 from omni.pipeline.config import StageConfig
-from omni.pipeline.graph import Graph
+from omni.pipeline.serving.graph import Graph
 from omni.pipeline.stage import RequestOptions
 from tests.media.files import chat, part
 from tests.pipeline.support import stage

@@ -3,10 +3,11 @@
 import numpy as np
 import pytest
 
-from omni import Capture, Engine, RequestError, Steer
+from omni import Capture, Engine, Guide, RequestError, ServerError, Steer, load_states
+from omni.cli import main
 from omni.pipeline import Pipeline
 from omni.pipeline.config import read_stages
-from omni.pipeline.graph import Graph
+from omni.pipeline.serving.graph import Graph
 from omni.pipeline.stage import RequestOptions
 from tests.http.support import CHAT, array_object, gateway_for
 from tests.pipeline.support import stage
@@ -25,7 +26,14 @@ def plain():
 def guarded(plain):
     evidence = {"capture": {"layers": [2]}, "logprobs": 3, "prompt_logprobs": 3}
     thinker = stage("thinker", "Generate", address=plain.address, max_tokens=4, **evidence)
-    with Pipeline([thinker, stage("guard", "Guard") | {"allow": ["logprobs"]}]) as pipeline:
+    with Pipeline([thinker, stage("guard", "Guard") | {"allow": ["logprobs", "capture"]}]) as pipeline:
+        yield pipeline
+
+
+@pytest.fixture(scope="module")
+def censored(tiny):
+    guard = stage("guard", "Censor") | {"allow": ["capture"]}
+    with Pipeline([stage("thinker", "Generate", address=tiny.address), guard]) as pipeline:
         yield pipeline
 
 
@@ -58,9 +66,46 @@ def test_option_is_taken_once_every_guard_allows_it():
 
     assert plan(steer=STEER) == ["thinker"]
     assert plan(["steer"], steer=STEER) == ["thinker", "guard0"]
-    assert plan([], logprobs=1) == ["thinker", "guard0"]  # the config asks for none, so no guard reads them
+    for name, value in {"logprobs": 1, "logprob_token_ids": [7], "capture": Capture(1), "lora": "mine"}.items():
+        assert plan([name], **{name: value}) == ["thinker", "guard0"]
+        with pytest.raises(RequestError, match=rf"`allow: \[{name}\]`"):
+            plan(["steer"], **{name: value})
     with pytest.raises(RequestError, match="'guard1'"):
         plan(["steer"], ["prompt_embeds"], steer=STEER)
+
+
+def test_the_adapter_that_the_config_names_cannot_be_replaced():
+    guards = Graph(read_stages([stage("thinker", "Generate", lora="own"), stage("guard", "Guard")])).guards
+    guards.check_load("another")
+    with pytest.raises(RequestError, match=r"allow: \[lora\]"):
+        guards.check_load("own")
+
+
+def test_the_autoencoder_that_a_guard_reads_through_cannot_be_replaced():
+    thinker = stage("thinker", "Generate", capture={"layers": [2], "features": "own"})
+    guards = Graph(read_stages([thinker, stage("guard", "Guard")])).guards
+    guards.check_load("another")
+    with pytest.raises(RequestError, match=r"allow: \[capture\]"):
+        guards.check_load("own")
+
+
+def test_an_error_quotes_nothing_that_a_guard_has_not_let_out(tiny, censored):
+    cut_short = {"guide": Guide(choice=["a secret, and more"]), "stop": ","}
+    with pytest.raises(ServerError, match="a secret"):
+        tiny.generate("hi", **cut_short)
+    with pytest.raises(ServerError, match=r"stage 'thinker'.*log") as failure:
+        censored.generate("hi", **cut_short)
+    assert "secret" not in str(failure.value)
+    with pytest.raises(RequestError, match="temperature is -1"):
+        censored.generate("hi", temperature=-1)
+
+
+def test_a_harvest_fails_a_row_that_a_guard_stops_before_its_first_chunk(censored, tmp_path):
+    (tmp_path / "in.txt").write_text("one\n#\n")
+    flags = ["--out", str(tmp_path / "out"), "--layers", "1", "--connect", censored.address]
+    with pytest.raises(SystemExit):
+        main(["harvest", str(tmp_path / "in.txt"), *flags])
+    assert load_states(tmp_path / "out").failures == {1: "a monitor stopped it (content_filter)"}
 
 
 def test_plain_chat_carries_none_of_the_guards_states(http):

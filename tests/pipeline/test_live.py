@@ -10,8 +10,8 @@ import pytest
 
 from omni import AsyncClient, Client, RequestError
 from omni.pipeline import Chunk, Pipeline
-from omni.transport.inputs import InputQueue
 from omni.transport.messages import INPUT_WINDOW_BYTES, Input
+from omni.transport.streams import InputQueue
 from tests.media.speech import RATE, said
 from tests.pipeline.support import stage
 from tests.servers import serve_in_thread, wait_until_idle

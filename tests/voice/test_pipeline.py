@@ -95,7 +95,7 @@ def test_batched_transcripts_match_transformers_past_30_seconds_too(client, spee
 
 
 def test_features_of_a_long_recording_equal_those_of_the_whole(reference):
-    from omni.pipeline.whisper import Whisper
+    from omni.pipeline.stages.whisper import Whisper
 
     whisper = Whisper("openai/whisper-tiny", "cpu", "auto")
     for length in (480_001, 960_200, 1_000_000):

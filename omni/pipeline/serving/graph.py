@@ -1,15 +1,18 @@
-"""Which stages a request passes through, and who reads whom once the rest are skipped."""
+"""Which stages a request passes through, who reads whom once the rest are skipped, and what its guards forbid."""
 
 import reprlib
-from collections.abc import Collection, Sequence
-from typing import NamedTuple
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
 
+from omni.client.base import as_capture
+from omni.client.chunks import Chunk
+from omni.config import RESTRICTED_OPTIONS, REVEALING_OPTIONS
 from omni.errors import RequestError
-from omni.pipeline.config import StageConfig, hint
-from omni.pipeline.guards import Guards
+from omni.pipeline.config import StageConfig, hint, import_stage
 from omni.pipeline.stage import Request, RequestOptions
-from omni.pipeline.stage_types import import_stage
-from scheduling.chunks import Prompt
+from omni.transport.messages import Prompt
+from scheduling.capture import Layer
 
 _NEED_A_MODEL = ("capture", "steer", "guide", "logprobs", "prompt_logprobs", "prompt_embeds")
 _MAX_NAMES = 1024
@@ -27,7 +30,7 @@ class Graph:
         self._parents = {stage.name: stage.after for stage in stages}
         self._types = {stage.name: import_stage(stage.type) for stage in stages}
         self.roles = {name: kind.role for name, kind in self._types.items()}
-        self.guards = Guards(stages)
+        self.guards = _Guards(stages)
         self.below: dict[str, set[str]] = {stage.name: set() for stage in stages}
         for stage in reversed(stages):
             for parent in stage.after:
@@ -39,6 +42,10 @@ class Graph:
             for parent in stage.after:
                 above = self._guarded[parent]
                 self._guarded[stage.name] |= {parent, *(above & models if parent in models else above)}
+
+    def is_guarded(self, stage: str) -> bool:
+        """Whether a required stage checks what this one yields."""
+        return any(kind.required and stage in self._guarded[name] for name, kind in self._types.items())
 
     def places(
         self, request_id: str, prompt: Prompt | None, options: RequestOptions, *, is_live: bool = False
@@ -72,6 +79,14 @@ class Graph:
             for name in active
         }
 
+    def models_that_reply(self, places: Mapping[str, Place]) -> set[str]:
+        """Those whose chunks can reach the client. One that another model reads only makes that model's prompt."""
+        upstream: dict[str, set[str]] = {}
+        for name, place in places.items():
+            from_sources = {model for source in place.sources for model in upstream[source]}
+            upstream[name] = {name} if self.roles[name] == "generate" else from_sources
+        return {model for name, place in places.items() if not place.readers for model in upstream[name]}
+
     def _check_names(self, options: RequestOptions) -> None:
         for option, known in (("stages", self.roles), ("stage_options", self.roles), ("modalities", ("text", "audio"))):
             if len(names := options.get(option, ())) > _MAX_NAMES:
@@ -93,3 +108,64 @@ class Graph:
                 raise RequestError('modalities has "audio", and no stage speaks: add one, such as omni.pipeline.Speak')
             if options.speaker is not None:
                 raise RequestError(f"speaker is {reprlib.repr(options.speaker)}, and no stage speaks for this request")
+
+
+class _Guards:
+    """What a `required` stage keeps from callers: the options that could get past it, and the evidence that it reads.
+
+    In a pipeline with no required stage, it refuses nothing and removes nothing.
+    """
+
+    def __init__(self, stages: Sequence[StageConfig]) -> None:
+        self._models = [stage for stage in stages if import_stage(stage.type).role == "generate"]
+        self._guards = [stage for stage in stages if import_stage(stage.type).required]
+
+    def check(self, options: RequestOptions) -> None:
+        # Even an empty value counts: it replaces the config's, which a guard may rely on.
+        for name in RESTRICTED_OPTIONS:
+            if any(name in each for each in self._for_models(options)):
+                self._check_allowed(name)
+
+    def check_load(self, name: str) -> None:
+        """To replace the adapter or the autoencoder that the config names is to choose one."""
+        for model in self._models:
+            if model.options.get("lora") == name:
+                self._check_allowed("lora")
+            if (capture := as_capture(model.options.get("capture"))) and capture.features == name:
+                self._check_allowed("capture")
+
+    def _check_allowed(self, name: str) -> None:
+        for guard in self._guards:
+            if name not in guard.allow:
+                harm = "reveal" if name in REVEALING_OPTIONS else "change"
+                raise RequestError(
+                    f"{name} could {harm} what the required stage {guard.name!r} checks: "
+                    f"leave it out, or give that stage `allow: [{name}]` in the pipeline's config"
+                )
+
+    def only_asked(self, options: RequestOptions, chunk: Chunk) -> Chunk:
+        """The chunk, less the states and logprobs that were computed for a stage alone."""
+        if not self._guards:
+            return chunk
+        hidden = {layer: rows for layer, rows in chunk.hidden.items() if self._is_captured(layer, options)}
+        return replace(
+            chunk,
+            hidden=hidden,
+            positions=chunk.positions if hidden else chunk.positions[:0],
+            logprobs=chunk.logprobs if self._asked(options, "logprobs", "logprob_token_ids") else [],
+            prompt_logprobs=chunk.prompt_logprobs if self._asked(options, "prompt_logprobs") else [],
+            prompt_ranks=chunk.prompt_ranks if self._asked(options, "prompt_logprobs") else [],
+        )
+
+    def _is_captured(self, layer: Layer, options: RequestOptions) -> bool:
+        return any(
+            isinstance(layer, int) and layer >= 0 if capture.layers == "all" else layer in capture.layer_names()
+            for capture in map(as_capture, self._asked(options, "capture"))
+            if capture is not None
+        )
+
+    def _asked(self, options: RequestOptions, *names: str) -> list[Any]:
+        return [each[name] for each in self._for_models(options) for name in names if each.get(name) is not None]
+
+    def _for_models(self, options: RequestOptions) -> list[Mapping[str, Any]]:
+        return [options, *(options.stage_options.get(model.name, {}) for model in self._models)]

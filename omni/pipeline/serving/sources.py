@@ -1,21 +1,42 @@
-"""The `chunks` that a stage reads."""
+"""Reading from a stage's process, as the pipeline and the stages after it do."""
 
 import asyncio
-from collections.abc import Callable, Mapping
-from typing import Self
+from collections.abc import AsyncIterator, Callable, Mapping
+from typing import Any
 
+from omni.client.async_client import AsyncClient
+from omni.client.base import Kind
 from omni.client.chunks import Chunk
+from omni.client.exchange import Awaited, Queued
+from omni.client.live import AsyncLiveStream, Live
 from omni.client.stream import AsyncStream
-from omni.errors import OmniError
-from omni.pipeline.errors import blamed_on
-from omni.pipeline.live_input import LiveInput
+from omni.errors import OmniError, RequestError, ServerError
+from omni.pipeline.serving.handler import LiveInput
 from omni.pipeline.stage import ends_request
+from omni.transport import framing
+from omni.transport.messages import Addressed
 
 Source = AsyncStream | LiveInput
 
 
-class StageInputs:
-    """Merges a stage's sources in arrival order. It reads at most one chunk ahead of the stage from each."""
+class StageClient(AsyncClient):
+    """Sends messages as they are, since their sender's client has already prepared them."""
+
+    def follow(self, message: Addressed) -> AsyncStream:
+        return AsyncStream(self._send(Queued, message))
+
+    def feed(self, message: Addressed) -> AsyncLiveStream:
+        return AsyncLiveStream(self._send(Live, message))
+
+    async def ask(self, message: Addressed) -> Any:
+        return await asyncio.wrap_future(self._send(Awaited, message).future)
+
+    def _send(self, kind: type[Kind], message: Addressed) -> Kind:
+        return self._start(kind(message.request_id, framing.encode(message)))
+
+
+class StageInputs(AsyncIterator[Chunk]):
+    """The `chunks` that a stage reads: its sources in arrival order, each read at most one chunk ahead."""
 
     def __init__(self, streams: Mapping[str, Source], on_abort: Callable[[], object]) -> None:
         self.ends: dict[str | None, str] = {}  # how each source that is over ended
@@ -26,9 +47,6 @@ class StageInputs:
     @property
     def exhausted(self) -> bool:
         return not self._open
-
-    def __aiter__(self) -> Self:
-        return self
 
     async def __anext__(self) -> Chunk:
         while self._open:
@@ -68,3 +86,11 @@ class StageInputs:
             return await anext(self._open[source])
         except OmniError as error:
             raise blamed_on(source, error) from None
+
+
+def blamed_on(stage: str, error: OmniError, *, may_retry: bool = True) -> OmniError:
+    """The error, saying which stage it came from."""
+    message = f"stage {stage!r}: {error}"
+    if isinstance(error, RequestError):
+        return type(error)(message, retryable=error.retryable and may_retry)
+    return ServerError(message)

@@ -12,7 +12,7 @@ import transformers
 from transformers.models.whisper.tokenization_whisper import LANGUAGES, TO_LANGUAGE_CODE
 
 from omni.checkpoint import Checkpoint
-from omni.errors import LaunchError, RequestError
+from omni.errors import LaunchError, RequestError, reraising
 
 _FRAMES_PER_TIMESTAMP = 2
 _OVERLAP_FRAMES = 2  # a frame's spectrum reaches this far to each side
@@ -61,7 +61,17 @@ class Whisper:
             dtype = "float32" if device == "cpu" else "float16"
         transformers.logging.set_verbosity_error()
         transformers.logging.disable_progress_bar()
-        model: Any = transformers.WhisperForConditionalGeneration.from_pretrained(checkpoint.folder, dtype=dtype)
+        # Weights on a mapped file would change with it.
+        loaded: Any = transformers.WhisperForConditionalGeneration.from_pretrained(
+            checkpoint.folder, dtype=dtype, disable_mmap=True, output_loading_info=True
+        )
+        model, report = loaded
+        if report["missing_keys"]:  # transformers fills those with random numbers, and only warns
+            raise LaunchError(f"model {name!r} lacks the tensor {min(report['missing_keys'])}: fetch it again")
+        if report["unexpected_keys"]:
+            raise LaunchError(
+                f"model {name!r} holds the tensor {min(report['unexpected_keys'])}, which Whisper has no use for"
+            )
         self._model = model.to(device).eval()
         self._extractor = transformers.WhisperFeatureExtractor.from_pretrained(checkpoint.folder)
         self._tokenizer = transformers.AutoTokenizer.from_pretrained(checkpoint.folder)
@@ -92,10 +102,8 @@ class Whisper:
         """As in OpenAI's Whisper, only a long prompt's end is read: the transcript needs the rest of the context."""
         if not prompt.strip():
             return ()
-        try:
+        with reraising(ValueError, RequestError, "the prompt must be plain text"):
             marker, *token_ids = self._tokenizer.get_prompt_ids(prompt).tolist()
-        except ValueError as error:
-            raise RequestError(f"the prompt must be plain text: {error}") from None
         return marker, *token_ids[-self._max_prompt_tokens :]
 
     def features(self, samples: np.ndarray) -> torch.Tensor:

@@ -10,14 +10,15 @@ import msgspec
 import numpy as np
 
 from omni.client.chunks import Chunk
+from omni.client.media import map_parts
 from omni.config import ServerConfig
-from omni.errors import RequestError
+from omni.errors import RequestError, reraising
 from omni.media.live_transcript import LiveTranscript
 from omni.media.parts import kind_of, media_parts
-from omni.media.turns import Turn, has_speech
-from omni.media.voice_activity import VoiceActivity
+from omni.media.voice_activity import Turn, VoiceActivity, has_speech
 from omni.pipeline.batcher import Batcher
 from omni.pipeline.stage import Ending, Request, Stage, await_prompt
+from omni.pipeline.stages.listening import LiveAudio
 
 _LIMITS = ("allowed_media_hosts", "max_media_items", "max_media_s")
 _MAX_PROMPT_CHARS = 65_536
@@ -49,7 +50,7 @@ class Transcribe(Stage):
         skip_silence: bool = True,
         **limits: Any,
     ) -> None:
-        from omni.pipeline.whisper import Whisper
+        from omni.pipeline.stages.whisper import Whisper
 
         self._limits = ServerConfig.from_options(limits)
         self._whisper = Whisper(model, device, dtype)
@@ -102,8 +103,6 @@ class Transcribe(Stage):
     async def _hear_live(
         self, request: Request, chunks: AsyncIterator[Chunk], asked: _Asked
     ) -> AsyncGenerator[Chunk, None]:
-        from omni.pipeline.live_audio import LiveAudio
-
         async def transcribe(samples: np.ndarray) -> str:
             return "".join([chunk.text async for chunk in self._listen(samples, asked, {})])
 
@@ -142,14 +141,12 @@ class Transcribe(Stage):
 
         # Only the audio: the other media are for a later stage to fetch, under its own limits.
         parts = [part for part in media_parts(prompt) if kind_of(part) == "audio"]
-        try:
+        with reraising(ValueError, RequestError):
             return prompt_audio([{"content": parts}], self._whisper.sample_rate, self._limits)
-        except ValueError as error:
-            raise RequestError(str(error)) from None
 
     async def _listen(self, samples: np.ndarray, asked: _Asked, metadata: dict[str, str]) -> AsyncIterator[Chunk]:
         """A chunk for each window. With `timestamps`, one for each segment, and a last that sums the recording up."""
-        from omni.pipeline.whisper import Decoding, Window
+        from omni.pipeline.stages.whisper import Decoding, Window
 
         whisper, hop = self._whisper, self._whisper.frame_samples
         language = whisper.language_token(asked.language) or self._language
@@ -189,12 +186,7 @@ def _checked_history(request: Request, asked: _Asked) -> list[Any]:
 
 
 def _in_words(messages: Any, transcripts: Iterator[str]) -> list[Any]:
-    def rewrite(content: list[Any]) -> list[Any]:
-        return [{"type": "text", "text": next(transcripts)} if kind_of(part) == "audio" else part for part in content]
+    def in_words(part: Any) -> Any:
+        return {"type": "text", "text": next(transcripts)} if kind_of(part) == "audio" else part
 
-    return [
-        message | {"content": rewrite(message["content"])}
-        if isinstance(message, dict) and isinstance(message.get("content"), list)
-        else message
-        for message in messages
-    ]
+    return map_parts(messages, in_words)

@@ -11,14 +11,13 @@ from omni.client.async_client import AsyncClient
 from omni.client.base import as_capture
 from omni.client.chunks import Chunk
 from omni.config import HTTP_SETTINGS, PRIVATE, ServerConfig
-from omni.errors import RequestError
+from omni.errors import RequestError, reraising
 from omni.pipeline.config import hint
 from omni.pipeline.stage import Ending, Request, Stage, await_prompt
 from omni.runtime.process import Child
 from omni.transport import framing
-from omni.transport.messages import PIPELINE_OPTIONS, Options, Submit
+from omni.transport.messages import PIPELINE_OPTIONS, Options, Prompt, Submit
 from scheduling.capture import Capture
-from scheduling.chunks import Prompt
 
 _NOT_FOR_A_MODEL = (*PIPELINE_OPTIONS, "modalities")
 _CHAT_OPTIONS = ("add_generation_prompt", "continue_final_message", "chat_template_kwargs", "media_options")
@@ -49,8 +48,8 @@ class Generate(Stage):
             for name, value in options.items()
         }
         settings = {name: value for name, value in options.items() if is_setting[name]}
-        if address is not None and settings:
-            raise ValueError(f"{min(settings)} sets up a new server, so it doesn't go with `address`")
+        if address is not None and (for_launch := settings.keys() - {"api_key"}):
+            raise ValueError(f"{min(for_launch)} sets up a new server, so it doesn't go with `address`")
         if address is None and keys is not None:
             raise ValueError("keys needs `address`")
         self._address, self._keys, self._system = address, keys, system
@@ -58,8 +57,9 @@ class Generate(Stage):
         self._defaults = {name: value for name, value in options.items() if not is_setting[name]}
         self._capture = _checked_capture(self._defaults.pop("capture", None))
         _check_types(self._defaults)
-        if denied := [name for name in self._config.denied if options.get(name) is not None and not is_setting[name]]:
-            raise ValueError(f"its own `{denied[0]}` is denied by its `deny`, or by a monitor that stops")
+        for name, reason in self._config.denied().items():
+            if options.get(name) is not None and not is_setting[name]:
+                raise ValueError(f"its own `{name}` is denied on its server: {reason}")
         self._server: Child | None = None
 
     @classmethod
@@ -69,11 +69,14 @@ class Generate(Stage):
     async def start(self) -> None:
         if self._address is None:
             window_mb = self._config.stream_window_mb or self.stream_window_mb
-            self._server = Child("omni.server", msgspec.structs.replace(self._config, stream_window_mb=window_mb))
+            # Its `zmq` may open a port, which must be no way around the pipeline's key.
+            api_key = self._config.api_key or self.pipeline_api_key
+            config = msgspec.structs.replace(self._config, stream_window_mb=window_mb, api_key=api_key)
+            self._server = Child("omni.server", config)
             address = await asyncio.to_thread(self._server.wait_ready)
-            self.model = AsyncClient(address, keys=self._config.zmq_keys, reconnect_s=2)
+            self.model = AsyncClient(address, keys=config.zmq_keys, reconnect_s=2, api_key=api_key)
         else:
-            self.model = AsyncClient(self._address, keys=self._keys)
+            self.model = AsyncClient(self._address, keys=self._keys, api_key=self._config.api_key)
         self.model.reads_files = False  # the prompts are other people's
         info = await self.model.info()
         if self._capture is not None:
@@ -138,11 +141,9 @@ def _checked_stage_options(request: Request) -> dict[str, Any]:
     for name in options:
         if name not in _DEFAULTS:
             raise RequestError(f"stage_options has the unknown option {name!r}: {hint(name, _DEFAULTS)}")
-    try:
+    with reraising((TypeError, ValueError), RequestError, "bad stage_options"):
         _checked_capture(options.get("capture"))
         _check_types({name: value for name, value in options.items() if name != "capture" and value is not None})
-    except (TypeError, ValueError) as error:
-        raise RequestError(f"bad stage_options: {error}") from None
     return options
 
 

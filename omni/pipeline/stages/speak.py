@@ -1,6 +1,7 @@
 """The stage that reads text aloud."""
 
 import importlib.util
+import re
 import reprlib
 from collections.abc import AsyncIterator, Mapping
 from dataclasses import replace
@@ -13,11 +14,16 @@ import numpy as np
 from omni.client.chunks import Chunk, join_chunks
 from omni.errors import RequestError
 from omni.pipeline.batcher import Batcher
-from omni.pipeline.clauses import Clauses
 from omni.pipeline.config import hint
 from omni.pipeline.stage import Request, Stage
 
 _SPLIT_CHARS = 4096  # a long text is cut into clauses as it is spoken, since the cutting holds the event loop
+_MIN_CLAUSE_CHARS = 16  # a shorter one sounds clipped
+_MAX_CLAUSE_CHARS = 240  # bounds the wait for text with no punctuation
+
+# Only the space after a mark shows that it is no part of "3.14" or "1,000".
+_BREAK = re.compile(r"""(?P<sentence>[.!?\u2026]["')\u201d\u2019*]*\s|[\n\u3002\uff01\uff1f])|[,;:] |[\uff0c\uff1b]""")
+_NO_SENTENCE_END = re.compile(r"(\b(Mrs?|Ms|Dr|Prof|St|vs|e\.g|i\.e|[A-Z])|^\s*\d+)\.\s$")
 
 
 class _Asked(msgspec.Struct, forbid_unknown_fields=True):
@@ -31,7 +37,7 @@ class Speak(Stage):
 
     def __init__(self, voice: str | list[str] = "en_US-ljspeech-medium", device: str = "cpu", threads: int = 0) -> None:
         """A request's `speaker` chooses among several voices, or among one voice's speakers."""
-        from omni.pipeline.voice import Voice
+        from omni.pipeline.stages.piper_voice import Voice
 
         voices = [Voice(name, device, threads) for name in ([voice] if isinstance(voice, str) else voice)]
         for each in voices:
@@ -39,8 +45,8 @@ class Speak(Stage):
         self._default = voices[0].name
         self._speakers: dict[str, tuple[Voice, int | None]] = {each.name: (each, None) for each in voices}
         self._speakers |= {name: (each, number) for each in voices for name, number in each.speaker_ids.items()}
-        # Piper's graph doesn't say where a padded clause ends, so requests take turns, a clause each.
-        self._turns: Batcher[partial[np.ndarray], np.ndarray] = Batcher(lambda jobs: [jobs[0]()], max_size=1)
+        # Piper's graph doesn't say where a padded clause ends, so a batch is one clause.
+        self._batcher: Batcher[partial[np.ndarray], np.ndarray] = Batcher(lambda jobs: [jobs[0]()], max_size=1)
 
     @classmethod
     def check(cls, options: Mapping[str, Any]) -> None:
@@ -65,7 +71,7 @@ class Speak(Stage):
         carried: list[Chunk] = []  # tokens and states go on with the next audio
 
         async def say(text: str) -> Chunk:
-            audio = await self._turns.submit(partial(voice.say, text, speaker_id, speed))
+            audio = await self._batcher.submit(partial(voice.say, text, speaker_id, speed))
             chunk = join_chunks(carried or [Chunk()]).with_data(audio=audio)
             carried.clear()
             opening = {"prompt_token_ids": chunk.prompt_token_ids or None, "metadata": chunk.metadata or None}
@@ -85,3 +91,32 @@ async def _prompt_of(request: Request) -> AsyncIterator[Chunk]:
     if not isinstance(request.prompt, str) or not request.prompt.strip():
         raise RequestError("with no stage above it, this stage speaks the prompt, which must be text and not empty")
     yield Chunk(text=request.prompt, finish_reason="stop")
+
+
+class Clauses:
+    """Cuts a stream of text into pieces that can each be spoken alone.
+
+    The pieces and `rest`, joined, are the text. Where they break doesn't depend on how it was pushed.
+    """
+
+    def __init__(self) -> None:
+        self.rest = ""
+
+    def push(self, text: str) -> list[str]:
+        text, start, pieces = self.rest + text, 0, []
+        while length := _first_break(text[start : start + _MAX_CLAUSE_CHARS]):
+            pieces.append(text[start : start + length])
+            start += length
+        self.rest = text[start:]
+        return pieces
+
+
+def _first_break(text: str) -> int:
+    for mark in _BREAK.finditer(text):
+        piece = text[: mark.end()]
+        if not mark["sentence"]:
+            if len(piece) >= _MIN_CLAUSE_CHARS:
+                return mark.end()
+        elif any(map(str.isalnum, piece)) and not _NO_SENTENCE_END.search(piece):
+            return mark.end()
+    return (text.rfind(" ") + 1 or len(text)) if len(text) == _MAX_CLAUSE_CHARS else 0
