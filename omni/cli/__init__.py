@@ -1,14 +1,28 @@
 """The `omni` command."""
 
 import sys
+from collections import Counter
 from collections.abc import Sequence
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
+from typer.core import TyperCommand
 
 from omni import __version__
 from omni.cli import bench, check, harvest, keygen, replay, run, serve, watch
 from omni.errors import OmniError
+
+
+class _Command(TyperCommand):
+    """Refuses a flag that is given twice and can't repeat. The parser would keep its last value."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        *_, given = self.make_parser(ctx).parse_args(list(args))
+        for flag, count in Counter(given).items():
+            if count > 1 and not flag.multiple:
+                ctx.fail(f"{'/'.join(flag.opts + flag.secondary_opts)} is given {count} times: give it once")
+        return super().parse_args(ctx, args)
+
 
 app = typer.Typer(
     help="Serve a model and stream its hidden states.",
@@ -18,17 +32,9 @@ app = typer.Typer(
     rich_markup_mode=None,  # its tables cut long flags short
     pretty_exceptions_enable=False,
 )
-for command in (
-    serve.serve,
-    run.run,
-    check.check,
-    watch.watch,
-    harvest.harvest,
-    replay.replay,
-    bench.bench,
-    keygen.keygen,
-):
-    app.command()(command)
+_COMMANDS = serve.serve, run.run, check.check, watch.watch, harvest.harvest, replay.replay, bench.bench, keygen.keygen
+for command in _COMMANDS:
+    app.command(cls=_Command)(command)
 
 
 def _show_version(asked: bool) -> None:

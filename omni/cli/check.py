@@ -17,9 +17,9 @@ def check(
     trust_remote_code: Annotated[bool, typer.Option(help="Run model code that comes with the checkpoint.")] = False,
 ) -> None:
     """Say how a model would be served, and how far it is from transformers, without serving it."""
-    from omni.backends.native.report import report  # imports torch
+    from omni.backends.report import report  # imports torch
 
-    names = "model", "implementation", "load_format", "device", "dtype", "quantize", "trust_remote_code"
-    values = model, implementation, load_format, device, dtype, quantize, trust_remote_code
-    for name, value in report(ServerConfig.from_options(dict(zip(names, values, strict=True)))):
+    loading = {"implementation": implementation, "load_format": load_format, "trust_remote_code": trust_remote_code}
+    settings = {"model": model, "device": device, "dtype": dtype, "quantize": quantize, **loading}
+    for name, value in report(ServerConfig.from_options(settings)):
         typer.echo(f"{name}: {value}")

@@ -1,10 +1,14 @@
 """`omni harvest`."""
 
+import shutil
 from contextlib import closing
 from pathlib import Path
 from typing import Annotated
 
 import typer
+from rich.console import Console
+from rich.filesize import decimal
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
 from omni.cli import options
 from omni.config import MB
@@ -13,8 +17,8 @@ from omni.harvest import run
 from omni.harvest.corpus import Corpus
 from omni.harvest.errors import HarvestError
 from omni.harvest.formats import FORMATS, format_named
-from omni.harvest.manifest import FAILURES, Settings
-from omni.harvest.progress import Display
+from omni.harvest.formats.interface import Sample
+from omni.harvest.manifest import FAILURES, Manifest, RowFailure, Settings
 
 SOME_ROWS_FAILED = 3  # as an exit status; 1 is a harvest that stopped, and 2 a wrong command line
 
@@ -44,6 +48,7 @@ def harvest(
     config: options.ConfigFile = None,
     connect: options.Connect = None,
     keys: options.Keys = None,
+    api_key: options.ApiKey = None,
 ) -> None:
     """Write the hidden states of every row of a corpus. Run it again to resume."""
     chosen = options.parse_capture("0", positions)
@@ -67,7 +72,7 @@ def harvest(
     kept = None if keep is None else options.split_list(keep)
     media = {kind: name for kind, name in (("image", image_column), ("audio", audio_column)) if name is not None}
     corpus = Corpus(source, column, drop_last_reply=max_tokens > 0, keep=kept, media=media)
-    with options.open_client(connect, keys, model, config) as client, closing(Display(out)) as display:
+    with options.open_client(connect, keys, api_key, model, config) as client, closing(_Display(out)) as display:
         try:
             manifest = run.harvest(client, corpus, out, settings, shard_bytes=int(shard_mb * MB), observer=display)
         except ServerError as error:
@@ -76,3 +81,40 @@ def harvest(
     if manifest.num_failed:
         typer.echo(f"{manifest.num_failed} failed: {out / FAILURES} has their numbers and reasons.", err=True)
         raise typer.Exit(SOME_ROWS_FAILED)
+
+
+class _Display(run.Observer):
+    """What the command shows as it goes."""
+
+    def __init__(self, out: Path) -> None:
+        self._out = out
+        self._num_bytes = 0
+        # A reason may quote the input, which is not to be read as markup.
+        self._console = Console(stderr=True, markup=False, emoji=False, highlight=False, soft_wrap=True)
+        columns = BarColumn(), MofNCompleteColumn(), TextColumn("rows {task.description}"), TimeRemainingColumn()
+        self._bar = Progress(*columns, console=self._console, refresh_per_second=2)
+        self._task = self._bar.add_task("", start=False)
+
+    def on_start(self, manifest: Manifest, remaining_bytes: int) -> None:
+        say, free = self._console.print, shutil.disk_usage(self._out).free
+        if manifest.num_done:
+            say(f"Resuming: {manifest.num_done} of {manifest.num_rows} rows are done.")
+        what = f"{manifest.num_rows - manifest.num_done} rows, layers {manifest.layers}, {manifest.dtype}"
+        say(f"{what}: an estimated {decimal(remaining_bytes)}, with {decimal(free)} free.")
+        if remaining_bytes > free:
+            say("That won't fit. The harvest stops when the disk is full, and resumes once there is room.")
+        if caution := format_named(manifest.format).caution(manifest):
+            say(caution)
+        self._bar.reset(self._task, total=manifest.num_rows, completed=manifest.num_done)
+        self._bar.start()
+
+    def on_row(self, outcome: Sample | RowFailure) -> None:
+        if isinstance(outcome, RowFailure):
+            self._console.print(f"row {outcome.row} failed: {outcome.reason}")
+        else:
+            self._num_bytes += outcome.num_bytes
+        self._bar.update(self._task, advance=1, description=decimal(self._num_bytes))
+
+    def close(self) -> None:
+        if self._bar.live.is_started:
+            self._bar.stop()

@@ -7,8 +7,8 @@ import typer
 import yaml
 
 from omni.client.client import Client
-from omni.client.engine import Engine
-from omni.config import DEFAULT_MODEL, HTTP_SETTINGS, PRIVATE, read_config_file
+from omni.client.engine import Engine, private_settings
+from omni.config import DEFAULT_MODEL
 from omni.pipeline import Pipeline
 from scheduling.capture import Capture, Layer
 
@@ -20,6 +20,7 @@ Positions = Annotated[
 ]
 Connect = Annotated[list[str] | None, typer.Option(help="A running server's address. Repeat it for replicas.")]
 Keys = Annotated[Path | None, typer.Option(help="Folder of CURVE keys for that server.")]
+ApiKey = Annotated[str | None, typer.Option(help="That server's API key. Default: $OMNI_API_KEY.")]
 Model = Annotated[str | None, typer.Option(help=f"Hub name or folder. Default: {DEFAULT_MODEL}.")]
 MediaOption = Annotated[list[str] | None, typer.Option(help="KEY=VALUE of media_options, as split=false. Repeatable.")]
 ConfigFile = Annotated[Path | None, typer.Option(help="YAML file: a server or a pipeline.")]
@@ -46,23 +47,26 @@ def parse_capture(layers: str | None, positions: str = "all", **options: Any) ->
 def parse_media_options(pairs: list[str] | None) -> dict[str, Any]:
     """Each value is YAML, so numbers, booleans and maps are written as in a config file."""
     try:
-        return {key.strip(): yaml.safe_load(value) for key, value in (each.split("=", 1) for each in pairs or ())}
+        options = {key.strip(): yaml.safe_load(value) for key, value in (each.split("=", 1) for each in pairs or ())}
     except (ValueError, yaml.YAMLError):
         raise typer.BadParameter(f"--media-option takes KEY=VALUE, and got {pairs}") from None
+    if len(options) < len(pairs or ()):
+        raise typer.BadParameter(f"--media-option sets a key twice, in {pairs}: set it once")
+    return options
 
 
-def open_client(connect: list[str] | None, keys: Path | None, model: str | None, config: Path | None) -> Client:
+def open_client(
+    connect: list[str] | None, keys: Path | None, api_key: str | None, model: str | None, config: Path | None
+) -> Client:
     """A client of the servers named, or else of a private one."""
     if connect:
         if model is not None or config is not None:
             raise typer.BadParameter("--model and --config start a private server, so they don't go with --connect")
-        return Client(connect, keys=keys)
-    if keys is not None:
-        raise typer.BadParameter("--keys needs --connect")
-    settings = read_config_file(config) if config else {}
-    # A private server takes from the file what it serves, and not where.
-    settings = {key: value for key, value in settings.items() if key not in (*HTTP_SETTINGS, "zmq_keys")}
-    settings["zmq"] = PRIVATE
+        return Client(connect, keys=keys, api_key=api_key)
+    for flag, value in ("--keys", keys), ("--api-key", api_key):
+        if value is not None:
+            raise typer.BadParameter(f"{flag} needs --connect")
+    settings = private_settings(config) if config else {}
     if model is not None:
         settings["model"] = model
     return Pipeline(config_file=config, **settings) if "stages" in settings else Engine(**settings)

@@ -7,7 +7,7 @@ import msgspec
 import typer
 
 from omni.config import ServerConfig
-from omni.errors import OmniError
+from omni.errors import OmniError, reraising
 from omni.guided.recording import Recording
 
 _MAX_GUIDE_KB = ServerConfig().max_guide_kb
@@ -28,21 +28,17 @@ def replay(
 
 
 def _read(path: Path) -> Recording:
-    try:
+    with reraising((OSError, ValueError), OmniError, f"can't read {path}"):
         return msgspec.json.decode(path.read_bytes(), type=Recording)
-    except (OSError, ValueError) as error:
-        raise OmniError(f"can't read {path}: {error}") from None
 
 
 def _replay(path: Path, recording: Recording, max_guide_kb: float) -> list[bool]:
     if not recording.cases:
         return []
-    from omni.guided.replay import Replayer  # imports torch
+    from omni.guided.recording_check import RecordingCheck  # imports torch
 
-    try:
-        replayer = Replayer(recording, max_guide_kb)
-    except (ValueError, RuntimeError) as error:
-        raise OmniError(f"can't replay {path}: {error}") from None
+    with reraising((ValueError, RuntimeError), OmniError, f"can't replay {path}"):
+        replayer = RecordingCheck(recording, max_guide_kb)
     passed = []
     for name, case in recording.cases.items():
         try:

@@ -30,6 +30,7 @@ def run(
     config: options.ConfigFile = None,
     connect: options.Connect = None,
     keys: options.Keys = None,
+    api_key: options.ApiKey = None,
 ) -> None:
     """Run one request, and show its text and each array's shape."""
     capture = options.parse_capture(layers, positions)
@@ -43,7 +44,7 @@ def run(
     messages = [{"role": "user", "content": content}] if chat or media else prompt
     as_wav = out is not None and out.suffix.lower() == ".wav"
     chunks: list[Chunk] = []
-    with options.open_client(connect, keys, model, config) as client:
+    with options.open_client(connect, keys, api_key, model, config) as client:
         for chunk in client.stream(
             messages,
             max_tokens=max_tokens,
@@ -73,7 +74,7 @@ def run(
 
 
 def _wav(result: Result) -> bytes:
-    from omni.media.encoding import AudioEncoder
+    from omni.media.audio_streams import AudioEncoder
 
     return AudioEncoder("wav").push(result.data.get("audio"), result.sample_rate, last=True)
 

@@ -5,7 +5,6 @@ import inspect
 import logging
 import signal
 from collections.abc import Callable
-from functools import partial
 from pathlib import Path
 from types import UnionType
 from typing import Annotated, Any, Literal, Union, get_args, get_origin, get_type_hints
@@ -14,8 +13,10 @@ import msgspec
 import typer
 
 from omni.cli.options import ConfigFile, parse_layers, split_list
-from omni.config import ServerConfig, read_config_file
+from omni.config import ServerConfig, api_key_or_default, read_config_file
 from omni.http.gateway import Gateway
+from omni.pipeline.config import pipeline_config
+from omni.pipeline.serving.server import PipelineServer
 from omni.server.model_server import ModelServer
 from omni.transport.info import Info
 
@@ -29,7 +30,9 @@ def serve(config: Path | None = None, model_name: str | None = None, **flags: An
     if model_name is not None and given.setdefault("model", model_name) != model_name:
         raise typer.BadParameter(f"the model is given twice, as {model_name!r} and with --model: give it once")
     options = (read_config_file(config) if config else {}) | given
-    settings, start_server = _plan(options, config)
+    options["api_key"] = api_key_or_default(options.get("api_key"))
+    is_pipeline = "stages" in options
+    settings = pipeline_config(options, config) if is_pipeline else ServerConfig.from_options(options)
     logging.basicConfig(format="%(name)s: %(message)s")
     logger.setLevel(logging.INFO)
     signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell turns it off for its background jobs
@@ -38,7 +41,7 @@ def serve(config: Path | None = None, model_name: str | None = None, **flags: An
     with (
         contextlib.suppress(KeyboardInterrupt),
         Gateway(settings) if settings.http else contextlib.nullcontext() as gateway,
-        start_server() as server,
+        PipelineServer(settings, options["stages"]) if is_pipeline else ModelServer(settings) as server,
     ):
         if gateway is None:
             _log_ready(server.info, server.address)
@@ -58,20 +61,6 @@ def _split_at_commas(name: str, values: list[str]) -> list[Any]:
     if name.endswith("_layers"):
         return parse_layers(",".join(values))
     return split_list(",".join(values))
-
-
-def _plan(options: dict[str, Any], file: Path | None) -> tuple[ServerConfig, Callable[[], Any]]:
-    """The checked settings, and what starts the server or the pipeline that they describe."""
-    is_pipeline = "stages" in options
-    if is_pipeline:
-        from omni.pipeline.server import PipelineServer, allow_imports_beside, check_pipeline
-
-        allow_imports_beside(file)
-        check_pipeline(options)
-    settings = ServerConfig.from_options({name: value for name, value in options.items() if name != "stages"})
-    return settings, partial(PipelineServer, settings, options["stages"]) if is_pipeline else partial(
-        ModelServer, settings
-    )
 
 
 def _also_on_sigterm(action: Callable[[], None]) -> None:

@@ -20,11 +20,12 @@ def watch(
     count: Annotated[int | None, typer.Option(min=1, help="Stop after this many requests have ended.")] = None,
     connect: Annotated[str, typer.Option(help="The server's address.")] = DEFAULT_ADDRESS,
     keys: options.Keys = None,
+    api_key: options.ApiKey = None,
 ) -> None:
     """Print a JSON line for each chunk of other clients' requests, with the norm of every row."""
     capture = options.parse_capture(layers, positions)
     num_ended = 0
-    with contextlib.suppress(KeyboardInterrupt), Client(connect, keys=keys) as client:
+    with contextlib.suppress(KeyboardInterrupt), Client(connect, keys=keys, api_key=api_key) as client:
         chunks = client.watch(capture, lossless=lossless, topic=topic)
         typer.echo(f"watching {client.info().model} at {connect}", err=True)
         for chunk in chunks:

@@ -15,9 +15,9 @@ from omni.harvest.corpus import Row
 from omni.harvest.errors import HarvestError
 from omni.harvest.formats.interface import Sample
 from omni.harvest.manifest import Recipe, RowFailure
-from omni.tokenizer.turns import AssistantTurns, Chat
+from omni.tokenizer.assistant_tokens import AssistantTurns, Chat
 from scheduling.capture import Capture
-from scheduling.monitors import FILTERED
+from scheduling.delivery.chunks import FILTERED
 
 _TOKENIZING_THREADS = 32  # each only waits for the server
 
@@ -27,7 +27,7 @@ class Collector:
         self._client = client
         self._recipe = recipe
         self._capture = capture
-        self._turns = AssistantTurns(self._tokenize)
+        self._assistant_turns = AssistantTurns(self._tokenize)
 
     def samples(self, rows: Iterable[Row | RowFailure]) -> Iterator[Sample | RowFailure]:
         """Raises if the server drains or goes away: that is no fault of a row, and the next run tries it again."""
@@ -88,7 +88,7 @@ class Collector:
             return row
         try:
             token_ids = row.prompt if isinstance(row.prompt[0], int) else self._tokenize(row.prompt)
-            mask = self._turns.mask(row.prompt, token_ids) if row.is_chat else row.loss_mask
+            mask = self._assistant_turns.mask(row.prompt, token_ids) if row.is_chat else row.loss_mask
         except RequestError as error:
             if error.retryable:
                 raise
@@ -123,14 +123,14 @@ class Collector:
         if isinstance(outcome, OmniError):
             hint = " (--max-length keeps a row's first tokens)" if isinstance(outcome, PromptTooLongError) else ""
             return RowFailure(row.number, f"{outcome}{hint}")
-        if outcome.weights_version != self._recipe.weights_version:
-            raise HarvestError(
-                f"the server's weights were updated before row {row.number}: a harvest has one model's states"
-            )
         if outcome.finish_reason == "abort":
             raise ServerError(f"the server aborted row {row.number}")
         if outcome.finish_reason == FILTERED:
             return RowFailure(row.number, f"a monitor stopped it ({FILTERED})")
+        if outcome.weights_id != self._recipe.weights_id:
+            raise HarvestError(
+                f"the server's weights were updated before row {row.number}: a harvest has one model's states"
+            )
         for layer, states in outcome.hidden.items():
             if not np.isfinite(states).all():
                 return RowFailure(row.number, f"layer {layer} holds NaN or infinity in {states.dtype}")

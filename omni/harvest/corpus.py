@@ -1,4 +1,4 @@
-"""The input as numbered prompts."""
+"""The input as numbered prompts, with each row's images and sounds put into its chat."""
 
 import itertools
 import random
@@ -9,12 +9,12 @@ from typing import Any
 
 import msgspec
 
+from omni.client.media import map_parts
 from omni.harvest.errors import HarvestError
 from omni.harvest.kept import write_columns
 from omni.harvest.manifest import RowFailure
-from omni.harvest.media import media_parts, with_media
 from omni.harvest.tables import TOO_DEEP, Record, is_untyped, read_records
-from omni.tokenizer.turns import Chat
+from omni.tokenizer.assistant_tokens import Chat
 
 _SAMPLE_ROWS = 64
 _ROLES = {role: role for role in ("system", "user", "assistant", "tool")}
@@ -70,18 +70,14 @@ class Corpus:
             raise HarvestError(f"the input {path} has no column {min(self._unseen)!r}")
         self.digest = digest.hexdigest()
         self._kept = list(self._other_columns if keep is None else dict.fromkeys(keep))
-        for name in self._kept:
-            if name not in self._other_columns:
-                others = list(self._other_columns)
-                raise HarvestError(
-                    f"--keep {name}: the input's other columns of numbers, text or booleans are {others}"
-                )
+        if unknown := [name for name in self._kept if name not in self._other_columns]:
+            others = f"the input's other columns of numbers, text or booleans are {list(self._other_columns)}"
+            raise HarvestError(f"--keep {unknown[0]}: {others}")
 
     def write_columns(self, folder: Path) -> None:
         records = itertools.islice(read_records(self._path, self._column), self.num_rows)
-        write_columns(
-            folder, self._kept, (record.plain_others for record in records), is_untyped=is_untyped(self._path)
-        )
+        cells = (record.plain_others for record in records)
+        write_columns(folder, self._kept, cells, is_untyped=is_untyped(self._path))
 
     def rows(self, start: int = 0) -> Iterator[Row | RowFailure]:
         return (row for row, _ in itertools.islice(self._read(), start, self.num_rows))
@@ -104,11 +100,11 @@ class Corpus:
     def _with_media(self, number: int, record: Record) -> Row:
         """Paths are relative to the input's folder. If the prompts' column is a media column, there is no text."""
         cells, folder = record.others | {self._column: record.value}, self._path.parent
-        parts = [part for kind, name in self._media.items() for part in media_parts(kind, cells.get(name), folder)]
+        parts = [part for kind, name in self._media.items() for part in _media_parts(kind, cells.get(name), folder)]
         has_text = self._column not in self._media.values() and record.value not in (None, "", [])
         if record.fault or not parts:
             return _row_from(number, record if has_text else Record(fault=record.fault))
-        return Row(number, with_media(_row_from(number, record).prompt if has_text else None, parts))
+        return Row(number, _chat_with(_row_from(number, record).prompt if has_text else None, parts))
 
 
 def _row_from(number: int, record: Record) -> Row:
@@ -147,3 +143,41 @@ def _message_from(turn: dict[str, Any]) -> dict[str, Any]:
     if isinstance(role := message.get("role"), str):  # or the turns of "Assistant" would be left out of the loss mask
         message["role"] = _ROLES.get(role.strip().lower(), role)
     return message
+
+
+def _media_parts(kind: str, cell: Any, folder: Path) -> list[dict[str, Any]]:
+    """A cell holds a path or a URL, a file's bytes, the two as `datasets` stores them, or a list of such."""
+    if isinstance(cell, list):
+        return [part for each in cell for part in _media_parts(kind, each, folder)]
+    if isinstance(cell, Mapping):
+        cell = cell.get("bytes") or cell.get("path")
+    if isinstance(cell, str) and cell.strip() and not cell.startswith(("data:", "http://", "https://")):
+        try:
+            cell = (folder / Path(cell.strip()).expanduser()).read_bytes()
+        except OSError as error:
+            raise ValueError(f"can't read the {kind} {error.filename}: {error.strerror}") from None
+    if not isinstance(cell, str | bytes | None):
+        raise ValueError(f"the {kind} is {cell!r:.60}: it must be a path, a URL or a file's bytes")
+    return [{"type": kind, kind: cell}] if cell and cell.strip() else []
+
+
+def _chat_with(prompt: Any, parts: list[dict[str, Any]]) -> Chat:
+    """They fill a chat's empty parts, such as `{"type": "image"}`. Any others open the user's first turn."""
+    if not isinstance(prompt, str | None) and not isinstance(prompt[0], dict):
+        raise ValueError("the prompt is token ids, which can't be given media: use text or a chat")
+    chat: Chat = prompt if isinstance(prompt, list) else [{"role": "user", "content": prompt or []}]
+    left = list(parts)
+
+    def filled(part: Any) -> Any:
+        kind = part.get("type") if isinstance(part, dict) else None
+        index = next((at for at, each in enumerate(left) if each["type"] == kind and not part.get(kind)), None)
+        return part if index is None else left.pop(index)
+
+    chat = map_parts(chat, filled)
+    if left:
+        first = next((each for each in chat if each.get("role") == "user"), None)
+        if first is None:
+            raise ValueError("the chat has no user's turn to put its media in")
+        content = first.get("content") or []
+        first["content"] = left + ([{"type": "text", "text": content}] if isinstance(content, str) else content)
+    return chat

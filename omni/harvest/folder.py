@@ -13,12 +13,18 @@ from omni.harvest.errors import HarvestError
 from omni.harvest.files import PARTIAL_SUFFIX
 from omni.harvest.manifest import FAILURES, MANIFEST, Manifest, Recipe, RowFailure, read_manifest, write_manifest
 
+_CHANGES = {
+    "input_digest": "the input's rows are different",
+    "weights_id": "the model's weights are different: weights_id was {old} and is now {new}",
+    "config_id": "the model's config, tokenizer or template files are different",
+}
+
 
 class Folder:
     def __init__(self, path: Path, recipe: Recipe) -> None:
         self.path = path
         if (path / MANIFEST).exists():
-            self.manifest = read_manifest(path)
+            self.manifest = _resumed(read_manifest(path), recipe)
             self._check_same(recipe)
         elif others := [each.name for each in path.iterdir() if not each.name.startswith(".")]:
             raise HarvestError(f"{path} holds {min(others)} and no harvest: give --out a new or empty folder")
@@ -54,7 +60,7 @@ class Folder:
 
     def _check_same(self, recipe: Recipe) -> None:
         changes = [
-            "the input's rows are different" if name == "input_digest" else f"{name} was {old!r} and is now {new!r}"
+            _CHANGES.get(name, "{name} was {old!r} and is now {new!r}").format(name=name, old=old, new=new)
             for name, new in asdict(recipe).items()
             if (old := getattr(self.manifest, name)) != new
         ]
@@ -63,6 +69,17 @@ class Folder:
                 f"{self.path} holds a harvest with other settings ({'; '.join(changes)}): "
                 "repeat those to resume it, or give --out another folder"
             )
+
+
+def _resumed(manifest: Manifest, recipe: Recipe) -> Manifest:
+    """The manifest, with the recipe's values wherever the two mean the same."""
+    if manifest.weights_id is None:  # its version stands in for the id once, and from now on the id counts
+        manifest = replace(manifest, weights_id=recipe.weights_id, config_id=recipe.config_id)
+    else:
+        manifest = replace(manifest, weights_version=recipe.weights_version)
+    if isinstance(manifest.positions, list) and set(manifest.positions) == set(recipe.positions):
+        manifest = replace(manifest, positions=recipe.positions)  # it may be from when a list could have any order
+    return manifest
 
 
 @contextmanager

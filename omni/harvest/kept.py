@@ -7,6 +7,7 @@ from typing import Any
 
 import msgspec
 
+from omni.errors import reraising
 from omni.harvest.errors import HarvestError
 from omni.harvest.files import atomic_file
 
@@ -36,15 +37,12 @@ def write_columns(folder: Path, names: Sequence[str], rows: Iterable[Mapping[str
 def read_columns(folder: Path) -> dict[str, list[Any]]:
     if not (path := folder / COLUMNS).exists():
         return {}
-    try:
-        with path.open("rb") as file:
-            header = msgspec.json.decode(file.readline(), type=_Header)
-            if header.version != VERSION:
-                raise HarvestError(f"{path} has format version {header.version}, and this omni-serve reads {VERSION}")
-            columns = map(list, zip(*map(msgspec.json.decode, file), strict=True))
-            return dict(zip(header.names, map(_typed, columns) if header.is_untyped else columns, strict=True))
-    except (OSError, ValueError) as error:
-        raise HarvestError(f"can't read {path}: {error}") from None
+    with reraising((OSError, ValueError), HarvestError, f"can't read {path}"), path.open("rb") as file:
+        header = msgspec.json.decode(file.readline(), type=_Header)
+        if header.version != VERSION:
+            raise HarvestError(f"{path} has format version {header.version}, and this omni-serve reads {VERSION}")
+        columns = map(list, zip(*map(msgspec.json.decode, file), strict=True))
+        return dict(zip(header.names, map(_typed, columns) if header.is_untyped else columns, strict=True))
 
 
 def _typed(cells: list[str | None]) -> list[Any]:

@@ -5,6 +5,7 @@ from typing import Any
 
 import msgspec
 
+from omni.errors import reraising
 from omni.harvest.errors import HarvestError
 from omni.harvest.files import atomic_file
 from scheduling.capture import Layer
@@ -41,6 +42,8 @@ class Recipe(Settings, frozen=True, kw_only=True):
     quantization: str | None = None
     int8_activations: bool = False
     weights_version: int = 0
+    weights_id: str | None = None  # these two are None in a folder from before they were recorded
+    config_id: str | None = None
     num_layers: int
     hidden_size: int  # the width of the first of `layers`
     num_rows: int
@@ -72,13 +75,11 @@ class _Versioned(msgspec.Struct):
 
 def read_manifest(folder: Path) -> Manifest:
     path = folder / MANIFEST
-    try:
+    with reraising((OSError, msgspec.DecodeError), HarvestError, f"{folder} is not a folder that `omni harvest` wrote"):
         contents = path.read_bytes()
         if (version := msgspec.json.decode(contents, type=_Versioned).version) != VERSION:
             raise HarvestError(f"{path} has format version {version}, and this omni-serve reads version {VERSION}")
         return msgspec.json.decode(contents, type=Manifest)
-    except (OSError, msgspec.DecodeError) as error:
-        raise HarvestError(f"{folder} is not a folder that `omni harvest` wrote: {error}") from None
 
 
 def write_manifest(folder: Path, manifest: Manifest) -> None:

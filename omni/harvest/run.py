@@ -6,7 +6,9 @@ from pathlib import Path
 import numpy as np
 from msgspec.structs import asdict, replace
 
+from omni.client.chunks import Chunk
 from omni.client.client import Client
+from omni.errors import reraising
 from omni.harvest.collector import Collector
 from omni.harvest.corpus import Corpus
 from omni.harvest.errors import HarvestError
@@ -14,7 +16,7 @@ from omni.harvest.folder import open_folder
 from omni.harvest.formats import format_named
 from omni.harvest.formats.interface import Sample
 from omni.harvest.manifest import Manifest, Recipe, RowFailure, Settings
-from omni.transport.framing import DTYPES
+from omni.program.device import DTYPES
 from omni.transport.info import Info
 from scheduling.capture import Capture
 
@@ -46,7 +48,8 @@ def harvest(
     recipe = _recipe(settings, client.info(), corpus)
     writer = format_named(recipe.format)(out, recipe, client.info())
     capture = writer.capture()
-    recipe = replace(recipe, weights_version=_try_request(client, capture, recipe))
+    trial = _try_request(client, capture, recipe)
+    recipe = replace(recipe, weights_version=trial.weights_version, weights_id=trial.weights_id)
     if missing := [kind for kind in corpus.media_kinds if kind not in client.info().media]:
         raise HarvestError(f"--{missing[0]}-column: {recipe.model} reads no {missing[0]}")
     if recipe.media_options:
@@ -77,23 +80,22 @@ def check_settings(settings: Settings) -> None:
         raise HarvestError("--temperature applies to replies: give --max-tokens too")
     if settings.seed and not settings.temperature:
         raise HarvestError("--seed applies to sampling: give --temperature too")
-    try:
-        Capture(0, settings.positions, pool=settings.pool, dtype=settings.dtype).check()
-    except ValueError as error:
-        raise HarvestError(str(error)) from None
+    with reraising(ValueError, HarvestError):
+        capture = Capture(0, settings.positions, pool=settings.pool, dtype=settings.dtype)
+        capture.check()
+        capture.check_order()
 
 
 def _recipe(settings: Settings, info: Info, corpus: Corpus) -> Recipe:
     check_settings(settings)
-    try:
+    with reraising(ValueError, HarvestError):
         chosen = asdict(settings) | format_named(settings.format).defaults(settings, info)
         width = info.sites_of(Capture(chosen["layers"]))[0].width
-    except ValueError as error:
-        raise HarvestError(str(error)) from None
     return Recipe(
         **chosen,
         model=info.model,
         revision=info.revision,
+        config_id=info.config_id,
         model_dtype=info.dtype,
         quantization=info.quantization,
         int8_activations=info.arithmetic == "int8",
@@ -104,10 +106,12 @@ def _recipe(settings: Settings, info: Info, corpus: Corpus) -> Recipe:
     )
 
 
-def _try_request(client: Client, capture: Capture, recipe: Recipe) -> int:
-    """Gives the weights' version. Settings that the server refuses would fail every row, and spoil the folder."""
+def _try_request(client: Client, capture: Capture, recipe: Recipe) -> Chunk:
+    """Its chunk names the weights. Settings that the server refuses would fail every row, and spoil the folder."""
+    if not isinstance(capture.positions, str):
+        capture = replace(capture, positions=[0])  # a list such as [3, -1] ascends only in a longer prompt
     with client.stream([0], capture=capture, max_tokens=recipe.max_tokens, temperature=recipe.temperature) as chunks:
-        return next(chunks).weights_version
+        return next(chunks)
 
 
 def _shards(

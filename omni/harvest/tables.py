@@ -5,18 +5,17 @@ import json
 import re
 import reprlib
 import sys
+import zipfile
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import fsspec
 import msgspec
 
-from omni.harvest.columns import choose_column, text_fault, wanted_columns
-from omni.harvest.csv_header import find_header
+from omni.harvest.columns import choose_column, find_header, text_fault, wanted_columns
 from omni.harvest.errors import HarvestError, import_extra
-from omni.harvest.lines import read_lines
 
 TOO_DEEP = "it is nested too deeply to read: flatten it, or leave it out"
 _BATCH_ROWS = 256
@@ -62,17 +61,17 @@ def read_records(path: Path, column: str | None, media: Collection[str] = ()) ->
 
 def _read_text(path: Path, column: str | None, media: Collection[str]) -> Iterator[Record]:
     choose_column(["text"], column)
-    return (Record(line.removesuffix("\n")) for line in read_lines(path) if line.strip())
+    return (Record(line.removesuffix("\n")) for line in _read_lines(path) if line.strip())
 
 
 def _read_json(path: Path, column: str | None, media: Collection[str]) -> Iterator[Record]:
     """The first record settles the column. After it, a bad line or item is one failed row."""
-    is_array = next(filter(None, map(str.strip, read_lines(path))), "").startswith("[")
+    is_array = next(filter(None, map(str.strip, _read_lines(path))), "").startswith("[")
     entries: Iterator[tuple[int, Any]]
     if is_array:
-        unit, entries = "item", enumerate(_parse_json("".join(read_lines(path))), 1)
+        unit, entries = "item", enumerate(_parse_json("".join(_read_lines(path))), 1)
     else:
-        unit, entries = "line", ((number, line) for number, line in enumerate(read_lines(path), 1) if line.strip())
+        unit, entries = "line", ((number, line) for number, line in enumerate(_read_lines(path), 1) if line.strip())
     settled = column
     for index, (number, entry) in enumerate(entries):
         try:
@@ -107,19 +106,18 @@ def _parse_json(text: str) -> Any:
 def _read_csv(path: Path, column: str | None, media: Collection[str]) -> Iterator[Record]:
     """Every cell stays text: "007" and "NA" are prompts like any other."""
     csv.field_size_limit(sys.maxsize)
-    found = find_header(read_lines(path), column, "\t" if ".tsv" in path.name.lower() else ",")
+    found = find_header(_read_lines(path), column, "\t" if ".tsv" in path.name.lower() else ",")
     delimiter, num_above = found.delimiter, found.number - 1
     is_padded = f"{delimiter} " in found.line  # else a cell's leading space is part of its text
-    lines = islice(read_lines(path), num_above, None)
+    lines = islice(_read_lines(path), num_above, None)
     reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=is_padded, strict=True)
     try:
         # A lone "" is how writers mark an empty cell in a table of one column.
         rows = (cells for cells in reader if "".join(cells).strip() or cells == [""])
         if (header := next(rows, None)) is None:
             return
-        index = header.index(
-            choose_column(header, column, "; a header must name the columns, with only titles and # comments above it")
-        )
+        advice = "; a header must name the columns, with only titles and # comments above it"
+        index = header.index(choose_column(header, column, advice))
         if fault := text_fault(header[index], column):
             raise ValueError(fault)
         for cells in rows:
@@ -152,9 +150,8 @@ def _read_folder(path: Path, column: str | None, media: Collection[str]) -> Iter
             raise ValueError(f"it has the splits {list(table)}: name one, as in {path / min(table)}")
         (table,) = table.values()
     names = wanted_columns(table.column_names, column)
-    for batch in (
-        table.select_columns(_with_plain_columns(names, table.features, media)).with_format("arrow").iter(_BATCH_ROWS)
-    ):
+    wanted = table.select_columns(_with_plain_columns(names, table.features, media))
+    for batch in wanted.with_format("arrow").iter(_BATCH_ROWS):
         yield from _records(batch.to_pydict(), table.features, names, column)
 
 
@@ -174,9 +171,9 @@ def _records(batch: dict[str, list[Any]], features: Any, names: list[str], colum
 def _record(cells: Mapping[str, Any], names: Sequence[str], column: str | None) -> Record:
     """`names` are the prompts' column, and perhaps the loss masks'."""
     others = {name: cell for name, cell in cells.items() if name not in names}
-    fault = text_fault(names[0], column) if isinstance(cells[names[0]], str) else None
-    own = () if fault else (cells[name] for name in names)
-    return msgspec.structs.replace(Record(*own), fault=fault, others=others)
+    if isinstance(cells[names[0]], str) and (fault := text_fault(names[0], column)):
+        return Record(fault=fault, others=others)
+    return Record(cells[names[0]], cells[names[1]] if len(names) > 1 else None, others=others)
 
 
 def _is_plain(cell: Any) -> bool:
@@ -190,3 +187,34 @@ _READERS: dict[str, Callable[[Path, str | None, Collection[str]], Iterator[Recor
     **dict.fromkeys((".csv", ".tsv"), _read_csv),
     ".parquet": _read_parquet,
 }
+
+
+def _read_lines(path: Path) -> Iterator[str]:
+    """The lines of a text file, which may be compressed."""
+    for number, line in enumerate(_decompressed(path), 1):
+        # With no byte-order mark, UTF-16 can pass for UTF-8, but half of each line break is a NUL.
+        if line.startswith("\0") or line.endswith(("\0", "\0\n")):
+            raise ValueError(f"line {number} has NUL bytes, as UTF-16 has: save the file as UTF-8, without NULs")
+        yield line
+
+
+def _decompressed(path: Path) -> Iterator[str]:
+    compression = fsspec.utils.infer_compression(path.name)
+    try:
+        with _open_text(path, compression) as file:
+            yield from file
+    except Exception as error:  # the decompressors' errors share no base class
+        if compression is None or isinstance(error, ValueError | PermissionError):
+            raise
+        raise ValueError(f"it can't be unpacked as {compression} ({error}): fetch or compress it again") from None
+
+
+def _open_text(path: Path, compression: str | None) -> IO[str]:
+    if compression != "zip":
+        return fsspec.filesystem("file").open(str(path), "rt", encoding="utf-8-sig", compression=compression)
+    # fsspec would read an archive's first entry, and pass over the rest without a word.
+    with zipfile.ZipFile(path) as archive:
+        names = [name for name in archive.namelist() if not (name.endswith("/") or name.startswith("__MACOSX/"))]
+        if len(names) != 1:
+            raise ValueError(f"it holds {len(names)} files, and an input is one: unpack it, and name the file to read")
+        return zipfile.Path(archive, names[0]).open(encoding="utf-8-sig")

@@ -7,8 +7,9 @@ import pytest
 import safetensors.numpy
 from typer.testing import CliRunner
 
-from omni import Engine, __version__
+from omni import Engine, LaunchError, __version__
 from omni.cli import app
+from omni.config import read_config_file
 from tests.model_types import save_tiny_type
 from tests.servers import ROOT
 from tests.tiny_models import assert_rows_match
@@ -82,3 +83,35 @@ def test_check_says_how_a_model_would_be_served_from_its_config_alone(tmp_path, 
     assert lines["implementation"] == implementation
     assert 0 < float(lines["error against transformers"].split()[2]) < 1e-4
     assert more in result.stdout
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        (["serve", "--api-key", "a", "--api-key=b"], "--api-key is given 2 times"),
+        (["serve", "--config", "a.yaml", "--config", "b.yaml"], "--config is given 2 times"),
+        (["serve", "--http", "--no-http"], "--http/--no-http is given 2 times"),
+        (["harvest", "in.txt", "--out", "out", "--layers", "1", "--layers", "2"], "--layers is given 2 times"),
+        (["run", "x", "--media-option", "split=true", "--media-option", "split=false"], "sets a key twice"),
+    ],
+)
+def test_a_flag_that_cannot_repeat_is_refused_twice(arguments, words):
+    result = CliRunner().invoke(app, arguments)
+    assert result.exit_code == 2 and words in result.output
+
+
+def test_a_key_that_a_config_file_sets_twice_is_refused(tmp_path):
+    (path := tmp_path / "config.yaml").write_text("a: &base {x: 1, y: 2}\nb: {<<: *base, x: 3}\n")
+    assert read_config_file(path)["b"] == {"x": 3, "y": 2}
+    for text in "api_key: a\napi_key: b\n", "monitors:\n  - {action: stop, action: log}\n":
+        path.write_text(text)
+        with pytest.raises(LaunchError, match="is set again on line 2"):
+            read_config_file(path)
+
+
+@pytest.mark.parametrize("text", ["api_key: sk-secret: 1", "api_key: 'sk-secret\nport: 1", "{api_key: sk-secret, port"])
+def test_the_error_for_a_broken_config_does_not_quote_the_api_key(text, tmp_path):
+    (path := tmp_path / "config.yaml").write_text(text)
+    with pytest.raises(LaunchError, match="line 1") as refusal:
+        read_config_file(path)
+    assert "secret" not in str(refusal.value)

@@ -15,7 +15,8 @@ from tests.transport.results import ALL, assert_same
 
 
 def failed_launch(*flags):
-    command = [sys.executable, ROOT / "launch.py", "--zmq", ANY_PORT, "--port", "0", *map(str, flags)]
+    address = [] if "--zmq" in flags else ["--zmq", ANY_PORT]
+    command = [sys.executable, ROOT / "launch.py", *address, "--port", "0", *map(str, flags)]
     process = subprocess.run(command, capture_output=True, text=True)
     (line,) = (process.stdout + process.stderr).splitlines()
     assert process.returncode == 1

@@ -1,6 +1,6 @@
 from types import SimpleNamespace
 
-from omni.tokenizer.turns import AssistantTurns
+from omni.tokenizer.assistant_tokens import AssistantTurns
 
 
 def chat_of(*contents):

@@ -15,38 +15,35 @@ BROKEN_STREAM = "broken"  # its second chunk is lost with the connection
 
 
 def ordinary(client, settle):
-    """Yields what the caller sees. `settle` lets the server go as far as it can, which only a recording needs."""
-    info = client.info()
-    yield info.model, info.num_layers, info.hidden_size, info.max_model_len
+    """`settle` lets the server go as far as it can."""
     options = {"max_tokens": 3, "logprobs": 2, "prompt_logprobs": 1, "metadata": {"user": "ada"}}
-    yield from map(_seen, client.stream("Hi!", request_id="rows", capture=Capture([2, "final"]), **options))
+    list(client.stream("Hi!", request_id="rows", capture=Capture([2, "final"]), **options))
     narrow = Capture([1], "last_prompt", project=np.eye(32, 2, dtype=np.float32), dtype="float16")
-    yield from map(_seen, client.map(["one", [116, 119, 111]], max_tokens=2, capture=narrow))
+    list(client.map(["one", [116, 119, 111]], max_tokens=2, capture=narrow))
     with client.watch(Capture([1], "last_prompt"), lossless=True, topic="news") as watch:
-        yield _seen(client.generate("é", max_tokens=1, topic="news"))
+        client.generate("é", max_tokens=1, topic="news")
         watch.abort()
-        yield from map(_seen, watch)
-    yield client.tokenize([{"role": "user", "content": "Hi"}])
-    yield client.detokenize([72, 233]), [each.hex() for each in client.token_bytes([72, 233])]
-    with pytest.raises(RequestError) as refusal:
+        list(watch)
+    client.tokenize([{"role": "user", "content": "Hi"}])
+    client.detokenize([72, 233])
+    client.token_bytes([72, 233])
+    with pytest.raises(RequestError):
         client.generate("Hi", capture=Capture([99]))
-    with pytest.raises(PromptTooLongError) as too_long:
+    with pytest.raises(PromptTooLongError):
         client.generate("Hi", max_tokens=1000)
-    yield [(str(each.value), each.value.retryable) for each in (refusal, too_long)]
-    stats = client.stats()
-    yield stats.generated_tokens, stats.computed_tokens, stats.running
+    client.stats()
 
 
 def interrupted(client, settle):
     """The window holds one row, so each chunk waits for an ack, and the abort and the break fall at fixed places."""
     with client.stream("a", request_id="aborted", max_tokens=20, capture=Capture([1])) as stream:
-        yield _seen(next(stream))
+        next(stream)
         settle()
         stream.abort()
         settle()
-        yield from map(_seen, stream)
-    yield from map(_seen, client.stream("b", request_id=BROKEN_STREAM, max_tokens=3, capture=Capture([1])))
-    yield client.stats().running
+        list(stream)
+    list(client.stream("b", request_id=BROKEN_STREAM, max_tokens=3, capture=Capture([1])))
+    client.stats()
 
 
 # Each with the settings of its server.
@@ -54,12 +51,6 @@ CONVERSATIONS = {
     "ordinary": (ordinary, {"backend": "fake", "max_model_len": 64, "allow_watch": True}),
     "interrupted": (interrupted, {"backend": "fake", "max_model_len": 64, "stream_window_mb": 1e-6}),
 }
-
-
-def _seen(chunk):
-    fields = ("token_ids", "text", "logprobs", "prompt_logprobs", "prompt_token_ids", "metadata", "finish_reason")
-    hidden = {layer: [rows.dtype.name, rows.tolist()] for layer, rows in chunk.hidden.items()}
-    return {name: getattr(chunk, name) for name in fields} | {"positions": chunk.positions.tolist(), "hidden": hidden}
 
 
 def read_events(name):

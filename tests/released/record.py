@@ -2,6 +2,8 @@
 
 git worktree add /tmp/release 4dfe2cf
 PYTHONPATH=/tmp/release python tests/released/record.py
+
+Then delete from `names.json` each name that the docs don't show. Only those that they show are promised.
 """
 
 import base64
@@ -13,6 +15,7 @@ import time
 from contextlib import suppress
 from pathlib import Path
 from unittest import mock
+from urllib.request import urlopen
 
 import conversations
 import harvests
@@ -25,7 +28,6 @@ from routes import status_of
 import omni
 from omni.cli import main
 from omni.harvest.folder import Folder
-from omni.http.app import create_app
 from omni.testing import FakeServer
 
 RELEASE = Path(omni.__file__).parent.parent
@@ -51,9 +53,9 @@ def record_surface():
     write("keys.json", surface.describe_keys())
     write("commands.json", surface.describe_commands())
     write("configs.json", {path.name: yaml.safe_load(path.read_text()) for path in sorted(RELEASE.glob("configs/*"))})
-    paths = create_app(mock.Mock()).openapi()["paths"]
-    routes = [f"{method.upper()} {path}" for path, methods in paths.items() for method in methods]
-    with FakeServer() as server:
+    with FakeServer() as server, urlopen(f"{server.url}/openapi.json") as reply:
+        paths = json.load(reply)["paths"]
+        routes = [f"{method.upper()} {path}" for path, methods in paths.items() for method in methods]
         write("routes.json", {route: status_of(server, route) for route in routes})
 
 
@@ -87,7 +89,7 @@ def record_conversation(name, converse, settings):
         thread = threading.Thread(target=relay, args=(address, engine.address, events), daemon=True)
         thread.start()
         with omni.Client(address) as client:
-            write(f"{name}.seen.json", list(converse(client, lambda: time.sleep(1))))
+            converse(client, lambda: time.sleep(1))
         thread.join()
     write(f"{name}.frames.json", events)
 

@@ -1,11 +1,10 @@
 """The layouts that a harvest can be written in."""
 
 from omni.harvest.errors import HarvestError
+from omni.harvest.formats.eagle import SpecForge, Speculators
 from omni.harvest.formats.interface import Format
 from omni.harvest.formats.saelens import SaeLens
 from omni.harvest.formats.shards import Shards
-from omni.harvest.formats.specforge import SpecForge
-from omni.harvest.formats.speculators import Speculators
 
 FORMATS: dict[str, type[Format]] = {
     "omni": Shards,

@@ -86,10 +86,5 @@ class Format(ABC):
         pass
 
 
-def eagle_layers(num_layers: int) -> list[Layer]:
-    """The low, middle and high layer that an EAGLE-3 draft model reads."""
-    return [2, num_layers // 2, num_layers - 3]
-
-
 def samples_of(shard: Shard) -> list[Sample]:
     return [each for each in shard if isinstance(each, Sample)]

@@ -11,7 +11,7 @@ from omni.harvest.files import save_tensors
 from omni.harvest.formats import arrow
 from omni.harvest.formats.interface import Format, Shard, samples_of
 from omni.harvest.manifest import Settings
-from omni.options.sites import hook_name
+from omni.program.sites import hook_name
 from omni.transport.info import Info
 from scheduling.capture import FINAL
 

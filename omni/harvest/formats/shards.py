@@ -1,15 +1,25 @@
-"""The `omni` format: safetensors shards, in which each tensor is its rows' values end to end."""
+"""The `omni` format, and its reader: safetensors shards, in which each tensor is its rows' values end to end."""
 
+import operator
+import os
+from bisect import bisect_right
+from collections.abc import Sequence
+from functools import cached_property
 from pathlib import Path
+from typing import Any, SupportsIndex, overload
 
 import numpy as np
 from numpy.typing import DTypeLike
-from safetensors import safe_open
+from safetensors import SafetensorError, safe_open
 
 from omni.client.chunks import Result
+from omni.errors import RequestError, reraising
+from omni.harvest.errors import HarvestError
 from omni.harvest.files import save_tensors
 from omni.harvest.formats.interface import Format, Sample, Shard
-from omni.transport.framing import DTYPES
+from omni.harvest.kept import read_columns
+from omni.harvest.manifest import read_failures, read_manifest
+from omni.program.device import DTYPES
 from scheduling.capture import Capture, Layer
 
 
@@ -33,14 +43,14 @@ class Shards(Format):
         for name in rows[0]:
             tensors[name] = np.concatenate([row[name] for row in rows])
             tensors[f"{name}.offsets"] = np.cumsum([0, *(len(row[name]) for row in rows)])
-        save_tensors(shard_path(self.folder, index), tensors)
+        save_tensors(_shard_path(self.folder, index), tensors)
 
 
-def shard_path(folder: Path, index: int) -> Path:
+def _shard_path(folder: Path, index: int) -> Path:
     return folder / f"shard-{index:05d}.safetensors"
 
 
-def read_row(path: Path, index: int, layers: list[Layer], dtype: str) -> Result:
+def _read_row(path: Path, index: int, layers: list[Layer], dtype: str) -> Result:
     stored_as = DTYPES[dtype]  # first: safetensors asks numpy for "bfloat16", which it knows only after this
     with safe_open(path, framework="numpy") as shard:
 
@@ -71,3 +81,60 @@ def _fields(sample: Sample) -> dict[str, np.ndarray]:
         "text": np.frombuffer(result.text.encode(), np.uint8),
         "finish_reason": np.frombuffer((result.finish_reason or "").encode(), np.uint8),
     }
+
+
+class States(Sequence[Result]):
+    """Item i is input row `rows[i]`, read from disk when asked for. It holds no open file, so workers may share it."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self.manifest = read_manifest(folder)
+        if self.manifest.format != "omni":
+            raise HarvestError(f"{folder} is in the format {self.manifest.format}: load_states reads only omni")
+        self.rows: Sequence[int] = range(self.manifest.num_rows)
+
+    @cached_property
+    def failures(self) -> dict[int, str]:
+        """The reason for each input row that failed."""
+        return read_failures(self._folder, self.manifest)
+
+    @cached_property
+    def columns(self) -> dict[str, list[Any]]:
+        """Each of the input's other columns, with a value for each item. An empty cell is None."""
+        return {name: [cells[row] for row in self.rows] for name, cells in read_columns(self._folder).items()}
+
+    def skip_failed(self) -> "States":
+        """A view without the rows that failed."""
+        view = States(self._folder)
+        view.manifest, view.rows = self.manifest, [row for row in self.rows if row not in self.failures]
+        return view
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    @overload
+    def __getitem__(self, index: SupportsIndex) -> Result: ...
+
+    @overload
+    def __getitem__(self, index: slice) -> list[Result]: ...
+
+    def __getitem__(self, index: SupportsIndex | slice) -> Result | list[Result]:
+        if isinstance(index, slice):
+            return [self[row] for row in range(len(self))[index]]
+        if not -len(self) <= operator.index(index) < len(self):
+            raise IndexError(f"row {index} is out of range: the harvest has {len(self)} rows")
+        row, manifest = self.rows[operator.index(index)], self.manifest
+        if row >= manifest.num_done:
+            raise HarvestError(f"row {row} isn't harvested yet, only {manifest.num_done} are: run `omni harvest` again")
+        if row in self.failures:
+            raise RequestError(f"row {row} failed: {self.failures[row]}")
+        shard = bisect_right(manifest.shard_ends, row)
+        path = _shard_path(self._folder, shard)
+        first_row = manifest.shard_ends[shard - 1] if shard else 0
+        with reraising((OSError, SafetensorError), HarvestError, f"can't read row {row} from {path}"):
+            return _read_row(path, row - first_row, manifest.layers, manifest.dtype)
+
+
+def load_states(folder: str | os.PathLike[str]) -> States:
+    """What `omni harvest` wrote there, as a lazy sequence of `Result`. An item raises if its row failed."""
+    return States(Path(folder))
