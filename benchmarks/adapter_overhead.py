@@ -10,7 +10,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from benchmarks.ours import THREE_LAYERS
 from omni import AsyncClient, Engine, Lora
-from omni.cli.workloads import time_jobs, workload
+from omni.cli.bench import time_jobs, workload
 from omni.config import DEFAULT_MODEL
 
 

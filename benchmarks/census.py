@@ -14,13 +14,13 @@ from pathlib import Path
 import transformers
 
 from omni import LaunchError
-from omni.options.sites import KINDS
+from omni.program.sites import KINDS
 from tests.media_types import KINDS as MEDIA_KINDS
 from tests.media_types import MEDIA_TYPES, save_tiny_media_type, try_media_in_server
-from tests.model_types import MODEL_TYPES, save_tiny_type, try_in_server
+from tests.model_types import MODEL_TYPES, VARIANTS, save_tiny_type, try_in_server
 
 SERVED = "tuned", "batched", "plain"
-SITE_KINDS = (*KINDS, "attention")
+SITE_KINDS = (*KINDS, "attention", "hook_embed", "hook_q", "hook_k", "hook_pre")
 
 
 def try_type(root: Path, has_media: bool, model_type: str) -> tuple[str, str]:
@@ -30,7 +30,7 @@ def try_type(root: Path, has_media: bool, model_type: str) -> tuple[str, str]:
     transformers.logging.disable_progress_bar()
     logging.basicConfig(format="%(message)s")
     logging.getLogger("omni.models").setLevel(logging.INFO)  # says why a type is not batched
-    folder = root / ("media" if has_media else "") / model_type
+    folder = root / ("media" if has_media else "") / model_type.replace(":", "-")
     try:
         if not (folder / "tokenizer.json").exists():
             (save_tiny_media_type if has_media else save_tiny_type)(model_type, folder)
@@ -52,12 +52,12 @@ def try_type(root: Path, has_media: bool, model_type: str) -> tuple[str, str]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("types", nargs="*", help="default: all")
+    parser.add_argument("types", nargs="*", help="types, or variants such as rwkv:8-blocks. Default: all")
     parser.add_argument("--media", action="store_true", help="the types that read images, video or audio")
     parser.add_argument("--folder", type=Path, help="keeps the checkpoints for the next run")
     parser.add_argument("--workers", type=int, default=2)
     arguments = parser.parse_args()
-    types = arguments.types or (MEDIA_TYPES if arguments.media else MODEL_TYPES)
+    types = arguments.types or (MEDIA_TYPES if arguments.media else [*MODEL_TYPES, *VARIANTS])
     os.environ["OMP_NUM_THREADS"] = "1"
     outcomes, offers = defaultdict(list), Counter()
     context = multiprocessing.get_context("spawn")
@@ -66,10 +66,12 @@ def main() -> None:
         for model_type, (outcome, cause) in zip(types, results, strict=True):
             print(f"{model_type}: {outcome} {' '.join(cause.split())[:400]}", flush=True)
             outcomes[outcome].append(model_type)
-            offers.update(cause.split() if outcome in SERVED else ())
-    print("\n| outcome | count | types |\n| --- | --- | --- |")
-    for outcome in dict.fromkeys((*SERVED, *outcomes)):
-        print(f"| {outcome} | {len(outcomes[outcome])} | {', '.join(outcomes[outcome])} |")
+            offers.update(cause.split() if outcome in SERVED and model_type not in VARIANTS else ())
+    for heading, are_variants in ("types", False), ("variants", True):
+        print(f"\n| outcome | count | {heading} |\n| --- | --- | --- |")
+        for outcome in dict.fromkeys((*SERVED, *outcomes)):
+            if names := [name for name in outcomes[outcome] if (name in VARIANTS) == are_variants]:
+                print(f"| {outcome} | {len(names)} | {', '.join(names)} |")
     print(
         "\nTypes that offer: "
         + ", ".join(f"{kind} {offers[kind]}" for kind in (MEDIA_KINDS if arguments.media else SITE_KINDS))

@@ -14,7 +14,7 @@ from benchmarks import peers
 from benchmarks.gguf_files import gguf_file, large_model
 from benchmarks.ours import time_on
 from omni import Capture, Engine
-from omni.cli.workloads import NAMES, Job, workload
+from omni.cli.bench import NAMES, Job, workload
 from omni.config import DEFAULT_MODEL
 from omni.kernels.cpu.narrow import HAS_BFLOAT16
 

@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 
 from omni.kernels.cpu import CpuKernels
+from omni.kernels.cpu.narrow import HAS_BFLOAT16
 from omni.kernels.interface import BLOCK_SIZE, AttentionSpec, PagedBatch, Rotary
 
 LAYERS, HIDDEN, INNER = 30, 576, 1536
@@ -24,26 +25,28 @@ def report(label: str, ours: Work, theirs: Work, rounds: int) -> None:
     print(f"{label:52} {ours_ms:7.1f} ms, torch {theirs_ms:7.1f} ms", flush=True)
 
 
-def products(kernels: CpuKernels, rounds: int) -> None:
-    """Without the activation. Ours keep the bfloat16 weights; oneDNN needs them widened, and packs them in advance."""
+def products(dtype: torch.dtype, rounds: int) -> None:
+    """Without the activation. Ours keep the bfloat16 weights; oneDNN gets them in `dtype`, packed in advance."""
+    kernels = CpuKernels(dtype)
     shapes = [(QKV, HIDDEN), (HIDDEN, HIDDEN), (2 * INNER, HIDDEN), (HIDDEN, INNER)] * LAYERS
     weights = [torch.randn(shape).bfloat16() for shape in shapes]
     ours = [kernels.linear(weight) for weight in weights]
 
     def compare(num_rows: int) -> None:
-        packed = [torch.ops.mkldnn._reorder_linear_weight(weight.float(), num_rows) for weight in weights]
+        packed = [torch.ops.mkldnn._reorder_linear_weight(weight.to(dtype), num_rows) for weight in weights]
         by_width = {width: torch.randn(num_rows, width) for width in (HIDDEN, INNER)}
         inputs = [by_width[width] for _, width in shapes]
+        their_inputs = [rows.to(dtype) for rows in inputs]
 
         def run_ours() -> None:
             for rows, linear in zip(inputs, ours, strict=True):
                 linear(rows)
 
         def run_theirs() -> None:
-            for rows, weight in zip(inputs, packed, strict=True):
+            for rows, weight in zip(their_inputs, packed, strict=True):
                 torch.ops.mkldnn._linear_pointwise(rows, weight, None, "none", [], "")
 
-        report(f"weight products, {num_rows} rows", run_ours, run_theirs, rounds)
+        report(f"weight products in {dtype}, {num_rows} rows", run_ours, run_theirs, rounds)
 
     for num_rows in (1, 8, 32, 128, 512):
         compare(num_rows)
@@ -84,7 +87,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=7)
     rounds, kernels = parser.parse_args().rounds, CpuKernels()
-    products(kernels, rounds)
+    for dtype in (torch.float32, torch.bfloat16) if HAS_BFLOAT16 else (torch.float32,):
+        products(dtype, rounds)
     for shape in (32, 1, 160), (4, 128, 128), (1, 512, 4096):
         attention(kernels, *shape, rounds)
 

@@ -9,7 +9,7 @@ from benchmarks import peers
 from benchmarks.gguf_files import gguf_file
 from benchmarks.ours import time_on
 from omni import Engine
-from omni.cli.workloads import Job, workload
+from omni.cli.bench import Job, workload
 from omni.config import DEFAULT_MODEL
 
 PASSAGE = (

@@ -12,7 +12,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from benchmarks.ours import time_on
 from benchmarks.peers import generate_timer
 from omni import Capture, Engine
-from omni.cli.workloads import NAMES, Job, workload
+from omni.cli.bench import NAMES, Job, workload
 from omni.models.weights import DummyWeights
 
 COMMON = {"vocab_size": 49152, "tie_word_embeddings": True, "dtype": "bfloat16", "bos_token_id": 1, "eos_token_id": 2}

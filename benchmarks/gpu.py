@@ -14,7 +14,7 @@ import torch
 
 from benchmarks.gpu_models import SHAPES, capture_rows, error_ratio, save_config, transformers_twin
 from omni import AsyncClient, Capture, Engine
-from omni.cli.workloads import Job, time_jobs
+from omni.cli.bench import Job, time_jobs
 
 PEER_SECONDS = 100  # transformers gets this long, so that the whole run fits in ten minutes
 

@@ -30,7 +30,7 @@ def check_lengths(replies: list[list[int]]) -> None:
 @contextmanager
 def omni(folder: Path, device: str) -> Iterator[Started]:
     from omni import AsyncClient, Capture, Engine
-    from omni.cli.workloads import Job, time_jobs
+    from omni.cli.bench import Job, time_jobs
 
     async def stream(prompts: list[list[int]], capture: Capture | None) -> None:
         async with AsyncClient(engine.address) as client:

@@ -19,6 +19,7 @@ import torch
 from benchmarks.gpu_models import SHAPES, save_config
 
 ROOT = Path(__file__).parent.parent
+GPU_TESTS = ("tests/kernels", "tests/e2e/test_gpu.py")
 PEERS = ("sglang", "vllm")
 TOTAL_SECONDS, OUR_SECONDS, PEERS_SECONDS = 570, 150, 270  # the tests get what is left
 LEAST_SHARE, MOST_STATES_COST = 0.9, 0.03
@@ -103,17 +104,7 @@ def main() -> None:
     tests = {"outcome": "not run, since they need a GPU"}
     if arguments.device == "cuda":
         print("running the tests", flush=True)
-        command = [
-            sys.executable,
-            "-m",
-            "pytest",
-            "-m",
-            "gpu",
-            "-v",
-            "--tb=short",
-            "tests/kernels",
-            "tests/e2e/test_gpu.py",
-        ]
+        command = [sys.executable, "-m", "pytest", "-m", "gpu", "-v", "--tb=short", *GPU_TESTS]
         tests = run(command, deadline - time.monotonic())
     summary = [f"tests: {tests['outcome']}", *verdicts(engines)]
     report = {"summary": summary, "machine": describe_machine(arguments.device), "shape": arguments.shape}

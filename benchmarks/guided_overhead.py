@@ -10,7 +10,7 @@ from collections.abc import Awaitable
 from itertools import pairwise
 
 from omni import AsyncClient, Engine, Guide
-from omni.cli.workloads import Job, time_jobs, workload
+from omni.cli.bench import Job, time_jobs, workload
 from omni.config import DEFAULT_MODEL
 
 # More items than fit in the workload's tokens, so that every step has masks to compute.

@@ -13,10 +13,10 @@ import numpy as np
 
 from benchmarks.ours import time_at
 from omni import Capture, Engine, Steer
-from omni.cli.workloads import Job, workload
+from omni.cli.bench import Job, workload
 from omni.config import DEFAULT_MODEL
 from omni.harvest.corpus import Corpus
-from omni.harvest.formats.interface import eagle_layers
+from omni.harvest.formats.eagle import eagle_layers
 from omni.harvest.manifest import Settings
 from omni.harvest.run import harvest
 

@@ -16,39 +16,35 @@ import numpy as np
 from omni import AsyncClient, Capture
 from omni.backends import fake
 from omni.config import PRIVATE, ServerConfig
+from omni.program.computation import ComputationTable
 from omni.server.dispatch import Dispatcher
 from omni.server.model_server import ModelServer
 from omni.transport.streams import Streams
 from scheduling import StepResult
+from scheduling.core.scheduler import Scheduler
 from scheduling.plan import Plan
-from scheduling.scheduler import Scheduler
 from scheduling.splitter import OutputSplitter
 
 NUM_STEPS = 200
 WIDTH = 576
 PHASES = {
-    "plan": [(Scheduler, "next_plan"), (Scheduler, "complete")],
+    "plan": [(Scheduler, "next_step"), (Scheduler, "complete")],
     "split": [(OutputSplitter, "split")],
     "publish": [(Dispatcher, "publish")],
     "acknowledge": [(Streams, "acknowledge")],
 }
 
 
-class InstantRunner:
+class InstantRunner(fake.FakeRunner):
     """Hands back rows that were made in advance, as a GPU's pinned buffer would."""
 
     def __init__(self, num_running: int) -> None:
+        self.computations = ComputationTable()
         self._num_running = num_running
         self._rows = np.ones((3 * 4096, WIDTH), np.float32)
         self.all_have_come = False  # until then, intake competes with the steps
         self.seconds: Counter[str] = Counter()  # in each phase so far
         self.clocks: list[list[float]] = []  # at each launch of a full batch: the time, then `seconds`
-
-    def check(self, _: object) -> None:
-        pass
-
-    def row_costs(self, _: object) -> tuple[float, float]:
-        return 1, 0
 
     def launch(self, plan: Plan) -> StepResult:
         if self.all_have_come and plan.num_rows == len(plan.block_tables) == self._num_running:
@@ -56,12 +52,10 @@ class InstantRunner:
         else:
             time.sleep(0.02)  # or the first requests would be over before the last have come
         tapped = [self._rows[: 3 * len(tap.rows)].reshape(3, -1, WIDTH) for tap in plan.taps]
-        return StepResult([65] * len(plan.sampling.options), tapped=tapped)
+        return StepResult([65] * int(plan.batch.samples.sum()), tapped=tapped)
 
-    def sample(self, result: StepResult) -> StepResult:
+    def collect(self, result: StepResult) -> StepResult:
         return result
-
-    collect = sample
 
 
 def consume(address: str, num_running: int, num_waiting: int) -> None:

@@ -10,7 +10,7 @@ import aiohttp
 import msgspec
 
 from omni import AsyncClient, Engine
-from omni.cli.workloads import NAMES, Job, time_jobs, workload
+from omni.cli.bench import NAMES, Job, time_jobs, workload
 from omni.config import DEFAULT_MODEL, ServerConfig
 from omni.http.gateway import Gateway
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from omni import AsyncClient, Capture, Engine
-from omni.cli.workloads import Job, time_jobs
+from omni.cli.bench import Job, time_jobs
 
 THREE_LAYERS = Capture([2, 15, 27])
 

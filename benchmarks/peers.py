@@ -18,7 +18,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from benchmarks.gguf_files import LLAMA_CPP
 from omni.checkpoint import Checkpoint
-from omni.cli.workloads import Job
+from omni.cli.bench import Job
 from omni.config import DEFAULT_MODEL
 
 ROOT = Path(__file__).parent.parent

@@ -9,7 +9,7 @@ from typing import Any
 from unittest import mock
 
 from benchmarks.ours import THREE_LAYERS, time_at
-from omni.cli.workloads import NAMES, workload
+from omni.cli.bench import NAMES, workload
 from omni.config import PRIVATE, ServerConfig
 from omni.server.model_server import ModelServer
 

@@ -24,6 +24,7 @@ measure drafts --drafts ngram ${draft:+"$draft"} --rounds 1
 measure realtime --rounds 2
 measure host_overhead
 measure token_cost
+measure launch_cost
 measure soak
 measure profile_cpu prefix --rounds 3
 measure cpu_kernels --rounds 3

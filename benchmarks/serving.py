@@ -14,7 +14,7 @@ import numpy as np
 
 from benchmarks.ours import THREE_LAYERS, time_on
 from omni import Capture, Client, Engine
-from omni.cli.workloads import Job, workload
+from omni.cli.bench import Job, workload
 from omni.config import DEFAULT_MODEL
 
 

@@ -13,7 +13,7 @@ from typing import Any
 from omni import AsyncClient, Capture, Engine
 from omni.backends.sglang import internals
 from omni.checkpoint import Checkpoint
-from omni.cli.workloads import Job, time_jobs, workload
+from omni.cli.bench import Job, time_jobs, workload
 from omni.config import DEFAULT_MODEL
 from omni.transport.info import Info
 

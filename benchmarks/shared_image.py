@@ -7,12 +7,12 @@ from io import BytesIO
 
 import torch
 from PIL import Image
-from transformers import AutoConfig, AutoModelForImageTextToText
+from transformers import AutoModelForImageTextToText
 
 from benchmarks.repeated_image import new_photo
 from omni import Engine
 from omni.checkpoint import Checkpoint
-from omni.models.media.pretrained import load_processor
+from omni.models.multimodal.processor import load_processor
 
 TOPICS = ("colour", "shape", "mood", "light", "subject", "style", "background", "centre")
 NEW_TOKENS = 16
@@ -23,7 +23,7 @@ def main() -> None:
     parser.add_argument("--model", default="HuggingFaceTB/SmolVLM2-256M-Video-Instruct")
     parser.add_argument("--rounds", type=int, default=3)
     arguments = parser.parse_args()
-    processor = load_processor(Checkpoint.open(arguments.model), AutoConfig.from_pretrained(arguments.model), False)
+    processor = load_processor(Checkpoint.open(arguments.model))
     model = AutoModelForImageTextToText.from_pretrained(arguments.model, dtype=torch.float32)
     times = []
     with Engine(arguments.model, device="cpu") as engine:

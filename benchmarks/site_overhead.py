@@ -9,7 +9,7 @@ from safetensors.numpy import save_file
 
 from benchmarks.ours import time_on
 from omni import Capture, Engine
-from omni.cli.workloads import Job, workload
+from omni.cli.bench import Job, workload
 
 THREE_SITES = Capture(["z.2", "mlp_act.15", "attn_out.27"])
 

@@ -9,7 +9,7 @@ from itertools import pairwise
 
 import numpy as np
 
-from omni.media.encoding import AudioEncoder
+from omni.media.audio_streams import AudioEncoder
 from omni.pipeline import Chunk, Pipeline, Request, Stage
 
 QUESTION = "Tell me about the ocean."

@@ -15,7 +15,7 @@ from omni import Client
 from omni.backends.interface import BackendContext
 from omni.config import PRIVATE, ServerConfig
 from omni.server.model_server import ModelServer
-from scheduling.outbox import Outbox
+from scheduling.delivery.outbox import Outbox
 
 ROOT = Path(__file__).parent.parent
 ANY_PORT = "tcp://127.0.0.1:*"
@@ -46,7 +46,8 @@ def serve_in_thread(**options):
 @contextmanager
 def launch(*flags):
     """Yields the process of `python launch.py`, with the `address` that it reported."""
-    command = [sys.executable, ROOT / "launch.py", "--zmq", ANY_PORT, "--port", "0", *map(str, flags)]
+    defaults = [each for pair in (("--zmq", ANY_PORT), ("--port", "0")) if pair[0] not in flags for each in pair]
+    command = [sys.executable, ROOT / "launch.py", *defaults, *map(str, flags)]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
         try:
             log = []

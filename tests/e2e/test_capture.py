@@ -31,7 +31,7 @@ def generate(client, reference, prompt, capture, max_tokens=4):
         ({"positions": "generated"}, 1, []),
         ({"positions": "last_prompt"}, 4, [19]),
         ({"positions": "media"}, 4, []),
-        ({"positions": [21, -1, 3, 3, 500, -500]}, 4, [3, 19, 21]),
+        ({"positions": [-500, 3, -1, 21, 500]}, 4, [3, 19, 21]),
         ({"positions": np.array([1, 2])}, 4, [1, 2]),
     ],
 )
@@ -121,3 +121,17 @@ def test_the_lens_is_each_layer_through_the_final_norm_and_the_head(tiny, tiny_r
 def test_embed_is_the_mean_final_state_at_unit_length(tiny, tiny_reference, prompt):
     means = np.stack([tiny_reference.states(each)["final"].mean(axis=0) for each in (prompt, prompt[:3])])
     assert_rows_match(tiny.embed([prompt, prompt[:3]]), means / np.linalg.norm(means, axis=1, keepdims=True))
+
+
+@pytest.mark.parametrize("positions", [[9, 2], [3, 3], [-1, -2], [-1, 0], [21, -1]])
+def test_positions_that_would_mislabel_rows_are_refused(tiny, positions):
+    prompt = list(range(40, 60))
+    with pytest.raises(RequestError, match="list them in ascending order"):
+        tiny.generate(prompt, max_tokens=4, capture=Capture([2], positions))
+    pooled = tiny.generate(prompt, max_tokens=4, capture=Capture([2], positions, pool="mean"))
+    assert pooled.hidden[2].shape == (1, 64)  # a mean has no order
+
+
+def test_a_watch_must_list_positions_in_order_too(tiny):
+    with pytest.raises(RequestError, match="2 after 9"):
+        tiny.watch(Capture([2], [9, 2]), lossless=False)

@@ -6,13 +6,14 @@ import numpy as np
 import pytest
 import sae_lens
 import torch
+from safetensors.torch import load_file, save_file
 
 from omni import Capture, Clamp, Client, Features, LaunchError, RequestError, Steer
 from omni.pipeline import Pipeline
 from tests.e2e.test_sites import PROMPTS, REPLY, assert_like_hooks
 from tests.hooked_sites import run_hooked
 from tests.http.support import array_in, gateway_for
-from tests.model_types import CRAMPED, load_reference
+from tests.model_types import CRAMPED, load_reference, save_tiny_type
 from tests.pipeline.support import stage
 from tests.servers import serve_in_thread
 
@@ -153,6 +154,136 @@ def test_a_config_from_before_saelens_6_is_read_as_saelens_reads_it(saes, tmp_pa
     (tmp_path / "cfg.json").write_text(json.dumps(old | {"normalize_activations": "layer_norm"}))
     with pytest.raises(ValueError, match="layer_norm"):
         Features.from_saelens(tmp_path)
+
+
+def resaved(sae, folder, metadata=(), tensors=(), **keys):
+    config = json.loads((sae.folder / "cfg.json").read_text())
+    (folder / "cfg.json").write_text(json.dumps(config | keys | {"metadata": config["metadata"] | dict(metadata)}))
+    save_file(load_file(sae.folder / "sae_weights.safetensors") | dict(tensors), folder / "sae_weights.safetensors")
+    return folder
+
+
+def features_at(client, site, **options):
+    capture = Capture(site, features="placed", top_k=2, **options)
+    return client.generate(PROMPTS[0], max_tokens=0, capture=capture).hidden[site]
+
+
+@pytest.mark.parametrize(
+    ("hook", "own_sites", "other_site"),
+    [
+        ("blocks.3.hook_resid_pre", [3, "resid_post.2", "blocks.3.hook_resid_pre"], 4),
+        ("blocks.1.hook_mlp_out", ["mlp_out.1", "mlp_out_post.1"], "attn_out.1"),
+        ("model.layers.2", [3], 2),
+        ("blocks.1.ln2.hook_normalized", [], "mlp_in.1"),
+    ],
+)
+def test_an_autoencoder_is_refused_away_from_its_site_unless_that_is_overridden(
+    served, saes, hook, own_sites, other_site, tmp_path
+):
+    client, folder = served[0], resaved(saes["standard"], tmp_path, {"hook_name": hook})
+    client.load("placed", Features.from_saelens(folder))
+    for site in own_sites:
+        assert features_at(client, site).any()
+        assert client.generate([1], max_tokens=1, steer=Clamp(site, "placed", {0: 1})).token_ids
+    for options in (
+        {"capture": Capture([*own_sites[:1], other_site], features="placed")},
+        {"steer": Clamp(other_site, "placed", {0: 1})},
+    ):
+        with pytest.raises(RequestError, match=f"are for '{hook}'.*site="):
+            client.generate([1], **options)
+    client.load("placed", Features.from_saelens(folder, site=other_site))
+    assert features_at(client, other_site).any()
+
+
+def test_an_autoencoder_of_one_head_is_refused_at_another(served, tmp_path):
+    metadata = sae_lens.saes.sae.SAEMetadata(hook_name="blocks.1.attn.hook_z", hook_head_index=2)
+    sae_lens.StandardSAE(sae_lens.StandardSAEConfig(16, COUNT, metadata=metadata)).save_model(tmp_path)
+    served[0].load("placed", Features.from_saelens(tmp_path))
+    assert features_at(served[0], "z.1", heads=[2]).any()
+    with pytest.raises(RequestError, match=r"heads=\[2\], and not for other heads"):
+        features_at(served[0], "z.1", heads=[1])
+
+
+def test_a_branch_is_not_taken_for_what_a_norm_makes_of_it(saes, tmp_path):
+    folder = resaved(saes["standard"], tmp_path, {"hook_name": "blocks.1.hook_mlp_out"})
+    model = save_tiny_type("gemma2", tmp_path / "gemma2", hidden_size=64)
+    with serve_in_thread(model=str(model), features=[f"placed={folder}"], **CRAMPED) as client:
+        assert features_at(client, "mlp_out_post.1").any()
+        with pytest.raises(RequestError, match=r"which is 'mlp_out_post\.1' here"):
+            features_at(client, "mlp_out.1")
+
+
+@pytest.mark.parametrize(
+    ("name", "hook", "is_old", "is_centered"),
+    [
+        ("standard", "blocks.1.hook_resid_pre", False, True),
+        ("gated", "blocks.1.hook_mlp_out", False, True),
+        ("standard", "blocks.1.attn.hook_z", False, False),
+        ("standard", "blocks.1.hook_resid_pre", True, True),
+    ],
+)
+def test_an_autoencoder_trained_on_a_centered_stream_centers_its_rows(
+    served, saes, name, hook, is_old, is_centered, tmp_path
+):
+    (client, _), options = served, {"center_writing_weights": True, "fold_ln": True}
+    metadata = {"model_name": "gpt2-small", "hook_name": hook, "model_from_pretrained_kwargs": options}
+    resaved(saes[name], tmp_path, metadata)
+    if is_old:
+        old = {"model_name": "gpt2-small", "hook_point": hook, "d_in": 64, "d_sae": COUNT, "lr": 1e-3}
+        (tmp_path / "cfg.json").write_text(json.dumps(old))
+    client.load("placed", Features.from_saelens(tmp_path))
+    rows = torch.tensor(client.generate(PROMPTS[0], max_tokens=0, capture=Capture(hook)).hidden[hook])
+    result = client.generate(PROMPTS[0], max_tokens=0, capture=Capture(hook, features="placed", top_k=COUNT))
+    expected = saes[name].encode(rows - is_centered * rows.mean(dim=1, keepdim=True))
+    np.testing.assert_allclose(dense(result.hidden[hook]), expected, atol=1e-3)
+
+
+def trained_with(hook="blocks.1.hook_resid_pre", model="gpt2", **options):
+    return {"metadata": {"hook_name": hook, "model_name": model, "model_from_pretrained_kwargs": options}}
+
+
+@pytest.mark.parametrize(
+    ("changes", "words"),
+    [
+        ({"normalize_activations": "expected_average_only_in"}, "need a factor"),
+        ({"normalize_activations": True}, "need a factor"),
+        ({"normalize_activations": "covariance_whitening"}, "covariance_whitening"),
+        ({"architecture": "abstopk"}, "signed TopK"),
+        ({"activation_fn": "topk", "activation_fn_kwargs": {"k": 6, "signed": True}}, "signed TopK"),
+        ({"activation_fn": "topk", "activation_fn_kwargs": {"k": 6, "postact_fn": "tanh"}}, "postact_fn"),
+        ({"architecture": "transcoder", "d_out": 64}, "it is a transcoder"),
+        ({"input_gain": 2}, "sets input_gain"),
+        ({"d_sae": 97}, "d_sae"),
+        ({"tensors": {"W_skip": torch.eye(64)}}, "tensor W_skip"),
+        ({"tensors": {"threshold": torch.ones(COUNT)}}, "tensor threshold"),
+        (trained_with(model="my-model", center_writing_weights=True), "center_writing_weights"),
+        (trained_with("blocks.1.attn.hook_z", fold_value_biases=True), "fold_value_biases"),
+        (trained_with(first_n_layers=1), "first_n_layers"),
+    ],
+)
+def test_a_setting_or_tensor_that_is_not_followed_is_refused_by_name(saes, changes, words, tmp_path):
+    with pytest.raises(ValueError, match=words):
+        Features.from_saelens(resaved(saes["topk"], tmp_path, **changes))
+
+
+@pytest.mark.parametrize("hook", ["blocks.1.attn.hook_z", "blocks.1.attn.hook_v"])
+def test_an_old_config_implies_that_the_biases_of_values_were_folded_away(saes, hook, tmp_path):
+    old = {"model_name": "gpt2-small", "hook_point": hook}
+    (resaved(saes["topk"], tmp_path) / "cfg.json").write_text(json.dumps(old))
+    with pytest.raises(ValueError, match="trained with fold_value_biases"):
+        Features.from_saelens(tmp_path)
+    old["model_from_pretrained_kwargs"] = {"fold_value_biases": False, "low_cpu_mem_usage": True}
+    (tmp_path / "cfg.json").write_text(json.dumps(old))
+    assert Features.from_saelens(tmp_path).site == hook
+
+
+@pytest.mark.parametrize("kind", ["Standard", "JumpReLU", "TopK", "Gated", "BatchTopK"])
+def test_what_a_training_run_saves_is_read(kind, tmp_path):
+    config = getattr(sae_lens, f"{kind}TrainingSAEConfig")(64, 128)
+    sae = getattr(sae_lens, f"{kind}TrainingSAE")(config)
+    for save in [sae.save_inference_model] + [sae.save_model] * (kind != "BatchTopK"):
+        save(tmp_path)
+        assert Features.from_saelens(tmp_path).encoder.shape == (64, 128)
 
 
 @pytest.mark.parametrize(("flag", "words"), [("nameless", "NAME=FOLDER"), ("a=/no/such/folder", "cfg.json")])

@@ -1,19 +1,24 @@
 """The server on a GPU. These need no network."""
 
+import numpy as np
 import pytest
 import torch
 
 from benchmarks.gpu_models import capture_rows, error_ratio, save_config
-from omni.backends.native import startup
-from omni.backends.native.runner import ModelRunner
-from omni.backends.native.static_decode import StaticDecode
+from omni import Capture
+from omni.backends import native
+from omni.models.live_weights import Rounding
+from omni.models.transformers.products import round_weights
+from omni.runner.graphs import Graphs
+from omni.runner.runner import ModelRunner
 from tests.e2e.test_parity import PRESSURE, assert_parity_under_pressure
 from tests.e2e.test_steering import STEERS, assert_steered_like_transformers
 from tests.kernels.reference import ReferenceKernels
-from tests.media_types import save_tiny_media_type, try_media_in_server
 from tests.model_types import assert_like_transformers, load_reference, save_tiny_type
+from tests.native.simulated_gpu import Rig
 from tests.servers import serve_in_thread
 from tests.tiny_models import ARCHITECTURES, Reference, save_tiny_model
+from tests.weights.write_checkpoints import PROMPT, WRITTEN
 
 ON_GPU = PRESSURE | {"device": "auto", "dtype": "float32", "max_num_seqs": 16}
 
@@ -25,11 +30,19 @@ def assert_nothing_fell_back(info):
     assert info.replayed_sizes or info.short_context, "graphs are off"
 
 
+@pytest.fixture(params=["simulated", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request, monkeypatch):
+    if request.param == "cuda":
+        return "cuda"
+    Rig(monkeypatch)
+    return "cpu"
+
+
 @pytest.fixture
 def replays(monkeypatch):
-    """The edits of each step that is replayed. Clear it once the server has started."""
-    seen, forward = [], StaticDecode.forward
-    monkeypatch.setattr(StaticDecode, "forward", lambda *args: seen.append(args[-1]) or forward(*args))
+    """The edited sites of each step that is replayed. Clear it once the server has started."""
+    seen, replay = [], Graphs.replay
+    monkeypatch.setattr(Graphs, "replay", lambda *args: seen.append(args[1].kind.edited) or replay(*args))
     return seen
 
 
@@ -47,7 +60,7 @@ def test_steering_inside_graphs_matches_transformers(tiny_llama, tiny_reference,
     with serve_in_thread(model=str(tiny_llama), **ON_GPU) as client:
         assert_nothing_fell_back(client.info())
         replays.clear()
-        monkeypatch.delattr(StaticDecode, "_capture")
+        monkeypatch.delattr(Graphs, "_record")
         assert_steered_like_transformers(client, tiny_reference, STEERS)
     assert any(replays)
 
@@ -63,8 +76,39 @@ def test_a_hybrids_graphs_match_transformers(model_type, tmp_path):
             assert_like_transformers(result, load_reference(folder))
 
 
+@pytest.mark.parametrize("name", ["gptq-4", "awq-4"])
+def test_a_float16_checkpoint_of_four_bits_takes_the_coded_product(device, name):
+    settings = {"device": device, "dtype": "float16", "max_num_seqs": 1, "kv_cache_tokens": 1024}
+    with serve_in_thread(model=str(WRITTEN / name), **settings) as client:
+        info, result = client.info(), client.generate(PROMPT, max_tokens=1, capture=Capture(["final"]))
+    assert (info.kernels["coded_product"], info.fallbacks) == ("triton" if device == "cuda" else "simulated", [])
+    expected = np.load(WRITTEN / name / "final.npy")
+    assert (np.linalg.norm(result.hidden["final"] - expected, axis=1) < 5e-3 * np.linalg.norm(expected, axis=1)).all()
+
+
+@pytest.mark.parametrize("model_type", ["qwen3_moe", "gpt_oss"])
+def test_quantised_experts_are_grouped_and_follow_an_update(device, model_type, tmp_path):
+    """gpt-oss's experts are transposed and have biases. Its sinks keep it out of graphs."""
+    folder, name = save_tiny_type(model_type, tmp_path), "model.layers.1.mlp.experts.down_proj"
+    launched, updated = load_reference(folder), load_reference(folder)
+    weight = updated.get_parameter(name).detach().mul_(-2).numpy()
+    settings = {"device": device, "quantize": "int8", "allow_load": True, "max_num_seqs": 2, "kv_cache_tokens": 1024}
+    with serve_in_thread(model=str(folder), max_num_batched_tokens=32, **settings) as client:
+        info = client.info()
+        assert (info.fallbacks, bool(info.replayed_sizes)) == ([], model_type == "qwen3_moe")
+        before = client.generate([1, 2], max_tokens=5, ignore_eos=True, capture=Capture(["final"]))
+        client.update_weights({name: weight})
+        after = client.generate([1, 2], max_tokens=5, ignore_eos=True, capture=Capture(["final"]))
+    for result, reference in (before, launched), (after, updated):
+        round_weights(reference, reference.model, Rounding(8))
+        assert_like_transformers(result, reference)
+
+
 @pytest.mark.gpu
 def test_graphs_follow_an_images_coordinates(tmp_path, replays):
+    pytest.importorskip("av", reason="a model that reads media needs av")
+    from tests.media_types import save_tiny_media_type, try_media_in_server
+
     trial = try_media_in_server(save_tiny_media_type("qwen3_vl", tmp_path), device="auto", max_num_seqs=2)
     assert "image" in trial.matched
     assert len(replays) > 4, "graphs are off"  # the start-up check replays each of two sizes twice
@@ -96,7 +140,7 @@ def test_launching_and_sampling_never_synchronise(tiny_llama, monkeypatch):
 )
 def test_sixteen_bit_rows_err_at_most_twice_as_much_as_transformers(device, shape, dtype, tmp_path, monkeypatch):
     if device == "cpu":
-        monkeypatch.setattr(startup, "kernels_for", ReferenceKernels)
+        monkeypatch.setattr(native, "kernels_for", ReferenceKernels)
     folder = save_config(shape, tmp_path)
     options = {
         "load_format": "dummy",

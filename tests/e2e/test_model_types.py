@@ -20,10 +20,10 @@ KINDS = {
     "convolutions": ("lfm2", "batched"),
     "sinks": ("gpt_oss", "batched"),
     "latent attention": ("deepseek_v3", "batched"),
-    "shared KV and per-layer embeddings": ("gemma4_text", "batched"),
+    "shared KV and per-layer embeddings": ("gemma4_text:shared-kv", "batched"),
     "chunked attention": ("llama4_text", "batched"),
     "ALiBi, with no AttentionInterface": ("bloom", "plain"),
-    "a cache of its own": ("rwkv", "plain"),
+    "a cache of its own": ("rwkv:8-blocks", "plain"),
     "no cache": ("openai-gpt", "plain"),
 }
 

@@ -6,9 +6,10 @@ import numpy as np
 import pytest
 from safetensors.numpy import save_file
 
-from omni import Capture, Guide, LaunchError, RequestError, Steer, load_states
+from omni import Capture, Guide, LaunchError, Lora, RequestError, Steer, load_states
 from omni.cli import main
 from omni.client.chunks import join_chunks
+from omni.config import ServerConfig
 from omni.pipeline import Pipeline
 from tests.http.support import events_in, gateway_for
 from tests.model_types import CRAMPED
@@ -52,6 +53,7 @@ def monitors(tiny_reference, tmp_path_factory):
 def served(request, tiny_llama, monitors, tmp_path_factory):
     log = tmp_path_factory.mktemp("audit") / "audit.jsonl"
     settings = {"monitors": monitors, "audit_log": str(log), "allow_watch": True, "overlap": request.param}
+    settings["allow"] = ["capture", "logprobs", "prompt_logprobs"]
     with serve_in_thread(model=str(tiny_llama), **CRAMPED | settings) as client:
         client.audit = lambda request_id: [
             entry for entry in map(json.loads, log.read_text().splitlines()) if entry["request_id"] == request_id
@@ -156,6 +158,37 @@ def test_a_monitor_that_stops_denies_what_could_blind_it(served, tiny_llama, mon
         assert client.generate("a", steer=overflowing).finish_reason == "content_filter"
 
 
+def test_by_default_nothing_can_change_or_reveal_a_flagged_token(tiny_llama, monitors):
+    up = "model.layers.0.mlp.up_proj"
+    with serve_in_thread(
+        model=str(tiny_llama), device="cpu", monitors=monitors, allow_load=True, allow_watch=True
+    ) as client:
+        client.load("mine", Lora({up: np.ones((1, 64))}, {up: np.ones((96, 1))}))
+        for options in (
+            {"lora": "mine"},
+            {"logprobs": 1, "logit_bias": {97: 100}},
+            {"logprobs": 0},
+            {"logprob_token_ids": [35]},
+            {"prompt_logprobs": 0},
+            {"capture": Capture("final", "last_prompt")},
+            {"capture": Capture(2, lens=1)},
+        ):
+            name = next(iter(options))
+            with pytest.raises(RequestError, match=f"{name} is denied.*--allow {name}"):
+                client.generate(PROMPT, **options)
+        with pytest.raises(RequestError, match="capture is denied"):
+            client.watch(Capture("final"), lossless=False)
+        with pytest.raises(RequestError, match="--allow update_weights"):
+            client.update_weights({"model.embed_tokens.weight": np.zeros((client.info().vocab_size, 64))})
+        assert client.generate(PROMPT, **saying("abc#def")).text == "abc"
+
+
+def test_an_encoder_has_no_next_token_to_reveal_and_a_monitor_that_logs_denies_nothing(monitors):
+    stopping, logging = (ServerConfig.from_options({"monitors": [each]}) for each in monitors)
+    assert stopping.denied(generates=False).keys() == {"steer", "prompt_embeds", "lora", "update_weights"}
+    assert logging.denied() == {}
+
+
 def test_a_monitor_of_some_positions_at_a_site(tiny_llama, tiny, tmp_path):
     rows = tiny.generate(PROMPT, capture=Capture("mlp_act.2", include_last=True), **saying("abcdefgh")).hidden[
         "mlp_act.2"
@@ -178,6 +211,10 @@ def test_a_monitor_of_some_positions_at_a_site(tiny_llama, tiny, tmp_path):
         *(({"layer": 1, "positions": each}, {}, "no request") for each in ([], [10**6], "media")),
         ({}, {"audit_log": "/no/such/folder/log"}, "audit_log"),
         ({}, {"deny": ["stear"]}, "stear"),
+        ({}, {"allow": "capture,logprob"}, "--allow has the unknown option 'logprob'"),
+        ({}, {"allow": ["lora"], "deny": ["lora"]}, "both name lora"),
+        ({}, {"allow": ["lora"], "monitors": []}, "no `monitors`"),
+        ({}, {"states_dir": "states"}, "--states-dir.*--allow capture"),
         ({}, {"backend": "sglang"}, "--monitors applies to --backend native or fake"),
     ],
 )

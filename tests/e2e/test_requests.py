@@ -193,6 +193,6 @@ def test_a_long_prompt_holds_up_a_cpu_for_256_rows_at_a_time(tiny_llama):
 def test_a_seed_draws_the_same_tokens_in_a_batch_that_is_sampled_in_parts(tiny, monkeypatch, tiny_llama):
     requests = [{"prompt": [7], "seed": seed, "temperature": seed % 5} for seed in range(12)]
     expected = [each.token_ids for each in tiny.map(requests, max_tokens=6)]
-    monkeypatch.setattr("omni.backends.native.sampler.rows_per_head_pass", lambda *_: 4)
+    monkeypatch.setattr("omni.program.device.Device.rows_at_once", lambda *_: 4)
     with serve_in_thread(model=str(tiny_llama), device="cpu") as client:
         assert [each.token_ids for each in client.map(requests, max_tokens=6)] == expected

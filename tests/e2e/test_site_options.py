@@ -78,6 +78,7 @@ def test_transformer_lens_names(tiny, expected):
     hidden = captured(tiny, [f"blocks.1.{hook}" for hook in names])
     for hook, kind in names.items():
         assert_rows_match(hidden[f"blocks.1.{hook}"], expected[f"{kind}.1"])
+    assert_rows_match(captured(tiny, "hook_embed")["hook_embed"], expected[0])
 
 
 def test_a_patch_of_some_heads_takes_their_columns_or_the_whole_site(tiny, expected):
@@ -92,13 +93,44 @@ def test_a_patch_of_some_heads_takes_their_columns_or_the_whole_site(tiny, expec
 
 
 @pytest.mark.parametrize(
+    ("site", "held", "chosen"),
+    [
+        ("z.1", [3, 1], [1, 3]),
+        ("z.1", [3, 1], None),
+        ("z.1", [3, 2, 0, 1], None),
+        ("z.1", None, [3, 2, 0, 1]),
+        ("q.1", [2, 0, 3], [3, 2]),
+        ("blocks.1.attn.hook_v", [1, 0], None),
+    ],
+)
+def test_a_patch_puts_each_head_back_in_its_own_place(tiny, site, held, chosen):
+    def by_head(prompt, **options):
+        rows = tiny.generate(prompt, max_tokens=0, capture=Capture(site), **options).hidden[site]
+        return rows.reshape(len(prompt), -1, 16)
+
+    other, asked = PROMPT[::-1], {"max_tokens": 0, "capture": Capture([site, "mlp_act.1"], heads=held)}
+    wanted = by_head(PROMPT)
+    wanted[:, chosen or held] = by_head(other)[:, chosen or held]
+    for source in tiny.generate(other, **asked), join_chunks(tiny.stream(other, **asked)):
+        assert_rows_match(by_head(PROMPT, steer=Steer.patch(source, site, chosen)), wanted)
+        assert Steer.patch(source, "mlp_act.1").heads is None
+
+
+def test_a_patch_of_a_head_that_was_not_captured_is_refused(tiny):
+    source = tiny.generate(PROMPT, max_tokens=0, capture=Capture("z.1", heads=[3, 1]))
+    with pytest.raises(ValueError, match=r"head 0 is not in this result, which has the heads \[3, 1\]"):
+        Steer.patch(source, "z.1", heads=[0, 1])
+
+
+@pytest.mark.parametrize(
     ("capture", "words"),
     [
         (Capture("z.4"), "its blocks are 0 to 3"),
         (Capture("mlp_outs.1"), "did you mean 'mlp_out.1'"),
         (Capture("router_logits.1"), "found and verified in that block"),
         (Capture("blocks.1.attn.hook_q"), "no exact equal here: the nearest is q.K"),
-        (Capture("hook_embed"), "no exact equal"),
+        (Capture("blocks.1.mlp.hook_pre"), "no exact equal here: .* --implementation batched"),
+        (Capture("hook_pos_embed"), "no exact equal"),
         (Capture("k.1", heads=[2]), "heads 0 to 1"),
         (Capture("z.1", heads=[1, 1]), "named once"),
         (Capture("z.1", heads=[]), "heads is"),

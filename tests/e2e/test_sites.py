@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 import torch
 
-from omni import Capture, RequestError, Steer
-from omni.options.sites import split_site
+from omni import Capture, Lora, RequestError, Steer
+from omni.program.sites import split_site
 from tests.hooked_sites import run_hooked
-from tests.model_types import CRAMPED, load_reference, save_tiny_type
+from tests.model_types import CRAMPED, check_sites, check_updates, load_reference, save_tiny_type
 from tests.servers import serve_in_thread, wait_until_idle
 from tests.tiny_models import assert_rows_match
 
@@ -55,7 +55,7 @@ def assert_like_hooks(result, model, edits=None, paths=()):
 def test_every_site_under_chunking_prefix_hits_and_preemption(served):
     client, model = served
     sites = named_sites(client)
-    assert set(sites) == set(run_hooked(model, SHARED)[0])
+    assert set(sites) == set(filter(split_site, run_hooked(model, SHARED)[0]))
     for block in range(client.info().num_layers):
         before, own = client.stats(), [site for site in sites if split_site(site)[1] == block]
         for result in list(client.map(PROMPTS, capture=Capture(own), cache_salt=str(block), **REPLY)):
@@ -69,9 +69,7 @@ def test_every_site_under_chunking_prefix_hits_and_preemption(served):
 def test_an_edit_at_each_kind_of_site_equals_the_same_by_hooks(served):
     client, model = served
     sites, rng = named_sites(client), np.random.default_rng(0)
-    # The hooks edit in place. Where a branch reads the stream itself, that would change the stream too.
-    left_out = {"router_logits"} | ({"attn_in", "mlp_in"} if model.config.model_type == "olmo2" else set())
-    chosen = {split_site(site)[0]: site for site in sites if split_site(site)[0] not in left_out}.values()
+    chosen = {split_site(site)[0]: site for site in sites if not site.startswith("router_logits")}.values()
     vectors = {site: rng.normal(size=client.info().sites[site]).astype(np.float32) for site in chosen}
     items = [
         {"prompt": PROMPTS[1], "steer": Steer(site, vector, positions=[3, 20, 36])} for site, vector in vectors.items()
@@ -154,6 +152,70 @@ def test_a_branch_that_holds_the_stream_itself_is_not_offered(tmp_path):
             client.generate([1, 2], capture=Capture("attn_out.1"))
         with pytest.raises(RequestError, match="no attention weights"):
             client.attention([1, 2], [1])
+
+
+@pytest.mark.parametrize(
+    ("name", "sites"),
+    [
+        ("lfm2", ["attn_out.0", "mlp_in.0", "mlp_act.0", "mlp_out.0"]),
+        ("lfm2_moe", ["attn_out.2", "mlp_out.2", "router_logits.2"]),
+        ("gemma4_text:shared-kv", ["q.3", "z.3", "attn_out.3", "mlp_in.3", "mlp_out.3"]),
+        ("gemma4_unified_text:shared-kv", ["q.2", "z.2", "attn_out.2", "mlp_act.2"]),
+        ("jetmoe", ["router_logits.1"]),
+    ],
+)
+def test_a_part_that_behaves_like_another_is_not_taken_for_it(tmp_path, name, sites):
+    """A gated convolution ignores signs, attention on shared keys reads one row, and attention may have a router."""
+    with serve_in_thread(model=str(save_tiny_type(name, tmp_path)), device="cpu") as client:
+        assert client.info().implementation == "batched" and client.info().sites.keys() >= set(sites)
+        check_sites(client, load_reference(tmp_path), PROMPTS[0])
+
+
+@pytest.mark.parametrize(
+    ("name", "served", "refused"),
+    [
+        ("gpt2", ["hook_embed", "blocks.1.attn.hook_q", "blocks.1.attn.hook_k", "blocks.1.mlp.hook_pre"], []),
+        ("opt", ["hook_embed", "blocks.1.attn.hook_k", "blocks.1.mlp.hook_pre"], ["blocks.1.attn.hook_q"]),  # scaled
+        ("smollm3", ["hook_embed", "blocks.3.attn.hook_q", "blocks.2.mlp.hook_pre"], ["blocks.2.attn.hook_q"]),
+        ("granite:multipliers", ["blocks.0.mlp.hook_pre"], ["hook_embed", "blocks.0.attn.hook_k"]),
+    ],
+)
+def test_a_transformer_lens_hook_is_served_where_it_has_an_exact_equal(tmp_path, name, served, refused):
+    folder = save_tiny_type(name, tmp_path, **{"no_rope_layers": [1, 1, 1, 0]} if name == "smollm3" else {})
+    with serve_in_thread(model=str(folder), device="cpu") as client:
+        assert client.info().aliases.keys() >= set(served)
+        check_sites(client, load_reference(folder), PROMPTS[0])
+        for hook in served:
+            ones = np.ones(client.generate(SHARED, max_tokens=0, capture=Capture(hook)).hidden[hook].shape[1])
+            steer = Steer(hook, ones, mode="replace")
+            assert (client.generate(SHARED, max_tokens=0, steer=steer, capture=Capture(hook)).hidden[hook] == 1).all()
+        for hook in refused:
+            with pytest.raises(RequestError, match="no exact equal here: the nearest is"):
+                client.generate(SHARED, capture=Capture(hook))
+
+
+@pytest.mark.parametrize(
+    ("name", "shape"),
+    [("rwkv:8-blocks", {}), ("rwkv", {"num_hidden_layers": 5, "rescale_every": 2}), ("modernbert-decoder", {})],
+)
+def test_an_update_equals_a_launch(tmp_path, name, shape):
+    """RWKV rescales its weights as it first runs. ModernBERT has weights between its body and its LM head."""
+    folder = save_tiny_type(name, tmp_path, **shape)
+    with serve_in_thread(model=str(folder), device="cpu", allow_load=True) as client:
+        check_updates(client, folder, SHARED)
+
+
+def test_a_head_tied_to_a_table_that_the_model_also_reads_takes_an_adapter(tmp_path):
+    folder = save_tiny_type("gemma4_text", tmp_path)
+    down, up = (np.random.default_rng(0).normal(size=shape).astype(np.float32) / 8 for shape in ((2, 64), (259, 2)))
+    with serve_in_thread(model=str(folder), device="cpu", allow_load=True) as client:
+        client.load("head", Lora({"lm_head": down}, {"lm_head": up}))
+        result = client.generate(SHARED, max_tokens=1, logprobs=5, lora="head")
+        check_updates(client, folder, SHARED)
+    model = load_reference(folder)
+    model.lm_head.weight = torch.nn.Parameter(model.lm_head.weight + torch.from_numpy(up @ down))
+    expected = run_hooked(model, SHARED)[1][-1].log_softmax(dim=0)[list(result.logprobs[0])]
+    np.testing.assert_allclose(list(result.logprobs[0].values()), expected, atol=1e-3)
 
 
 def test_what_a_scaled_branch_adds_is_scaled(tmp_path):

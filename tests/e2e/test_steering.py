@@ -7,8 +7,9 @@ import pytest
 import torch
 
 from omni import Capture, RequestError, Steer
-from omni.backends.native.static_decode import StaticDecode
 from omni.kernels.cpu import CpuKernels
+from omni.program.sites import layer_site
+from omni.runner.graphs import Graphs
 from tests.servers import serve_in_thread
 from tests.tiny_models import assert_rows_match
 
@@ -71,12 +72,12 @@ def test_steered_and_plain_requests_share_a_batch_and_a_cache(tiny, tiny_referen
 
 
 def test_steering_runs_from_static_buffers(tiny_llama, tiny_reference, monkeypatch):
-    steered_layers, forward = set(), StaticDecode.forward
-    monkeypatch.setattr(StaticDecode, "forward", lambda *args: steered_layers.update(args[-1]) or forward(*args))
+    steered, replay = set(), Graphs.replay
+    monkeypatch.setattr(Graphs, "replay", lambda *args: steered.update(args[1].kind.edited) or replay(*args))
     with serve_in_thread(model=str(tiny_llama), device="cpu", overlap=True, static_decode=True) as client:
         for steer_lists in (STEERS[:3], STEERS, STEERS[3:4], [[]]):
             assert_steered_like_transformers(client, tiny_reference, steer_lists)
-    assert steered_layers == {0, 1, 2, 4, 5}
+    assert steered == set(map(layer_site, [0, 1, 2, 4, 5]))
 
 
 @pytest.mark.parametrize("depth", [0, 2])
@@ -84,7 +85,7 @@ def test_a_request_that_generates_nothing_exits_early_and_serves_no_deeper_one(
     tiny_llama, tiny_reference, monkeypatch, depth
 ):
     calls, attention = [], CpuKernels.attention
-    monkeypatch.setattr(CpuKernels, "attention", lambda *args: calls.append(1) or attention(*args))
+    monkeypatch.setattr(CpuKernels, "attention", staticmethod(lambda *args: calls.append(1) or attention(*args)))
     expected = tiny_reference.states(PROMPT)
     with serve_in_thread(model=str(tiny_llama), device="cpu") as client:
         calls.clear()
@@ -113,7 +114,7 @@ def test_the_last_tokens_row_can_be_steered_if_it_is_computed(tiny):
     assert (result.hidden[1] == A).all()
 
 
-@pytest.mark.parametrize("positions", [[9, 2], [-1, 3, 0]])
+@pytest.mark.parametrize("positions", [[2, 9], [0, 3, -1]])
 def test_a_patch_puts_each_row_back_at_its_own_position(tiny, tiny_reference, positions):
     source = tiny.generate(PROMPT, max_tokens=0, capture=Capture([2], positions))
     other = PROMPT[::-1]
