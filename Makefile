@@ -17,7 +17,7 @@ $(VENV)/.base: pyproject.toml constraints.txt
 
 $(VENV)/.dev: $(VENV)/.base
 	$(PIP) --constraint constraints.txt --editable ".[dev,harvest,speech]"
-	$(PIP) --no-deps speculators==0.9.0 hs-connectors==0.9.0  # it pins torchvision, and needs none
+	$(PIP) --no-deps speculators==0.9.0 hs-connectors==0.9.0  # it pins an older transformers, and torchaudio
 	touch $@
 
 $(VENV)/.browser: $(VENV)/.dev
@@ -45,9 +45,9 @@ test-slow: $(VENV)/.browser
 test-sglang:
 	tests/sglang/run.sh
 
-# Uses the Python on PATH, since a GPU machine usually comes with its own torch.
+# Uses the Python on PATH, since a GPU machine usually comes with its own torch. Other test files need more packages.
 test-gpu:
-	$(PYTHON) -m pytest -m gpu
+	$(PYTHON) -m pytest -m gpu tests/kernels tests/e2e/test_gpu.py
 	$(PYTHON) -m benchmarks.gpu
 
 gpu-report:

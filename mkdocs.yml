@@ -72,6 +72,7 @@ nav:
       - Operations: operations.md
       - Models: models.md
       - Weights: weights.md
+      - GGUF files: gguf.md
       - Drafts: drafts.md
       - GPU: gpu.md
       - Scaling: scaling.md
