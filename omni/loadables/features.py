@@ -1,4 +1,4 @@
-"""A sparse autoencoder, as the arrays that a server needs."""
+"""A sparse autoencoder or a transcoder, as the arrays that a server needs."""
 
 import os
 from pathlib import Path
@@ -10,16 +10,19 @@ import numpy as np
 from omni.loadables.saelens import read_saelens
 from scheduling.capture import Layer, as_floats, as_plain
 
-_ARRAYS = ("encoder", "bias", "threshold", "decoder", "decoder_bias")
+_ARRAYS = ("encoder", "bias", "threshold", "decoder", "decoder_bias", "skip")
 
 
 class Features(msgspec.Struct, forbid_unknown_fields=True, omit_defaults=True):
-    """A sparse autoencoder, to give to `Client.load`.
+    """A sparse autoencoder or a transcoder, to give to `Client.load`.
 
     With `a = rows @ encoder + bias`, a feature is `a` where that exceeds `threshold` and is among the `top_k` largest.
-    Elsewhere it is 0. `encoder` is `[width, n]`, `decoder` is `[n, width]`, and `threshold` is a number or `[n]`. A
-    `Clamp` needs the decoder. With a `site`, a request that uses it anywhere else is refused, and `head` narrows that
-    to one attention head.
+    Elsewhere it is 0. `encoder` is `[width, n]`, and `threshold` is a number or `[n]`. With a `site`, a request that
+    uses it anywhere else is refused, and `head` narrows that to one attention head.
+
+    The output is `features @ decoder + decoder_bias + rows @ skip`, where `decoder` is `[n, output width]` and `skip`
+    is `[width, output width]`. A `Clamp` needs the decoder. A transcoder's output stands for the rows at its
+    `output_site`. An autoencoder has no `output_site`, and its output stands for the rows that it read.
     """
 
     encoder: np.ndarray
@@ -30,9 +33,12 @@ class Features(msgspec.Struct, forbid_unknown_fields=True, omit_defaults=True):
     decoder_bias: np.ndarray | None = None
     site: Layer | None = None
     head: int | None = None
+    output_site: Layer | None = None
+    skip: np.ndarray | None = None
 
     def __post_init__(self) -> None:
         self.top_k, self.site, self.head = map(as_plain, (self.top_k, self.site, self.head))
+        self.output_site = as_plain(self.output_site)
         for name in _ARRAYS:
             if (values := getattr(self, name)) is not None:
                 setattr(self, name, as_floats(values))
@@ -53,7 +59,10 @@ class Features(msgspec.Struct, forbid_unknown_fields=True, omit_defaults=True):
         if self.encoder.ndim != 2 or not self.encoder.size:
             raise ValueError(f"encoder has shape {list(self.encoder.shape)}: it must be [width, features]")
         width, count = self.encoder.shape
-        shapes = (width, count), (count,), (count,), (count, width), (width,)
+        output_width = width
+        if self.output_site is not None and self.decoder is not None and self.decoder.ndim == 2 and self.decoder.size:
+            output_width = self.decoder.shape[1]
+        shapes = (width, count), (count,), (count,), (count, output_width), (output_width,), (width, output_width)
         for name, shape in zip(_ARRAYS, shapes, strict=True):
             if (array := getattr(self, name)) is None:
                 continue
@@ -61,5 +70,7 @@ class Features(msgspec.Struct, forbid_unknown_fields=True, omit_defaults=True):
                 raise ValueError(f"{name} has shape {list(array.shape)}: beside this encoder it is {list(shape)}")
             if not np.isfinite(array).all():
                 raise ValueError(f"{name} holds NaN or infinity")
+        if self.skip is not None and self.decoder is None:
+            raise ValueError("skip is added to the decoder's output, and there is no decoder")
         if self.top_k is not None and not 1 <= self.top_k <= count:
             raise ValueError(f"top_k is {self.top_k}: it must be from 1 to the {count} features")
