@@ -1,5 +1,6 @@
 """A model server that streams hidden states. This module is the client's API, and doesn't import torch."""
 
+from omni import programs
 from omni.client.async_client import AsyncClient
 from omni.client.chunks import Chunk, Result
 from omni.client.client import Client
@@ -8,6 +9,7 @@ from omni.client.stream import AsyncStream, Stream
 from omni.errors import (
     LaunchError,
     OmniError,
+    ProgramError,
     PromptTooLongError,
     RequestError,
     ServerError,
@@ -18,6 +20,7 @@ from omni.harvest import load_states
 from omni.loadables.features import Features
 from omni.loadables.lora import Lora
 from omni.options.guide import Guide
+from omni.program.program import Program
 from omni.program.steer import Clamp, Steer
 from scheduling.capture import Capture
 
@@ -36,6 +39,8 @@ __all__ = [
     "LaunchError",
     "Lora",
     "OmniError",
+    "Program",
+    "ProgramError",
     "PromptTooLongError",
     "RequestError",
     "Result",
@@ -45,4 +50,5 @@ __all__ = [
     "Stream",
     "UnavailableError",
     "load_states",
+    "programs",
 ]

@@ -1,8 +1,10 @@
 """A server's settings. Each field is a flag of `omni serve`, a key of a config file and an option of `Engine`."""
 
 import difflib
+import math
 import os
 from collections.abc import Mapping
+from itertools import combinations
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -31,6 +33,7 @@ _BACKENDS_OF = {
     **dict.fromkeys(("device", "dtype", "load_format"), ("native", "sglang")),
     **dict.fromkeys(("generation_config", "gpu_memory_utilization"), ("native", "sglang")),
 }
+_LOADED = {"features": "FOLDER", "lora": "FOLDER", "programs": "FILE"}
 HTTP_SETTINGS = (
     *("http", "host", "port", "max_body_mb", "log_interval_s"),
     *("allowed_origins", "allowed_hosts", "states_dir", "states_layers", "tool_call_parser"),
@@ -43,16 +46,24 @@ CHANGING_OPTIONS = ("steer", "prompt_embeds", "lora")
 # These tell what the model would say next, which is the token that a stop keeps back.
 REVEALING_OPTIONS = ("capture", "logprobs", "logprob_token_ids", "prompt_logprobs")
 RESTRICTED_OPTIONS = CHANGING_OPTIONS + REVEALING_OPTIONS
-_DENIABLE = (*RESTRICTED_OPTIONS, "update_weights")
+_UNSAFE = (*RESTRICTED_OPTIONS, "update_weights")
+_DENIABLE = (*_UNSAFE, "program")  # a program that edits counts as a steer too
 
 
 class MonitorConfig(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     name: Annotated[str, Meta(min_length=1)]
-    layer: int | str
-    probe: str  # a safetensors file with `weight` and `bias`
-    threshold: Annotated[float, Meta(ge=0, le=1)] = 0.5
+    layer: int | str | None = None
+    probe: str | None = None  # a safetensors file with `weight` and `bias`
+    program: str | None = None  # in place of those two: a file from `Program.save`, with a site "score"
+    threshold: float = 0.5
     action: Literal["stop", "log"] = "stop"
     positions: list[int] | str = "all"
+
+    def __post_init__(self) -> None:
+        if {self.layer is None, self.probe is None} != {self.program is not None}:
+            raise ValueError("a monitor takes either `layer` and `probe`, or `program`")
+        if not (0 <= self.threshold <= 1 if self.program is None else math.isfinite(self.threshold)):
+            raise ValueError(f"threshold is {self.threshold}: it must be finite, and for a probe from 0 to 1")
 
 
 class ServerConfig(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
@@ -96,7 +107,8 @@ class ServerConfig(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fie
 
     features: Annotated[list[str] | dict[str, str], "NAME=FOLDER of an autoencoder that SAELens saved."] = []
     lora: Annotated[list[str] | dict[str, str], "NAME=FOLDER of an adapter that PEFT saved."] = []
-    allow_load: Annotated[bool, "Let clients load autoencoders, adapters and weights, for everyone."] = False
+    programs: Annotated[list[str] | dict[str, str], "NAME=FILE of a program that Program.save wrote."] = []
+    allow_load: Annotated[bool, "Let clients read weights, and load things and weights for everyone."] = False
     monitors: list[MonitorConfig] = []  # probes that score every request. It has no flag
     audit_log: Annotated[str | None, "File that gets a JSON line for each flag of a monitor."] = None
     deny: Annotated[list[str] | str, f"Options to refuse: any of {', '.join(_DENIABLE)}; or none."] = []
@@ -163,24 +175,25 @@ class ServerConfig(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fie
             raise LaunchError("--allow names what a monitor would deny, and the config has no `monitors`")
         if self.states_dir and (reason := self.denied().get("capture")):
             raise LaunchError(f"--states-dir saves a capture of each completion, and capture is denied: {reason}")
-        for flag in "features", "lora":
+        for flag, place in _LOADED.items():
             if len(self.folders(flag)) < len(getattr(self, flag)) or not all(map(all, self.folders(flag).items())):
-                raise LaunchError(f"--{flag} takes NAME=FOLDER, with each name once, and got {getattr(self, flag)}")
-        if shared := self.folders("features").keys() & self.folders("lora"):
-            raise LaunchError(f"--features and --lora both have the name {min(shared)!r}: give each its own")
+                raise LaunchError(f"--{flag} takes NAME={place}, with each name once, and got {getattr(self, flag)}")
+        for flag, other in combinations(_LOADED, 2):
+            if shared := self.folders(flag).keys() & self.folders(other):
+                raise LaunchError(f"--{flag} and --{other} both have the name {min(shared)!r}: give each its own")
 
     def denied(self, *, generates: bool = True) -> dict[str, str]:
         """Each option to refuse, and why. A model that generates nothing has no next token to reveal."""
         listed, reasons = _names_in(self.deny), {}
         if "none" not in listed and any(monitor.action == "stop" for monitor in self.monitors):
-            for name in _DENIABLE:
+            for name in _UNSAFE:
                 if name not in _names_in(self.allow) and (generates or name not in REVEALING_OPTIONS):
                     harm = "reveal a token that a monitor stops" if name in REVEALING_OPTIONS else "blind a monitor"
                     reasons[name] = f"it could {harm}, so it needs --allow {name}"
         return reasons | dict.fromkeys(listed - {"none"}, "--deny names it")
 
     def folders(self, flag: str) -> dict[str, str]:
-        """Of `features` or `lora`, by name."""
+        """Of `features`, `lora` or `programs`, by name."""
         given: list[str] | dict[str, str] = getattr(self, flag)
         if isinstance(given, dict):
             return given

@@ -20,6 +20,10 @@ class PromptTooLongError(RequestError):
     """The prompt and `max_tokens` don't fit the model's context or the KV cache."""
 
 
+class ProgramError(RequestError, ValueError):
+    """A function can't be traced into a program, or a file holds none."""
+
+
 class ServerError(OmniError):
     """The server failed or went away."""
 

@@ -35,7 +35,7 @@ class ReasoningSplitter(Protocol):
 
 class GateRows(NamedTuple):
     reader: Reader
-    positions: np.ndarray
+    positions: list[int]
     rows: np.ndarray  # [layers, positions, width]
 
 

@@ -15,6 +15,7 @@ from scheduling.request import GateRows, RequestState, RequestTable
 from scheduling.table import as_lists, indices_of, starts_of
 
 _OVERFLOW = 'a state overflows float16, whose largest value is 65504: ask for "bfloat16" or "float32"'
+_NAN = "the program gave NaN at position {}, in a captured site or in an edit before it"
 
 
 class StepOutput(NamedTuple):
@@ -131,8 +132,11 @@ class OutputSplitter:
                 positions = claims.taps[tap_index].positions[start : start + claims.counts[index]]
                 # Neither a rejected guess counts, nor a token that follows a stop.
                 count = positions.searchsorted(min(news.ends[span_index], len(news.requests[span_index].token_ids)))
-                rows = GateRows(self._readers.member[slot], positions[:count], array[:, start : start + count])
-                fed[span_index].append(rows)
+                reader, own, rows = self._readers.member[slot], positions[:count].tolist(), array[:, start:][:, :count]
+                if count:
+                    fed[span_index].append(
+                        GateRows(reader, *(reader.refine(own, rows) if reader.refine else (own, rows)))
+                    )
         closed = {}
         for span_index, rows_of_readers in fed.items():
             if (gate := news.requests[span_index].gate) is not None:
@@ -170,14 +174,23 @@ class OutputSplitter:
                 details["dropped"] = int(num_dropped[index])
             if span_index in news.errors and reader.watched_id is None:
                 failures[index] = RuntimeError(news.errors[span_index])
+            num_sums = counts[index] if claims.spans.num_guesses[span_index] else min(counts[index], 1)
+            if reader.refine is not None:
+                positions, rows = chunks.positions[index], chunks.rows(index)
+                refined = (
+                    reader.refine(positions, rows) if positions and rows is not None else ([], reader.format.no_rows)
+                )
+                chunks.set_rows(index, *refined)
+                formats.append(reader.format)
+                num_sums = len(chunks.positions[index])
             if reader.format.pools:
-                num_sums = counts[index] if claims.spans.num_guesses[span_index] else min(counts[index], 1)
                 reason = details.get("finish_reason")  # once a gate has closed, the sums hold rows past it
                 reader.pool(chunks, index, num_sums * (reason != FILTERED), is_last=reason in ("stop", "length"))
                 formats.append(reader.format)
             is_sent[index] = reader.complete(chunks, index, details)
             self._readers.is_plain[reader.slot] = reader.is_plain
-        failures = {index: OverflowError(_OVERFLOW) for index in _convert(chunks, formats) if is_open[index]} | failures
+        faults = {index: OverflowError(_OVERFLOW) for index in _convert(chunks, formats)} | _find_nan(chunks, formats)
+        failures = {index: fault for index, fault in faults.items() if is_open[index]} | failures
 
         errors = [(readers[index], error) for index, error in failures.items()]
         is_sent[list(failures)] = False
@@ -189,7 +202,7 @@ class OutputSplitter:
 
 def _arrays_for(claims: Claims, result: StepResult) -> list[np.ndarray | None]:
     """One for each tap, also for those that had no rows to read."""
-    expected = [(row_format.depth, tap.num_result_rows) for tap, row_format in claims.to_read()]
+    expected = [(1 if each.is_refined else each.depth, tap.num_result_rows) for tap, each in claims.to_read()]
     if (shapes := [rows.shape[:2] for rows in result.tapped]) != expected:
         raise ValueError(f"the step's taps read {expected} layers and rows, but its result has {shapes}")
     tapped, pairs = iter(result.tapped), zip(claims.taps, claims.formats, strict=True)
@@ -218,6 +231,19 @@ def _add_details(news: _News, index: int, result: StepResult, is_done: bool) -> 
         if reasoning:
             details["reasoning"] = reasoning
     news.details[index] = details
+
+
+def _find_nan(chunks: ChunkBatch, formats: Sequence[RowFormat]) -> dict[int, Exception]:
+    """By chunk, of those whose format refuses it."""
+    pairs = enumerate(zip(chunks.arrays, formats, strict=True))
+    spoiled = {
+        index for index, (array, each) in pairs if each.refuses_nan and array is not None and np.isnan(array).any()
+    }
+    faults: dict[int, Exception] = {}
+    for index, array_index in enumerate(chunks.array_indices) if spoiled else ():
+        if array_index in spoiled and (bad := indices_of(np.isnan(np.asarray(chunks.rows(index))).any(axis=(0, 2)))):
+            faults[index] = RuntimeError(_NAN.format(chunks.positions[index][bad[0]]))
+    return faults
 
 
 def _convert(chunks: ChunkBatch, formats: Sequence[RowFormat]) -> list[int]:

@@ -12,8 +12,9 @@ import numpy as np
 from omni.backends.interface import BackendContext
 from omni.backends.step_loop import Runner, StepLoop
 from omni.config import MB
-from omni.program.computation import Computation, ComputationTable, Readout
-from omni.program.device import Device
+from omni.program.computation import Computation, ComputationTable
+from omni.program.device import HOST
+from omni.program.readout import Readout
 from omni.program.sites import layer_site, residual_sites
 from omni.program.store import StateCache, readouts_of
 from omni.transport.info import Info
@@ -77,18 +78,21 @@ class FakeRunner(Runner):
 
     def __init__(self, config: SchedulerConfig) -> None:
         self._cache = [0] * (config.num_blocks * _BLOCK_SIZE)
-        self._state_cache = StateCache(Device(), config.num_state_blocks * _BLOCK_SIZE, HIDDEN_SIZE, np.float32)
+        self._state_cache = StateCache(HOST, config.num_state_blocks * _BLOCK_SIZE, HIDDEN_SIZE, np.float32)
         self.computations = ComputationTable()
 
-    def check(self, options: Options) -> None:
+    def check(self, options: Options, readout: Readout) -> None:
         for name in ("steer", "guide", "prompt_embeds"):
             if getattr(options, name) is not None:
                 raise ValueError(f"{name} needs a real model, and this server runs the fake backend")
-        if options.capture is not None and options.capture.lens is not None:
-            raise ValueError("lens needs a real model, and this server runs the fake backend")
+        if options.edited_sites:
+            raise ValueError("a program that edits needs a real model, and this server runs the fake backend")
+        if readout.uses_head:
+            name = "lens" if options.capture and options.capture.lens else 'the site "logits"'
+            raise ValueError(f"{name} needs a real model, and this server runs the fake backend")
 
-    def load(self, thing: object) -> NoReturn:
-        raise ValueError("features and adapters need a real model, and this server runs the fake backend")
+    def load_adapter(self, adapter: object) -> NoReturn:
+        raise ValueError("adapters need a real model, and this server runs the fake backend")
 
     def launch(self, plan: Plan) -> tuple[Plan, np.ndarray]:
         return plan, self.computations.members[plan.spans.slots]

@@ -7,9 +7,10 @@ from typing import Any, Protocol
 import numpy as np
 
 from omni.config import ServerConfig
-from omni.loadables.features import Features
 from omni.loadables.lora import Lora
-from omni.program.computation import Computation, InputRows, Readout
+from omni.program.computation import Computation, InputRows
+from omni.program.operations import Constant
+from omni.program.readout import Readout
 from omni.tokenizer import Tokenizer
 from omni.transport.info import Info
 from omni.transport.messages import Options, Stats
@@ -41,8 +42,14 @@ class Backend(Protocol):
     def encode_media(self, input_rows: Sequence[InputRows], is_wanted: Callable[[], bool]) -> Sequence[InputRows]:
         """On an intake thread: turn each piece of media into its rows, or stop early once no one wants them."""
 
-    def load(self, thing: Features | Lora) -> Any:
-        """From any thread: put it on the device, as an `Autoencoder` or an adapter, or raise a `ValueError`."""
+    def load_adapter(self, adapter: Lora) -> Any:
+        """From any thread: put it on the device, or raise a `ValueError`."""
+
+    def hold(self, matrices: Sequence[Constant]) -> None:
+        """From any thread: keep those of something loaded on the device, or raise a `ValueError`."""
+
+    def read_weight(self, name: str) -> np.ndarray:
+        """Between steps: one of the latest weights, in float32."""
 
     def num_weights(self) -> int:
         """The most that an update can hold. Raises a `ValueError` if this backend takes none."""

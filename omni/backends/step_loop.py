@@ -10,9 +10,10 @@ import numpy as np
 
 from omni.backends.interface import BackendContext
 from omni.errors import RequestError
-from omni.loadables.features import Features
 from omni.loadables.lora import Lora
-from omni.program.computation import Computation, ComputationTable, InputRows, Readout
+from omni.program.computation import Computation, ComputationTable, InputRows
+from omni.program.operations import Constant
+from omni.program.readout import Readout
 from omni.tokenizer import Tokenizer
 from omni.transport.info import Info
 from omni.transport.messages import Options, Stats
@@ -40,13 +41,16 @@ class Runner(Protocol):
     computations: ComputationTable  # a request is removed once no later plan has it, though a step in flight may
     versions: "WeightVersions | None" = None  # if it takes updates
 
-    def check(self, options: Options) -> None:
+    def check(self, options: Options, readout: Readout) -> None:
         """Raise a `ValueError` that names whatever can't be honoured."""
 
     def encode_media(self, input_rows: Sequence[InputRows], is_wanted: Callable[[], bool]) -> Sequence[InputRows]:
         return input_rows
 
-    def load(self, thing: Features | Lora) -> Any: ...
+    def load_adapter(self, adapter: Lora) -> Any: ...
+
+    def hold(self, matrices: Sequence[Constant]) -> None:
+        return
 
     def row_costs(self, request: RequestState, computation: Computation) -> tuple[float, float]:
         """What one of its rows costs, against a plain row's 1; and how much more while its prompt is scored."""
@@ -109,7 +113,7 @@ class StepLoop:
         self._splitter = OutputSplitter(self.table)
         self._publish = context.publish
         self._runner = runner
-        self.encode_media, self.load = runner.encode_media, runner.load
+        self.encode_media, self.load_adapter, self.hold = runner.encode_media, runner.load_adapter, runner.hold
         self._overlap = overlap
         self._versions = runner.versions
         self._oldest_version = 0
@@ -132,12 +136,16 @@ class StepLoop:
         return True
 
     def check(self, options: Options, readout: Readout, num_prompt_tokens: int) -> None:
-        self._runner.check(options)
+        self._runner.check(options, readout)
 
     def num_weights(self) -> int:
         if self._versions is None:
             raise ValueError(f"update_weights is not supported on --backend {self.info.backend}: use native")
         return self._versions.num_weights
+
+    def read_weight(self, name: str) -> np.ndarray:
+        assert self._versions is not None  # only the native backend takes --allow-load
+        return self._versions.read(name)
 
     def stage_weights(self, arrays: Mapping[str, np.ndarray]) -> Callable[[], int]:
         assert self._versions is not None

@@ -27,6 +27,7 @@ def harvest(
     source: Annotated[Path, typer.Argument(metavar="INPUT", help="Text, JSON, CSV, Parquet or a data set.")],
     out: Annotated[Path, typer.Option(help="The folder to write, or to resume.")],
     layers: options.Layers = None,
+    program: options.ProgramName = None,
     column: Annotated[str | None, typer.Option(help="Where the text, token ids or chats are. Default: text.")] = None,
     image_column: Annotated[str | None, typer.Option(help="Where each row's images are: paths or bytes.")] = None,
     audio_column: Annotated[str | None, typer.Option(help="Where each row's sounds are.")] = None,
@@ -67,6 +68,7 @@ def harvest(
         media_options=options.parse_media_options(media_option),
     )
     run.check_settings(settings)
+    given = options.read_program(program)
     if keep is not None and not format_named(format_name).keeps_columns:
         raise HarvestError(f"--keep doesn't apply to --format {format_name}")
     kept = None if keep is None else options.split_list(keep)
@@ -74,7 +76,9 @@ def harvest(
     corpus = Corpus(source, column, drop_last_reply=max_tokens > 0, keep=kept, media=media)
     with options.open_client(connect, keys, api_key, model, config) as client, closing(_Display(out)) as display:
         try:
-            manifest = run.harvest(client, corpus, out, settings, shard_bytes=int(shard_mb * MB), observer=display)
+            manifest = run.harvest(
+                client, corpus, out, settings, program=given, shard_bytes=int(shard_mb * MB), observer=display
+            )
         except ServerError as error:
             raise ServerError(f"{error}. Run the same command again to resume") from None
     typer.echo(f"{manifest.num_rows - manifest.num_failed} of {manifest.num_rows} rows are in {out}.")

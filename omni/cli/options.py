@@ -10,6 +10,7 @@ from omni.client.client import Client
 from omni.client.engine import Engine, private_settings
 from omni.config import DEFAULT_MODEL
 from omni.pipeline import Pipeline
+from omni.program.program import Program
 from scheduling.capture import Capture, Layer
 
 Layers = Annotated[
@@ -23,6 +24,9 @@ Keys = Annotated[Path | None, typer.Option(help="Folder of CURVE keys for that s
 ApiKey = Annotated[str | None, typer.Option(help="That server's API key. Default: $OMNI_API_KEY.")]
 Model = Annotated[str | None, typer.Option(help=f"Hub name or folder. Default: {DEFAULT_MODEL}.")]
 MediaOption = Annotated[list[str] | None, typer.Option(help="KEY=VALUE of media_options, as split=false. Repeatable.")]
+ProgramName = Annotated[
+    str | None, typer.Option("--program", help="A file that Program.save wrote, or the name of a loaded program.")
+]
 ConfigFile = Annotated[Path | None, typer.Option(help="YAML file: a server or a pipeline.")]
 
 
@@ -53,6 +57,11 @@ def parse_media_options(pairs: list[str] | None) -> dict[str, Any]:
     if len(options) < len(pairs or ()):
         raise typer.BadParameter(f"--media-option sets a key twice, in {pairs}: set it once")
     return options
+
+
+def read_program(given: str | None) -> Program | str | None:
+    is_file = given is not None and (given.endswith(".safetensors") or Path(given).expanduser().is_file())
+    return Program.load(str(given)) if is_file else given
 
 
 def open_client(

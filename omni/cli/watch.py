@@ -15,6 +15,7 @@ from omni.config import DEFAULT_ADDRESS
 def watch(
     layers: options.Layers = "final",
     positions: options.Positions = "all",
+    program: options.ProgramName = None,
     topic: Annotated[str | None, typer.Option(help="Only requests with this topic.")] = None,
     lossless: Annotated[bool, typer.Option("--lossless/--lossy", help="Hold requests back, or miss rows.")] = False,
     count: Annotated[int | None, typer.Option(min=1, help="Stop after this many requests have ended.")] = None,
@@ -26,7 +27,7 @@ def watch(
     capture = options.parse_capture(layers, positions)
     num_ended = 0
     with contextlib.suppress(KeyboardInterrupt), Client(connect, keys=keys, api_key=api_key) as client:
-        chunks = client.watch(capture, lossless=lossless, topic=topic)
+        chunks = client.watch(capture, lossless=lossless, topic=topic, program=options.read_program(program))
         typer.echo(f"watching {client.info().model} at {connect}", err=True)
         for chunk in chunks:
             norms = {layer: np.linalg.norm(rows, axis=1).tolist() for layer, rows in chunk.hidden.items()}

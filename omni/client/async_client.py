@@ -18,6 +18,7 @@ from omni.client.weights import NewWeights
 from omni.errors import OmniError
 from omni.loadables.features import Features
 from omni.loadables.lora import Lora
+from omni.program.program import Program
 from omni.transport.info import Info
 from omni.transport.messages import Stats
 from scheduling.capture import FINAL, Capture, Layer
@@ -65,9 +66,11 @@ class AsyncClient(BaseClient):
         finally:
             window.abandon()
 
-    def watch(self, capture: Capture | None, *, lossless: bool, topic: str | None = None) -> AsyncStream:
+    def watch(
+        self, capture: Capture | None, *, lossless: bool, topic: str | None = None, program: Program | str | None = None
+    ) -> AsyncStream:
         """As `Client.watch`. Await the stream, or use it in `async with`, to wait until the watch has begun."""
-        return AsyncStream(self._open_watch(capture, lossless, topic), is_watch=True)
+        return AsyncStream(self._open_watch(capture, lossless, topic, program), is_watch=True)
 
     async def tokenize(self, prompt: Prompt, **options: Any) -> list[int]:
         return await asyncio.wrap_future(self._tokenize(prompt, options))
@@ -90,7 +93,7 @@ class AsyncClient(BaseClient):
     async def locate(self, prompt: Prompt, text: str, **options: Any) -> list[int]:
         return positions_of(text, prompt, await self.token_bytes(await self.tokenize(prompt, **options)))
 
-    async def load(self, name: str, thing: Features | Lora) -> None:
+    async def load(self, name: str, thing: Features | Lora | Program) -> None:
         await asyncio.to_thread(self._load, name, thing)
 
     async def unload(self, name: str) -> None:
@@ -99,6 +102,9 @@ class AsyncClient(BaseClient):
     async def adapters(self) -> list[str]:
         names: list[str] = await asyncio.wrap_future(self._call("listadapters"))
         return names
+
+    async def weights(self, name: str) -> np.ndarray:
+        return await asyncio.wrap_future(self._weights(name))
 
     async def update_weights(self, arrays_or_folder: NewWeights) -> int:
         return await asyncio.to_thread(self._update_weights, arrays_or_folder)

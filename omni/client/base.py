@@ -21,6 +21,7 @@ from omni.config import DEFAULT_ADDRESS, api_key_or_default
 from omni.errors import RequestError, reraising
 from omni.loadables.features import Features
 from omni.loadables.lora import Lora
+from omni.program.program import Program
 from omni.program.steer import Clamp, Steer
 from omni.transport import framing, security
 from omni.transport.messages import Options, Stats
@@ -30,6 +31,7 @@ Prompt = str | Sequence[int] | np.ndarray | Sequence[Mapping[str, Any]] | None
 
 Kind = TypeVar("Kind", bound=Awaited | Queued)
 
+_LOADABLE = {Features: "features", Lora: "lora", Program: "program"}
 _OPTION_NAMES = {"request_id", *Options.__struct_fields__}
 
 _connecting = threading.Lock()
@@ -92,14 +94,20 @@ class BaseClient:
         exchange = kind(*_submission(prompt, options, fields))
         exchange.named_by_caller = exchange.request_id == options.get("request_id")
         exchange.retries = retries
-        exchange.parts = (None, lora) if isinstance(lora := options.get("lora"), str) else (None,)
+        exchange.parts = (
+            None,
+            *(name for option in ("lora", "program") if isinstance(name := options.get(option), str)),
+        )
         return self._start(exchange, prompt)
 
-    def _open_watch(self, capture: Capture | None, lossless: bool, topic: str | None) -> Queued:
+    def _open_watch(
+        self, capture: Capture | None, lossless: bool, topic: str | None, program: Program | str | None
+    ) -> Queued:
         if len(self._replicas.connections) > 1:
             raise RequestError("watch follows one server: make a client for each replica")
         capture = as_capture(capture)
-        return self._start(Queued(*_message("watch", capture=capture, lossless=lossless, topic=topic), capture))
+        message = _message("watch", capture=capture, lossless=lossless, topic=topic, program=program)
+        return self._start(Queued(*message, capture))
 
     def _call(self, kind: str, **fields: Any) -> Future[Any]:
         return self._start(Awaited(*_message(kind, **fields))).future
@@ -116,10 +124,15 @@ class BaseClient:
     def _ask_stats(self) -> list[Future[dict[str, int]]]:
         return self._call_each(self._replicas.usable() or self._replicas.connections, "getstats")
 
-    def _load(self, name: str, thing: Features | Lora) -> None:
-        if not isinstance(thing, Features | Lora):
-            raise RequestError(f"load takes Features or a Lora, not a {type(thing).__name__}")
-        self._push(name, "load", [{"name": name, "lora" if isinstance(thing, Lora) else "features": thing}])
+    def _load(self, name: str, thing: Features | Lora | Program) -> None:
+        field = next((field for kind, field in _LOADABLE.items() if isinstance(thing, kind)), None)
+        if field is None:
+            raise RequestError(f"load takes Features or a Lora or a Program, not a {type(thing).__name__}")
+        self._push(name, "load", [{"name": name, field: thing}])
+
+    def _weights(self, name: str) -> Future[np.ndarray]:
+        exchange = Awaited(*_message("getweight", name=name), parts=(None,))
+        return self._start(exchange).future
 
     def _update_weights(self, weights: NewWeights) -> int:
         self._replicas.connected.result()
@@ -190,6 +203,8 @@ def _submission(
     options["capture"] = capture = as_capture(options.get("capture"))
     if isinstance(options.get("steer"), Steer | Clamp):
         options["steer"] = [options["steer"]]
+    if callable(options.get("program")):
+        raise RequestError("program is a function, and no code travels: trace it with Program(function)")
     if "prompt_embeds" in options:
         options["prompt_embeds"] = as_floats(options["prompt_embeds"])
     return *_message("submit", request_id, prompt=_one_prompt(prompt), options=options, given=given, **fields), capture

@@ -16,6 +16,7 @@ from omni.client.weights import NewWeights
 from omni.errors import OmniError
 from omni.loadables.features import Features
 from omni.loadables.lora import Lora
+from omni.program.program import Program
 from omni.transport.info import Info
 from omni.transport.messages import Stats
 from scheduling.capture import FINAL, Capture, Layer
@@ -82,13 +83,15 @@ class Client(BaseClient):
         finally:
             window.abandon()
 
-    def watch(self, capture: Capture | None, *, lossless: bool, topic: str | None = None) -> Stream:
+    def watch(
+        self, capture: Capture | None, *, lossless: bool, topic: str | None = None, program: Program | str | None = None
+    ) -> Stream:
         """Stream the chunks of every request that starts from now on, or only of those with this `topic`.
 
-        If you read slowly, a `lossless` watch makes the requests wait, and any other drops rows. The server needs
-        `--allow-watch`.
+        If you read slowly, a `lossless` watch makes the requests wait, and any other drops rows. The capture may
+        name the new sites of a `program` that edits nothing. The server needs `--allow-watch`.
         """
-        return Stream(self._open_watch(capture, lossless, topic), is_watch=True).__enter__()
+        return Stream(self._open_watch(capture, lossless, topic, program), is_watch=True).__enter__()
 
     def tokenize(self, prompt: Prompt, **options: Any) -> list[int]:
         """The token ids that a request with this prompt and these options would be given."""
@@ -122,15 +125,15 @@ class Client(BaseClient):
         """The positions of the tokens that cover the first occurrence of `text`."""
         return positions_of(text, prompt, self.token_bytes(self.tokenize(prompt, **options)))
 
-    def load(self, name: str, thing: Features | Lora) -> None:
-        """Load an autoencoder or an adapter on every replica, for all clients. The server needs `--allow-load`.
+    def load(self, name: str, thing: Features | Lora | Program) -> None:
+        """Load an autoencoder, an adapter or a program on every replica, for all clients. It needs `--allow-load`.
 
         It replaces anything that already has this name.
         """
         self._load(name, thing)
 
     def unload(self, name: str) -> None:
-        """Remove the autoencoder or adapter of that name from every replica. It needs `--allow-load`."""
+        """Remove the autoencoder, adapter or program of that name from every replica. It needs `--allow-load`."""
         for reply in self._unload(name):
             reply.result()
 
@@ -138,6 +141,13 @@ class Client(BaseClient):
         """The names of the loaded LoRA adapters, which the option `lora` takes."""
         names: list[str] = self._call("listadapters").result()
         return names
+
+    def weights(self, name: str) -> np.ndarray:
+        """One of the model's weights as float32, by its name in transformers. The server needs `--allow-load`.
+
+        It has the values that the server computes with, so it follows updates and any rounding at load.
+        """
+        return self._weights(name).result()
 
     def update_weights(self, arrays_or_folder: NewWeights) -> int:
         """Replace weights on every replica, for requests that start from now on, and return their new version.

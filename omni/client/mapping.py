@@ -2,13 +2,14 @@
 
 from collections import deque
 from collections.abc import Callable, Mapping
+from functools import lru_cache
 from typing import Any
 
 from omni.client.base import Prompt, as_capture
 from omni.client.chunks import Result
 from omni.client.exchange import Awaited
 from omni.errors import OmniError, RequestError
-from omni.program.sites import own_name
+from omni.program.sites import LOGITS, own_name
 from omni.transport.info import Info
 from omni.transport.messages import Options
 
@@ -30,6 +31,7 @@ class MapWindow:
         self._max_requests = 2 * info.max_num_seqs * num_servers
         self._pending: deque[tuple[Awaited, int]] = deque()
         self._bytes = 0
+        self._widths = lru_cache(1)(lambda program: info.with_program(program).sites | {LOGITS: info.vocab_size})
 
     def __len__(self) -> int:
         return len(self._pending)
@@ -79,7 +81,8 @@ class MapWindow:
             num_rows = len(str(prompt)) // _CHARS_PER_TOKEN if is_text else len(prompt)
             num_rows += options.get("max_tokens", Options().max_tokens)
             names = [own_name(name, self._info.aliases) for name in capture.layer_names(self._info.num_layers)]
-            width = sum(capture.width(self._info.sites.get(str(name), self._info.hidden_size)) for name in names)
+            widths = self._widths(options.get("program"))
+            width = sum(capture.width(widths.get(str(name), self._info.hidden_size)) for name in names)
             return min(num_rows, self._info.max_model_len) * width * 4
         except (TypeError, LookupError, ValueError):
             return 0  # the server will refuse it, and say why

@@ -10,7 +10,7 @@ from omni.client.exchange import Exchange
 from omni.errors import OmniError, ServerError
 from omni.transport.info import Info
 
-Part = str | None  # an adapter's name, or None for the model's own weights
+Part = str | None  # an adapter's or a program's name, or None for the model's own weights
 _PREFIX_LENGTHS = [64 << doublings for doublings in range(10)]
 _REMEMBERED_PREFIXES = 20_000
 # A replica keeps its prefixes until it has this many times the lightest load, plus this many requests.
@@ -35,7 +35,7 @@ class Pins:
         for part in parts:
             wanted, served = self._ids.get(part), _id_of(info, part)
             if wanted not in (None, served) and (self._has_replicas or part in self._pushed):
-                what = "weights" if part is None else f"adapter {part!r}"
+                what = "weights" if part is None else f"adapter or program {part!r}"
                 has = f"has the {what} {served}" if served else f"lacks the {what}"
                 whose = "this client pushed" if part in self._pushed else "this client has been using"
                 return f"it {has}, and {whose} {wanted}"
@@ -43,12 +43,12 @@ class Pins:
 
     def meet(self, info: Info) -> None:
         """Pin the parts that are new to this client. The others stay, since that server may have restarted."""
-        for part in (None, *info.adapter_ids):
+        for part in _ids_of(info):
             self._ids[part] = self._ids.get(part) or _id_of(info, part)
 
     def follow(self, before: Info, after: Info, others: Sequence[Info]) -> None:
         """Some client has updated a running server. `others` are the rest of the replicas."""
-        for part in {None, *before.adapter_ids, *after.adapter_ids}:
+        for part in {*_ids_of(before), *_ids_of(after)}:
             wanted, old, new = self._ids.get(part), _id_of(before, part), _id_of(after, part)
             was_in_use = old == wanted
             no_other_has_it = all(_id_of(each, part) != wanted for each in others)
@@ -70,16 +70,21 @@ class Pins:
 
 def _describe_difference(infos: dict[str, Info]) -> str | None:
     """The first part that these servers, by their addresses, have in more than one form."""
-    for part in (None, *(name for info in infos.values() for name in info.adapter_ids)):
+    for part in (part for info in infos.values() for part in _ids_of(info)):
         ids = {address: _id_of(info, part) for address, info in infos.items()}
         if len(set(ids.values()) - {None}) > 1:
-            what = "weights" if part is None else f"adapters named {part!r}"
+            what = "weights" if part is None else f"adapters or programs named {part!r}"
             return f"different {what}: " + ", ".join(f"{address} has {each}" for address, each in ids.items())
     return None
 
 
+def _ids_of(info: Info) -> dict[Part, str | None]:
+    named = info.adapter_ids | {name: program.digest for name, program in info.programs.items()}
+    return {None: info.weights_id, **named}  # type: ignore[dict-item]
+
+
 def _id_of(info: Info, part: Part) -> str | None:
-    return info.weights_id if part is None else info.adapter_ids.get(part)
+    return info.weights_id if part is None else _ids_of(info).get(part)
 
 
 class Replicas:

@@ -74,7 +74,9 @@ class ClientSession:
             exchange.on_inputs_taken(message.consumed)
             self.send_inputs(exchange)
         elif isinstance(message, Reply) and message.request_id in self.exchanges:
-            self.exchanges.pop(message.request_id).on_reply(message.value)
+            self.exchanges.pop(message.request_id).on_reply(
+                message.value if message.array is None else message.array.copy()
+            )
         elif isinstance(message, Failure) and message.request_id in self.exchanges:
             self._receive_failure(self.exchanges[message.request_id], message)
 

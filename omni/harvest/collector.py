@@ -15,6 +15,7 @@ from omni.harvest.corpus import Row
 from omni.harvest.errors import HarvestError
 from omni.harvest.formats.interface import Sample
 from omni.harvest.manifest import Recipe, RowFailure
+from omni.program.program import Program
 from omni.tokenizer.assistant_tokens import AssistantTurns, Chat
 from scheduling.capture import Capture
 from scheduling.delivery.chunks import FILTERED
@@ -23,10 +24,11 @@ _TOKENIZING_THREADS = 32  # each only waits for the server
 
 
 class Collector:
-    def __init__(self, client: Client, recipe: Recipe, capture: Capture) -> None:
+    def __init__(self, client: Client, recipe: Recipe, capture: Capture, program: Program | str | None = None) -> None:
         self._client = client
         self._recipe = recipe
         self._capture = capture
+        self._program = program
         self._assistant_turns = AssistantTurns(self._tokenize)
 
     def samples(self, rows: Iterable[Row | RowFailure]) -> Iterator[Sample | RowFailure]:
@@ -102,7 +104,7 @@ class Collector:
     def _request(self, row: Row) -> dict[str, Any]:
         recipe = self._recipe
         request = {"prompt": row.prompt, "capture": self._capture, "max_tokens": recipe.max_tokens}
-        request |= self._media_options(row.prompt)
+        request |= {"program": self._program, **self._media_options(row.prompt)}
         if recipe.positions == "assistant" and row.loss_mask is not None:  # the server gets a chat as its token ids
             length = len(row.loss_mask)
             positions = [*np.flatnonzero(row.loss_mask).tolist(), *range(length, length + recipe.max_tokens)]
@@ -120,6 +122,8 @@ class Collector:
             raise outcome
         if isinstance(outcome, ServerError):
             self._client.stats()  # raises unless the server is still there
+        if self._client.info().digest_of(self._program) != self._recipe.program_digest:
+            raise HarvestError(f"the program {self._program!r} was replaced before row {row.number}: load it again")
         if isinstance(outcome, OmniError):
             hint = " (--max-length keeps a row's first tokens)" if isinstance(outcome, PromptTooLongError) else ""
             return RowFailure(row.number, f"{outcome}{hint}")

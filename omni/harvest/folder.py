@@ -17,6 +17,7 @@ _CHANGES = {
     "input_digest": "the input's rows are different",
     "weights_id": "the model's weights are different: weights_id was {old} and is now {new}",
     "config_id": "the model's config, tokenizer or template files are different",
+    "program_digest": "--program is different",
 }
 
 

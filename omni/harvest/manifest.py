@@ -44,6 +44,7 @@ class Recipe(Settings, frozen=True, kw_only=True):
     weights_version: int = 0
     weights_id: str | None = None  # these two are None in a folder from before they were recorded
     config_id: str | None = None
+    program_digest: str | None = None
     num_layers: int
     hidden_size: int  # the width of the first of `layers`
     num_rows: int

@@ -17,6 +17,7 @@ from omni.harvest.formats import format_named
 from omni.harvest.formats.interface import Sample
 from omni.harvest.manifest import Manifest, Recipe, RowFailure, Settings
 from omni.program.device import DTYPES
+from omni.program.program import Program
 from omni.transport.info import Info
 from scheduling.capture import Capture
 
@@ -40,21 +41,24 @@ def harvest(
     out: Path,
     settings: Settings,
     *,
+    program: Program | str | None = None,
     shard_bytes: int = DEFAULT_SHARD_BYTES,
     observer: Observer | None = None,
 ) -> Manifest:
     """Write whatever `out` still lacks."""
     observer = observer or Observer()
-    recipe = _recipe(settings, client.info(), corpus)
-    writer = format_named(recipe.format)(out, recipe, client.info())
+    with reraising(ValueError, HarvestError):
+        info = client.info().with_program(program)
+    recipe = replace(_recipe(settings, info, corpus), program_digest=info.digest_of(program))
+    writer = format_named(recipe.format)(out, recipe, info)
     capture = writer.capture()
-    trial = _try_request(client, capture, recipe)
+    trial = _try_request(client, capture, recipe, program)
     recipe = replace(recipe, weights_version=trial.weights_version, weights_id=trial.weights_id)
     if missing := [kind for kind in corpus.media_kinds if kind not in client.info().media]:
         raise HarvestError(f"--{missing[0]}-column: {recipe.model} reads no {missing[0]}")
     if recipe.media_options:
         client.tokenize([{"role": "user", "content": "?"}], media_options=recipe.media_options)  # refuses a bad one
-    collector = Collector(client, recipe, capture)
+    collector = Collector(client, recipe, capture, program)
     state_bytes = sum(map(writer.width_of, writer.stored_layers)) * np.dtype(DTYPES[recipe.dtype]).itemsize
     with open_folder(out, recipe) as folder:
         if writer.keeps_columns:
@@ -106,11 +110,14 @@ def _recipe(settings: Settings, info: Info, corpus: Corpus) -> Recipe:
     )
 
 
-def _try_request(client: Client, capture: Capture, recipe: Recipe) -> Chunk:
+def _try_request(client: Client, capture: Capture, recipe: Recipe, program: Program | str | None) -> Chunk:
     """Its chunk names the weights. Settings that the server refuses would fail every row, and spoil the folder."""
     if not isinstance(capture.positions, str):
         capture = replace(capture, positions=[0])  # a list such as [3, -1] ascends only in a longer prompt
-    with client.stream([0], capture=capture, max_tokens=recipe.max_tokens, temperature=recipe.temperature) as chunks:
+    if isinstance(program, Program):
+        program = replace(program, positions="all")  # this prompt may have none of its own
+    options = {"max_tokens": recipe.max_tokens, "temperature": recipe.temperature}
+    with client.stream([0], capture=capture, program=program, **options) as chunks:
         return next(chunks)
 
 

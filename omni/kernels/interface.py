@@ -180,20 +180,30 @@ class Kernels(Protocol):
         `[rows, num_heads * head_dim]`. Unwritten cache slots may hold anything, NaN included.
         """
 
+    def mask_logits(self, logits: Tensor, bitmask: Tensor) -> None:
+        """Set to minus infinity the logit of each token whose bit is clear, in xgrammar's layout."""
+
+
+class HostKernels(Kernels, Protocol):
+    """What only a CPU can do."""
+
+    def exact_linear(self, weight: Tensor) -> Product:
+        """As `linear`, in float32 whatever the model computes in, and in memory that is freed with it."""
+
+    def record_call(self, call: Callable[[], object]) -> None:
+        """Inside `record`: each replay makes this call at this point. The recording itself doesn't."""
+
+
+@runtime_checkable
+class AcceleratorKernels(Kernels, Protocol):
+    """What an accelerator's graphs need, and what it reports of its self-check."""
+
     def steer(self, rows: Tensor, weights: Tensor, indices: Tensor, vectors: Tensor, spared: Tensor) -> None:
         """In place, and once for each round, a row `h` becomes `keep * h + (add - ablate * h @ v) * v`.
 
         `weights` is float32 `[rounds, rows, 3]`, and `indices` is `[rounds, rows]`, into the float32 `vectors`. In
         the columns where the same row of `spared` is 1, `keep` is 1.
         """
-
-    def mask_logits(self, logits: Tensor, bitmask: Tensor) -> None:
-        """Set to minus infinity the logit of each token whose bit is clear, in xgrammar's layout."""
-
-
-@runtime_checkable
-class AcceleratorKernels(Kernels, Protocol):
-    """What an accelerator reports of its self-check."""
 
     @property
     def in_use(self) -> Mapping[str, str]:

@@ -108,6 +108,12 @@ class LiveProduct:
 
         return exchange
 
+    def copy_into(self, whole: Tensor, name: str) -> None:
+        """Write what it holds of the tensor of that name."""
+        for own, part, values in zip(self.names, self._parts, [*self.product.weights(), *self._biases], strict=True):
+            if own == name:
+                part(whole).copy_(widened(values))
+
     def _filled_in(self, given: Sequence[Tensor | None]) -> list[Tensor]:
         """It reads its own weights only if some are not given."""
         lacks_some = any(each is None for each in given)
@@ -131,6 +137,9 @@ class LiveTensor:
 
     def __init__(self, source: Source, tensor: Tensor, rounded: Callable[[Tensor], Tensor]) -> None:
         self.names, self.tensor, self._part, self._rounded = [source.name], tensor, source.part, rounded
+
+    def copy_into(self, whole: Tensor, name: str) -> None:
+        self._part(whole).copy_(self.tensor)
 
     def exchange_for(self, tensors: Mapping[str, Tensor]) -> Exchange:
         spare = self._part(self._rounded(tensors[self.names[0]])).to(self.tensor, copy=True)
@@ -220,6 +229,20 @@ class LiveWeights:
         """Whether a checkpoint, an update or an adapter may hold this tensor, although nothing here runs it."""
         return _bare(name).startswith(self.unused) or (shapes_no_state(name) and self.module_name(name) is None)
 
+    def read(self, name: str) -> Tensor:
+        """A weight as it is computed with, in float32 on the host."""
+        own = self._known_name(name)
+        whole = torch.full(self.shapes[own], torch.nan, dtype=torch.float32, device="cpu")
+        holders: list[LiveProduct | LiveTensor] = [*self.products, *self._tensors.values()]
+        if own in self._fixed:
+            whole.copy_(widened(self._fixed[own]))
+        for holder in holders:
+            if own in holder.names:
+                holder.copy_into(whole, own)
+        if whole.isnan().any():
+            raise ValueError(f"{name} isn't kept whole in a form that can be read back: read it from the checkpoint")
+        return whole.div_(self.factors.get(own, 1))
+
     def tensor_exchanges(self, tensors: Mapping[str, Tensor]) -> list[Exchange]:
         """For tensors that no product holds."""
         named = {self.aliases.get(name, name): each for name, each in tensors.items()}
@@ -258,11 +281,15 @@ class LiveWeights:
     def _rounded(self, name: str, tensor: Tensor) -> Tensor:
         return widened(self.roundings[name](tensor.to(self.kernels.dtype))) if name in self.roundings else tensor
 
-    def _check(self, name: str, tensor: Tensor) -> str:
+    def _known_name(self, name: str) -> str:
         if (own := self.own_name(name)) is None:
             close = difflib.get_close_matches(name[:200], self.shapes, n=1)
             hint = f"did you mean {close[0]!r}?" if close else "use the names in its state_dict() in transformers"
             raise ValueError(f"this model has no weight named {name!r:.200}: {hint}")
+        return own
+
+    def _check(self, name: str, tensor: Tensor) -> str:
+        own = self._known_name(name)
         if tensor.shape != self.shapes[own]:
             raise ValueError(
                 f"{name} has the shape {list(tensor.shape)}, and this model's has {list(self.shapes[own])}"

@@ -34,6 +34,7 @@ from omni.models.weights import ModuleWeights
 
 if TYPE_CHECKING:
     from omni.models.multimodal.check import MediaCheck
+from omni.program.sites import layer_site
 
 logger = logging.getLogger("omni.models")
 
@@ -135,8 +136,16 @@ def _load_hooked(
     fits = parity.products_that_follow_rows(model.decoder, live)
     for product in live.products:
         product.takes_adapters &= fits.get(product, False)
-    model.decoder.sites = sites.without(parity.unsteady_sites(model.decoder, hooked.points.keys() & sites.widths))
+    inner = hooked.points.keys() & sites.widths
+    ranks = {site: rank for rank, site in enumerate(parity.steady_sites(model.decoder, inner))}
+    model.decoder.sites = sites.without(inner - ranks.keys())
+    model.decoder.sites.sort(lambda name: ranks[name if name in inner else _layer_named(name)])
     return model
+
+
+def _layer_named(name: str) -> str:
+    kind, _, block = name.partition(".")
+    return layer_site(int(block) + (kind == "resid_post"))
 
 
 def _first_to_pass(candidates: Sequence[_Candidate], parity: ParityCheck, live: LiveWeights) -> Model:

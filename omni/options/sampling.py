@@ -91,5 +91,5 @@ def check_token_ids(name: str, token_ids: list[int], vocab_size: int) -> None:
 def bad_logits_message(position: int) -> str:
     return (
         f"the model's logits at position {position} hold NaN or infinity, so they predict no token: "
-        "a state may have overflowed its dtype, so steer less or use a wider --dtype"
+        "a state may have overflowed its dtype, so steer less or use a wider --dtype; or a program may have given NaN"
     )

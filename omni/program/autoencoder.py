@@ -1,14 +1,16 @@
 """A loaded sparse autoencoder, as constants and the operations that encode with them."""
 
 import re
-from typing import TYPE_CHECKING
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from omni.program.model_sites import ModelSites, Selection
-from omni.program.operations import Add, Columns, Constant, KeepAbove, KeepLargest, MatMul
-from omni.program.program import ProgramBuilder
-from omni.program.sites import split_site
+from omni.program.numpy_functions import run_or_trace
+from omni.program.operations import ArgSort, Constant, KeepAt
+from omni.program.sites import Site, split_site
+from omni.program.traced import Traced
 from scheduling.capture import Layer
 
 if TYPE_CHECKING:
@@ -17,31 +19,62 @@ if TYPE_CHECKING:
 # SAELens names a site of a model from transformers by a module's path.
 _MODULE_PATH = re.compile(r"(?:\w+\.)*(?:layers|h)\.([0-9]{1,9})(|\.mlp|\.self_attn|\.attn)")
 _MODULE_KINDS = {"": "resid_post", ".mlp": "mlp_out", ".self_attn": "attn_out", ".attn": "attn_out"}
+_MAX_SLICED = 32  # features of a clamp whose columns it copies. With more, it shares the whole matrices
+
+
+def activations(before: Any, threshold: Any, top_k: int | None) -> Any:
+    """The features, from what the encoder and its bias give."""
+    features = np.where(before > threshold, before, 0)
+    return features if top_k is None else run_or_trace(KeepAt, features, run_or_trace(ArgSort, before, count=top_k))
 
 
 class Autoencoder:
+    """Or a transcoder. Its arrays are hashed once, and requests share them."""
+
     def __init__(self, features: "Features") -> None:
         self.width, self.num_features = features.encoder.shape
         self._site, self._head, self._top_k = features.site, features.head, features.top_k
-        self._encoder = Constant.of(features.encoder)
+        self.output_site = None if features.output_site is None else named_site(features.output_site)
+        self._encoder = Constant((), features.encoder)
         self._bias, self._threshold = (
-            Constant.of(np.full(self.num_features, 0 if each is None else each, np.float32))
+            Constant((), np.full(self.num_features, 0 if each is None else each, np.float32))
             for each in (features.bias, features.threshold)
         )
-        self.decoder = None if features.decoder is None else Constant.of(features.decoder)
-        self.constants = [each for each in (self._encoder, self._bias, self._threshold, self.decoder) if each]
+        self.decoder = None if features.decoder is None else Constant((), features.decoder)
+        self.matrices = [each for each in (self._encoder, self.decoder) if each]
+        for each in (*self.matrices, self._bias, self._threshold):
+            each.digest()
 
-    def encode(self, builder: ProgramBuilder, rows: int, ids: np.ndarray | None = None) -> int:
-        """Add the operations that give all its features, or only these."""
-        encoder, bias, threshold = (builder.add(each) for each in (self._encoder, self._bias, self._threshold))
-        if ids is not None and self._top_k is None:  # then no other feature bears on these
-            encoder, bias, threshold = (builder.add(Columns((each,), ids)) for each in (encoder, bias, threshold))
-        before = builder.add(Add((builder.add(MatMul((rows, encoder))), bias)))
-        features = builder.add(KeepAbove((before, threshold)))
-        if self._top_k is None:
-            return features
-        features = builder.add(KeepLargest((features, before), self._top_k))
-        return features if ids is None else builder.add(Columns((features,), ids))
+    def encode(self, rows: Traced) -> Any:
+        return activations(rows @ self._encoder + self._bias, self._threshold, self._top_k)
+
+    def shortfall(self, rows: Traced, wanted: Mapping[int, float]) -> Any:
+        """What the decoder's output lacks for these features to have these values."""
+        assert self.decoder is not None
+        ids, values, is_few = list(wanted), list(wanted.values()), len(wanted) <= _MAX_SLICED
+        if is_few and self._top_k is None:  # then no other feature bears on these
+            before = rows @ self._encoder.values[:, ids] + self._bias.values[ids]
+            return (values - activations(before, self._threshold.values[ids], None)) @ self.decoder.values[ids]
+        features = self.encode(rows)
+        if is_few:
+            return (values - features[:, ids]) @ self.decoder.values[ids]
+        clamped = features.copy()
+        clamped[:, ids] = values
+        return (clamped - features) @ self.decoder
+
+    def input_site(self, model: ModelSites, name: str, output: Site) -> Site:
+        """The site that it reads for a clamp that moves the rows of `output`."""
+        if self.output_site is None:
+            self.check_site(model, name, Selection(output))
+            return output
+        if self._site is None or _tensor_at(model, model.site(self.output_site).label) != _tensor_at(
+            model, output.label
+        ):
+            raise ValueError(
+                f"{name!r} is a transcoder from {self._site!r:.200} to {self.output_site!r:.200}: a clamp's layer must "
+                "be the second, and the first must be known"
+            )
+        return model.site(named_site(self._site))
 
     def check_site(self, model: ModelSites, name: str, selection: Selection) -> None:
         """It gives plausible features on any rows of its width, so nothing else would show the mistake."""
@@ -51,7 +84,7 @@ class Autoencoder:
         heads, used = None if self._head is None else [self._head], selection.site.label
         trained_on = f"the features {name!r} are for {self._site!r:.200}" + (f" with heads={heads}" if heads else "")
         try:
-            own = model.select(used if self._site == used else _named_site(self._site), heads)
+            own = model.select(used if self._site == used else named_site(self._site), heads)
         except ValueError as error:
             raise ValueError(f"{trained_on}, and {error}. For {used!r}: {way_out}") from None
         if _tensor_at(model, own.site.label) != _tensor_at(model, used):
@@ -60,14 +93,14 @@ class Autoencoder:
             raise ValueError(f"{trained_on}, and not for other heads: {way_out}")
 
 
-def _named_site(name: Layer) -> Layer:
+def named_site(name: Layer) -> Layer:
     found = _MODULE_PATH.fullmatch(str(name))
     return f"{_MODULE_KINDS[found[2]]}.{int(found[1])}" if found else name
 
 
 def _tensor_at(model: ModelSites, name: Layer) -> Layer:
     """One name for all the sites that hold the same tensor in this model."""
-    name = _named_site(name)
+    name = named_site(name)
     kind, block = split_site(name) or ("", 0)
     if kind == "resid_post":
         return block + 1

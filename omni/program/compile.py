@@ -1,70 +1,92 @@
-"""Captures, probes, steers and clamps, checked against a model and turned into programs."""
+"""Captures, probes, steers and clamps, checked against a model and turned into formulas."""
 
 import math
 from collections.abc import Sequence
-from hashlib import blake2b
 from itertools import groupby
+from typing import Any
 
 import numpy as np
 
-from omni.program import operations as op
 from omni.program.autoencoder import Autoencoder
-from omni.program.computation import Edit, Readout
+from omni.program.binding import BoundProgram
+from omni.program.computation import Edit
 from omni.program.device import DTYPES
+from omni.program.formula import Formula
+from omni.program.model_operations import FinalNorm, Probability, Rows, Unembed, VectorEdit
 from omni.program.model_sites import ModelSites, Selection
-from omni.program.program import Program, ProgramBuilder
-from omni.program.sites import Site
+from omni.program.numpy_functions import softmax, top_k
+from omni.program.operations import Constant
+from omni.program.readout import Readout
+from omni.program.sites import LOGITS, Site, steered
 from omni.program.steer import Steer
-from scheduling.capture import Capture, Layer
-from scheduling.delivery.reader import RowFormat
+from omni.program.tape import ServerTape
+from omni.program.traced import Traced
+from scheduling.capture import FINAL, Capture, Layer
 
 MAX_CLAMPED_FEATURES = 4096
+SCORE = "score"  # the site of a monitor's program
 _LARGEST = 1e38
 _MODES = ("add", "replace", "ablate")
 
 
-def compile_capture(model: ModelSites, capture: Capture, autoencoder: Autoencoder | None = None) -> Readout:
+def compile_capture(
+    model: ModelSites, capture: Capture, autoencoder: Autoencoder | None = None, program: BoundProgram | None = None
+) -> Readout:
+    model = model if program is None else model.with_sites(program.widths)
     selections = model.sites_of(capture)
     if autoencoder is not None:
         _check_features(model, capture, autoencoder, selections)
-    projection = None if capture.project is None else op.Constant.of(capture.project)
+    projection = None if capture.project is None else Constant((), capture.project)
+    computed = {site: own for site, _ in selections if (own := _formula_for(model, site, capture, program))}
+    scans = any(each.scans for each in computed.values())
 
-    def kind(selection: Selection) -> tuple[int, list[int] | None, bool]:
-        needs_norm = capture.lens is not None and selection.site.layer != model.num_layers + 1
-        return selection.site.width, selection.columns, needs_norm
+    def kind(selection: Selection) -> tuple[Site | None, int, list[int] | None, bool]:
+        site, columns = selection
+        needs_norm = capture.lens is not None and site.layer != model.num_layers + 1
+        return site if site in computed or scans else None, site.width, columns, needs_norm
 
-    programs = []
-    for (_, columns, needs_norm), alike in groupby(selections, kind):  # neighbours of one kind share a program
-        builder = ProgramBuilder()
-        rows = builder.add(op.Read((), tuple(selection.site for selection in alike)))
-        if columns is not None:
-            rows = builder.add(op.Columns((rows,), np.array(columns)))
+    formulas = []
+    for (alone, _, columns, needs_norm), alike in groupby(selections, kind):  # neighbours of one kind share a formula
+        sites = tuple(selection.site for selection in alike)
+        rows = _result_of(computed[alone]) if alone in computed else _rows_of(*sites[: 1 if alone else None])
+        rows = rows if columns is None else rows[:, columns]
         if projection is not None:
-            builder.add(op.MatMul((rows, builder.add(projection))))
+            rows = rows @ projection
         elif autoencoder is not None:
-            builder.add(op.TopK((autoencoder.encode(builder, rows),), capture.num_top_features))
-        elif capture.lens is not None:  # what the model would predict if each layer were its last
-            final = builder.add(op.FinalNorm((rows,), model.final_size or model.hidden_size)) if needs_norm else rows
-            probabilities = builder.add(op.Softmax((builder.add(op.Unembed((final,), model.vocab_size)),)))
-            likeliest = builder.add(op.TopK((probabilities,), capture.lens))
-            builder.add(op.Concatenate((likeliest, builder.add(op.Norm((rows,))))))
-        programs.append(builder.build())
+            rows = np.concatenate(top_k(autoencoder.encode(rows), capture.num_top_features)[::-1], axis=1)
+        elif capture.lens is not None:
+            if alone in computed and computed[alone].scans:
+                raise ValueError(f"lens needs the LM head, and {sites[0].name!r} is computed after it, along positions")
+            rows = _lens(model, rows, capture.lens, needs_norm)
+        formulas += [rows.tape.formula(rows.index)] * (len(sites) if alone else 1)
 
-    computed_as = model.dtype if programs[0].keeps_dtype and not capture.pool else "float32"
+    computed_as = model.dtype if all(each.keeps_dtype for each in formulas) and not capture.pool else "float32"
     # Widening is left to the client, so that a 16-bit model's rows cross the wire in 16 bits.
-    dtype = capture.dtype if capture.dtype in ("float16", "bfloat16") else computed_as
-    return _readout(model, programs, DTYPES[dtype], pools=capture.pool is not None)
+    dtype = DTYPES[capture.dtype if capture.dtype in ("float16", "bfloat16") else computed_as]
+    refuses_nan = program is not None and bool(computed or program.program.edited)
+    pools = capture.pool is not None
+    return Readout(formulas, model.hidden_size, dtype, pools=pools, is_linear=not computed, refuses_nan=refuses_nan)
 
 
 def compile_probe(model: ModelSites, layer: Layer, weight: np.ndarray, bias: float) -> Readout:
     """A logistic probe's scores, which stay in the server."""
-    site, builder = model.site(layer), ProgramBuilder()
+    site = model.site(layer)
     if len(weight) != site.width:
         raise ValueError(f"its probe has {len(weight)} weights, and {layer!r} is {site.width} wide")
-    rows = builder.add(op.Read((), (site,)))
-    products = builder.add(op.MatMul((rows, builder.add(op.Constant.of(weight[:, None])))))
-    builder.add(op.Sigmoid((builder.add(op.Add((products, builder.add(op.Constant.of(np.array(bias)))))),)))
-    return _readout(model, [builder.build()])
+    own = _formula_for(model, site, Capture([layer]), None)
+    scores = ((_result_of(own) if own else _rows_of(site)) @ weight[:, None] + bias).apply(Probability)
+    return Readout([scores.tape.formula(scores.index)], model.hidden_size)
+
+
+def compile_scores(model: ModelSites, program: BoundProgram) -> Readout:
+    """A monitor's program's scores, which stay in the server."""
+    if edited := program.program.edited:
+        raise ValueError(f"a monitor only reads, and its program edits {edited[0]!r}")
+    if program.widths.get(SCORE) != 1:
+        raise ValueError(f"its program must have a site {SCORE!r} of width 1, and has these widths: {program.widths}")
+    formula = program.formula_for(Site(SCORE, 1, 0), "all")
+    assert formula is not None
+    return Readout([formula], model.hidden_size)
 
 
 def compile_steer(
@@ -75,33 +97,38 @@ def compile_steer(
     autoencoder: Autoencoder | None = None,
 ) -> Edit:
     """`positions` are the steer's, made absolute."""
-    selection, builder = model.select(steer.layer, steer.heads), ProgramBuilder()
-    site = selection.site
-    rows = builder.add(op.Read((), (site,)))
-    if autoencoder is None:
-        edited = builder.add(_vector_edit(steer, selection, len(positions), prompt_length))
-    else:
-        autoencoder.check_site(model, str(steer.features), Selection(site))
-        edited = _clamp(builder, rows, steer, site, autoencoder)
-    builder.add(op.Write((edited,), site))
-    return Edit(builder.build(), positions)
+    selection = model.select(steer.layer, steer.heads)
+    if selection.site.name == LOGITS:
+        raise ValueError("a steer changes states: to change the logits, use logit_bias or a program")
+    site = steered(selection.site)
+    if autoencoder is not None:
+        return Edit(site, _clamp(model, steer, selection.site, autoencoder), positions)
+    edit = _vector_edit(steer, selection, len(positions), prompt_length)
+    return Edit(site, Formula([Rows((), (site,)), edit]), positions)
 
 
-def _readout(model: ModelSites, programs: list[Program], dtype: np.dtype | None = None, pools: bool = False) -> Readout:
-    """Without a `dtype`, the rows are not for a client, and so share their read with no client's."""
-    widths = [program.width for program in programs for _ in range(program.depth)]
-    is_stacked = len(set(widths)) == 1
-    depth, width = (len(widths), widths[0]) if is_stacked else (1, sum(widths))
-    identity = repr((dtype and dtype.name, pools, [program.digest for program in programs])).encode()
-    row_format = RowFormat(
-        key=int.from_bytes(blake2b(identity, digest_size=7).digest()),
-        planes=tuple(plane for each in programs for site in each.sites for plane in site.planes(model.hidden_size)),
-        depth=depth,
-        no_rows=None if dtype is None else np.empty((depth, 0, width), dtype),
-        pools=pools,
-        widths=None if is_stacked else widths,
-    )
-    return Readout(tuple(programs), row_format)
+def _rows_of(*sites: Site) -> Any:
+    return Traced(ServerTape([Rows((), sites)]), 0)
+
+
+def _result_of(formula: Formula) -> Any:
+    result = Traced(ServerTape(formula.operations), len(formula.operations) - 1, len(formula.shapes[-1]) + 1)
+    return result.reshape(-1, formula.width)
+
+
+def _formula_for(model: ModelSites, site: Site, capture: Capture, program: BoundProgram | None) -> Formula | None:
+    """For a site that the model's forward pass doesn't keep."""
+    own = None if program is None else program.formula_for(site, capture.positions)
+    if own is None and site.name == LOGITS:
+        return Formula([Rows((), (model.site(FINAL),)), Unembed((0,), model.vocab_size)])
+    return own
+
+
+def _lens(model: ModelSites, rows: Any, count: int, needs_norm: bool) -> Any:
+    """What the model would predict if these rows were its last layer's, and their norm."""
+    final = rows.apply(FinalNorm, final_size=model.final_size or model.hidden_size) if needs_norm else rows
+    probabilities, token_ids = top_k(softmax(final.apply(Unembed, vocab_size=model.vocab_size)), count)
+    return np.concatenate([token_ids, probabilities, np.linalg.norm(rows, axis=1, keepdims=True)], axis=1)
 
 
 def _check_features(model: ModelSites, capture: Capture, autoencoder: Autoencoder, selections: list[Selection]) -> None:
@@ -114,7 +141,7 @@ def _check_features(model: ModelSites, capture: Capture, autoencoder: Autoencode
         autoencoder.check_site(model, name, selection)
 
 
-def _vector_edit(steer: Steer, selection: Selection, num_positions: int, prompt_length: int) -> op.VectorEdit:
+def _vector_edit(steer: Steer, selection: Selection, num_positions: int, prompt_length: int) -> VectorEdit:
     vectors, spared = _vectors_of(steer, selection), None
     if len(vectors) > 1:
         if num_positions < len(steer.positions):
@@ -129,7 +156,7 @@ def _vector_edit(steer: Steer, selection: Selection, num_positions: int, prompt_
         spared = np.ones((1, selection.site.width), np.float32)
         spared[:, selection.columns] = 0
     weights = {"add": (1, steer.scale, 0), "replace": (0, steer.scale, 0), "ablate": (1, 0, steer.scale)}[steer.mode]
-    return op.VectorEdit((0,), vectors.astype(np.float32), np.array([weights], np.float32), spared)
+    return VectorEdit((0,), vectors.astype(np.float32), np.array([weights], np.float32), spared)
 
 
 def _vectors_of(steer: Steer, selection: Selection) -> np.ndarray:
@@ -156,14 +183,18 @@ def _vectors_of(steer: Steer, selection: Selection) -> np.ndarray:
     return vectors
 
 
-def _clamp(builder: ProgramBuilder, rows: int, steer: Steer, site: Site, autoencoder: Autoencoder) -> int:
+def _clamp(model: ModelSites, steer: Steer, site: Site, autoencoder: Autoencoder) -> Formula:
     """Moves the rows along each feature's decoder direction, by what that feature lacks."""
     if steer.vector is not None or (steer.scale, steer.mode, steer.heads) != (1, "add", None):
         raise ValueError("a clamp takes features and values, and no vector, scale, mode or heads")
     if autoencoder.decoder is None:
         raise ValueError(f"a clamp moves along a decoder, and the features {steer.features!r} were loaded with none")
-    if autoencoder.width != site.width:
-        raise ValueError(f"{steer.features!r} reads {autoencoder.width} columns, and {steer.layer!r} has {site.width}")
+    source = autoencoder.input_site(model, str(steer.features), site)
+    for verb, width, own in ("reads", autoencoder.width, source), ("writes", autoencoder.decoder.values.shape[1], site):
+        if width != own.width:
+            raise ValueError(f"{steer.features!r} {verb} {width} columns, and {own.label!r} has {own.width}")
+    if not model.reaches_in_order(source, site):
+        raise ValueError(f"{steer.features!r} reads {source.label!r}, which this model computes after {steer.layer!r}")
     if not steer.values or len(steer.values) > MAX_CLAMPED_FEATURES:
         raise ValueError(f"a clamp's values must name 1 to {MAX_CLAMPED_FEATURES} features")
     for feature, value in steer.values.items():
@@ -171,8 +202,7 @@ def _clamp(builder: ProgramBuilder, rows: int, steer: Steer, site: Site, autoenc
             raise ValueError(f"there is no feature {feature}: {steer.features!r} has {autoencoder.num_features}")
         if not math.fabs(value) < _LARGEST:
             raise ValueError(f"the value of feature {feature} is NaN or infinity")
-    ids = np.array(list(steer.values))
-    wanted = builder.add(op.Constant.of(np.array(list(steer.values.values()))))
-    lacking = builder.add(op.Subtract((wanted, autoencoder.encode(builder, rows, ids))))
-    directions = builder.add(op.MatrixRows((builder.add(autoencoder.decoder),), ids))
-    return builder.add(op.Add((rows, builder.add(op.MatMul((lacking, directions))))))
+    rows = _rows_of(steered(site))
+    encoded = rows if source == site else Traced(rows.tape, rows.tape.add(Rows((), (source,))))
+    moved = rows + autoencoder.shortfall(encoded, steer.values)
+    return rows.tape.formula(moved.index)

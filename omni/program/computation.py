@@ -1,9 +1,9 @@
-"""All that a runner is told of a request, once: its input, the programs that edit and read it, and how it samples."""
+"""All that a runner is told of a request, once: its input, the formulas that edit and read it, and how it samples."""
 
 import random
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field, replace
-from functools import cached_property, partial
+from functools import partial
 from hashlib import blake2b
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -11,10 +11,9 @@ import msgspec
 import numpy as np
 
 from omni.options.sampling import SAMPLING_DTYPE, Sampling
-from omni.program.device import Array, Device
-from omni.program.program import Program
-from omni.program.sites import Site
-from scheduling.delivery.reader import NO_ROWS, RowFormat
+from omni.program.formula import Formula
+from omni.program.readout import Readout
+from omni.program.sites import LOGITS, Site
 from scheduling.table import indices_of
 
 if TYPE_CHECKING:
@@ -48,60 +47,16 @@ class InputRows(msgspec.Struct, frozen=True):
 
 @dataclass
 class Edit:
-    """A program that writes the site that it reads, and where it applies."""
+    """The model goes on from a formula's result, at some positions of one stage of a site."""
 
-    program: Program
+    site: Site
+    formula: Formula
     positions: Sequence[int]  # ascending
 
     def __post_init__(self) -> None:
         # Now, so that the step loop never hashes a large steer.
-        self.digest = blake2b(repr(self.positions).encode() + self.program.digest).digest()
-
-
-@dataclass(frozen=True)
-class Readout:
-    """The programs whose results a reader gets. Their rows are stacked, or lie side by side if their widths differ."""
-
-    programs: tuple[Program, ...] = ()
-    format: RowFormat = NO_ROWS
-
-    @cached_property
-    def sites(self) -> list[Site]:
-        return [site for program in self.programs for site in program.sites]
-
-    @cached_property
-    def num_inner_planes(self) -> int:
-        """Those that are no layer's."""
-        layers = {site.name for site in self.sites if site.layer is not None}
-        return sum(name not in layers for name, _ in self.format.planes)
-
-    @cached_property
-    def uses_head(self) -> bool:
-        return any(program.uses_head for program in self.programs)
-
-    @cached_property
-    def cost(self) -> int:
-        """Of one position. Pooled rows are summed first, so the programs see only a few."""
-        return 0 if self.format.pools else sum(program.cost for program in self.programs)
-
-    def run(self, device: Device, planes: Array, sum_indices: np.ndarray | None = None) -> Array:
-        """From `[planes, rows, plane width]` to `[depth, rows, width]`."""
-        if sum_indices is not None:
-            planes = device.sum_runs(planes, sum_indices)
-        (_, num_rows, plane_width), start, results = planes.shape, 0, []
-        if len(first := self.programs[0].operations) == len(self.programs) == 1 and first[0].width() == plane_width:
-            return planes  # as for most captures
-        for program in self.programs:
-            inputs = []
-            for read in program.reads:
-                stop = start + program.depth * len(read.sites[0].planes(plane_width))
-                by_site = planes[start:stop].reshape(program.depth, -1, num_rows, plane_width)
-                inputs.append(by_site.swapaxes(1, 2).reshape(program.depth * num_rows, -1)[:, : read.width()])
-                start = stop
-            results.append(program.run(device, inputs).reshape(program.depth, num_rows, -1))
-        if self.format.widths:
-            return device.xp.concatenate([rows for result in results for rows in result], axis=1)[None]
-        return device.xp.concatenate(results)  # even of one, which may be a view of wider planes
+        self.digest = blake2b(repr((self.site.name, self.positions)).encode() + self.formula.digest).digest()
+        self.earlier_sites = {each.name for each in self.formula.sites if each.visited_as != self.site.visited_as}
 
 
 @dataclass(eq=False)
@@ -135,7 +90,8 @@ class Computation:
         """Whatever besides tokens shapes its rows, each from some position on."""
         keys = [(0 if rows.cross else rows.positions[0], rows.digest) for rows in self.input_rows]
         # Each with its place in the list, since edits that begin in different blocks may still meet.
-        keys += [(edit.positions[0], b"%d " % index + edit.digest) for index, edit in enumerate(self.edits)]
+        edits = [edit for edit in self.edits if edit.site.name != LOGITS]
+        keys += [(edit.positions[0], b"%d " % index + edit.digest) for index, edit in enumerate(edits)]
         if self.last_layer is not None:
             keys.append((0, b"depth %d" % self.last_layer))
         if self.adapter is not None:

@@ -2,9 +2,12 @@
 
 from importlib import import_module
 from types import ModuleType
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
+
+if TYPE_CHECKING:
+    from omni.program.operations import Constant
 
 DTYPE_NAMES = ("float32", "float16", "bfloat16", "float64", "int64", "int32", "int16", "uint8", "bool")
 
@@ -21,20 +24,22 @@ class _Dtypes(dict[str, np.dtype]):
 DTYPES = _Dtypes({name: np.dtype(name) for name in DTYPE_NAMES if name != "bfloat16"})
 
 
-class Head(Protocol):
-    """What follows a model's last block."""
-
-    def final_norm(self, rows: Array) -> Array: ...
-
-    def logits(self, final: Array) -> Array: ...
-
-
 class Device:
     """The host, in numpy. A subclass says how torch spells what the two spell differently."""
 
     xp: ModuleType = np
-    head: Head | None = None
-    max_values = 2**22  # of one intermediate, which would otherwise outweigh the rest of a step
+    max_values = 2**22  # that a formula holds at once, which would otherwise outweigh the rest of a step
+
+    @property
+    def calculator(self) -> "Device":
+        """Where formulas run on this device's arrays, which reach it and return with no copy."""
+        return self
+
+    def to_calculator(self, rows: Array) -> Array:
+        return rows
+
+    def from_calculator(self, rows: Array) -> Array:
+        return rows
 
     def rows_at_once(self, width: int) -> int:
         return max(16, self.max_values // width)
@@ -42,9 +47,21 @@ class Device:
     def upload(self, values: np.ndarray) -> Array:
         return values
 
-    def resident(self, values: np.ndarray, digest: bytes) -> Array:
+    def resident(self, constant: "Constant") -> Array:
         """As `upload`, for an array that later steps will use too."""
-        return values
+        return constant.values
+
+    def hold(self, matrix: "Constant") -> None:
+        """Have it ready for `multiply` for as long as it lives."""
+
+    def multiply(self, rows: Array, matrix: "Constant") -> Array:
+        return rows @ self.resident(matrix)
+
+    def final_norm(self, rows: Array) -> Array:
+        raise NotImplementedError
+
+    def logits(self, final: Array) -> Array:
+        raise NotImplementedError
 
     def empty(self, shape: tuple[int, ...], dtype: Any) -> Array:
         return np.empty(shape, dtype)
@@ -68,7 +85,22 @@ class Device:
         """In float32, along the second axis, whose ascending `run_indices` say which sum each row is in."""
         return np.add.reduceat(self.floats(planes), np.flatnonzero(np.diff(run_indices, prepend=-1)), axis=1)
 
-    def top_k(self, rows: Array, count: int) -> tuple[Array, Array]:
-        """Each row's largest values in descending order, and their columns."""
-        columns = np.argsort(-rows, axis=1)[:, :count]
-        return np.take_along_axis(rows, columns, axis=1), columns
+    def contiguous(self, rows: Array) -> Array:
+        return np.ascontiguousarray(rows)
+
+    def largest_places(self, rows: Array, count: int) -> Array:
+        """On the last axis, from the largest value down."""
+        if count == 1:
+            return rows.argmax(axis=-1, keepdims=True)
+        places = np.sort(np.argpartition(rows, -count, axis=-1)[..., -count:], axis=-1)
+        return self.take_along(places, np.argsort(-self.take_along(rows, places), axis=-1, kind="stable"))
+
+    def take_along(self, rows: Array, indices: Array) -> Array:
+        """On the last axis, as is `put_along`."""
+        return np.take_along_axis(rows, indices, axis=-1)
+
+    def put_along(self, rows: Array, indices: Array, values: Array) -> None:
+        np.put_along_axis(rows, indices, values, axis=-1)
+
+
+HOST = Device()

@@ -1,13 +1,13 @@
 """The sites that one model has, and how users' names for them are looked up."""
 
 import difflib
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple, Self
 
 import msgspec
 
 from omni.program.attention import AttentionLayout
-from omni.program.sites import Site, is_layer, layer_site, own_name, split_site
+from omni.program.sites import LOGITS, Site, is_layer, layer_site, own_name, split_site
 from scheduling.capture import FINAL, Capture, Layer, layer_index
 
 
@@ -30,7 +30,7 @@ class ModelSites(msgspec.Struct, frozen=True, kw_only=True):
     hidden_size: int
     final_size: int | None = None  # the width of "final", if it is not `hidden_size`
     vocab_size: int
-    sites: dict[str, int] = {}  # each one's width
+    sites: dict[str, int] = {}  # each one's width, in the order in which the model reaches them
     heads: dict[str, int] = {}  # how many, for each site that has them
     attention: dict[int, AttentionLayout] = {}  # of each block whose weights can be rebuilt from its sites
     aliases: dict[str, Layer] = {}  # the site that equals each of TransformerLens's hooks that only some models have
@@ -42,12 +42,30 @@ class ModelSites(msgspec.Struct, frozen=True, kw_only=True):
         if is_layer(name):
             layer = layer_index(name, self.num_layers)
             return Site(layer_site(layer), (name == FINAL and self.final_size) or self.hidden_size, layer)
+        if name == LOGITS:
+            return Site(LOGITS, self.vocab_size, self.num_layers + 1)
         if (name := str(name)) not in self.sites:
             raise ValueError(self._why_no_site(name))
         kind, block = split_site(name) or (None, self.num_layers)  # a module's path may lie anywhere
         if kind in ("resid_pre", "resid_post"):
             return self.site(block + (kind == "resid_post"))
         return Site(name, self.sites[name], block + 1)
+
+    def reaches_in_order(self, first: Site, second: Site) -> bool:
+        """Whether the model has computed the first site by the time that it comes to the second."""
+        names = [*self.sites, FINAL, LOGITS]
+
+        def rank(label: Layer) -> int:
+            if isinstance(label, int):
+                ends = {self.num_layers: f"resid_post.{label - 1}", self.num_layers + 1: FINAL}
+                label = ends.get(label, f"resid_pre.{label}")
+            return names.index(label) if label in names else -1  # a layer that SGLang doesn't capture
+
+        return rank(first.label) <= rank(second.label)
+
+    def with_sites(self, widths: Mapping[str, int]) -> Self:
+        """As a capture sees the model beside a program that has these new sites."""
+        return msgspec.structs.replace(self, sites=self.sites | dict(widths)) if widths else self
 
     def select(self, name: Layer, heads: Sequence[int] | None = None) -> Selection:
         site = self.site(name)
@@ -93,5 +111,5 @@ class ModelSites(msgspec.Struct, frozen=True, kw_only=True):
         close = difflib.get_close_matches(name[:200], self.sites, n=1, cutoff=0.8)
         if self.implementation == "tuned" and not close and "." in name:
             return f'{start}: "tuned" fuses its modules, so to read one by its path use --implementation batched'
-        layers = f'this model has layers 0 to {self.num_layers}, "final", and the sites in info().sites'
+        layers = f'this model has layers 0 to {self.num_layers}, "final", and the sites in info().sites or a program'
         return f"{start}: did you mean {close[0]!r}?" if close else f"the layer {name!r:.200} is unknown: {layers}"

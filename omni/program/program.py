@@ -1,120 +1,110 @@
-"""A program: typed operations over sites. Whatever the server must know of one is derived here, once."""
+"""A program as users make it, send it and store it."""
 
-from collections.abc import Sequence
+import base64
+import os
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from hashlib import blake2b
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, Self
 
 import msgspec
+import numpy as np
+from safetensors import SafetensorError, safe_open
+from safetensors.numpy import save
 
-from omni.program.device import Array, Device
-from omni.program.operations import AnyOperation, Constant, Read, VectorEdit, Write
-from omni.program.sites import Site
+from omni.errors import ProgramError, reraising
+from omni.program.operations import AnyOperation, Write
+from omni.program.sites import is_new_name
+from omni.program.tape import MAX_OPERATIONS
+from omni.program.tracing import Sites, trace
+from scheduling.capture import Layer, as_plain, check_positions
+
+FILE_FORMAT, FILE_VERSION = "omni-program", "1"
+
+if TYPE_CHECKING:
+    _Function = Callable[[Sites], object] | None
+else:  # a message can hold no function
+    _Function = None
 
 
-class Program(msgspec.Struct, frozen=True, eq=False, dict=True):
-    """Its result is the value of its last operation. If that is a `Write`, the program changes states."""
+class Program(msgspec.Struct, eq=False, dict=True, omit_defaults=True, forbid_unknown_fields=True):
+    """A few lines of numpy that the server runs inside the forward pass. Pass it as the option `program`.
 
-    operations: tuple[AnyOperation, ...]
+    `function` gets the model's sites, as a dict of `[rows, width]` arrays. To assign to one edits the model, and to
+    assign to a new name makes a site that a `Capture` can read. The function is traced here, once, and only its
+    operations and arrays travel. `positions` says where its edits apply.
+    """
 
-    @cached_property
-    def reads(self) -> list[Read]:
-        """They all have `depth` sites."""
-        return [each for each in self.operations if isinstance(each, Read)]
+    function: _Function = None
+    positions: Sequence[int] | str = "all"
+    operations: Annotated[list[AnyOperation], msgspec.Meta(max_length=MAX_OPERATIONS)] = []
+    lines: Annotated[list[int], msgspec.Meta(max_length=MAX_OPERATIONS)] = []  # of each operation, for errors
 
-    @cached_property
-    def sites(self) -> list[Site]:
-        return [site for read in self.reads for site in read.sites]
-
-    @property
-    def depth(self) -> int:
-        """How many rows it gives for one position."""
-        return len(self.reads[0].sites)
-
-    @property
-    def written(self) -> Site | None:
-        last = self.operations[-1]
-        return last.site if isinstance(last, Write) else None
-
-    @cached_property
-    def vector_edit(self) -> VectorEdit | None:
-        """If that is all that it does, which lets it be fused with others' and be part of a graph."""
-        match self.operations:
-            case Read(), VectorEdit() as edit, Write():
-                return edit
-        return None
-
-    @property
-    def keeps_dtype(self) -> bool:
-        return all(each.keeps_dtype for each in self.operations)
+    def __post_init__(self) -> None:
+        self.positions = as_plain(self.positions)
+        if self.function is not None:
+            with reraising(ValueError, ProgramError):
+                check_positions(self.positions)
+            (self.operations, self.lines), self.function = trace(self.function), None
 
     @cached_property
-    def uses_head(self) -> bool:
-        return any(each.uses_head for each in self.operations)
-
-    @property
-    def width(self) -> int:
-        return self._widths[-1]
+    def edited(self) -> list[Layer]:
+        """The model's own sites that it assigns to."""
+        names = (each.site for each in self.operations if isinstance(each, Write) and not is_new_name(each.site))
+        return list(dict.fromkeys(names))
 
     @cached_property
-    def cost(self) -> int:
-        """Of one position, in multiply-adds."""
-        return self.depth * sum(each.cost(*(self._widths[at] for at in each.inputs)) for each in self.operations)
+    def digest(self) -> str:
+        """The same for the same operations, arrays and positions."""
+        parts = [self.positions, *(each.digest() for each in self.operations)]
+        return blake2b(msgspec.msgpack.encode(parts), digest_size=16, person=b"program").hexdigest()
 
-    @cached_property
-    def digest(self) -> bytes:
-        return blake2b(b"".join(each.digest() for each in self.operations), person=b"program").digest()
+    def to_json(self) -> dict[str, Any]:
+        """The value of the field `program` in an HTTP request."""
 
-    def run(self, device: Device, inputs: Sequence[Array]) -> Array:
-        """`inputs` has the rows of each `Read`. They go through a few at a time if a value on the way is wide."""
-        num_rows, size = len(inputs[0]), device.rows_at_once(self._widest)
-        if num_rows <= size:
-            return self._evaluate(device, inputs)
-        # Filled in place: small results that lay between the freed wide values would keep their memory from reuse.
-        result = None
-        for start in range(0, num_rows, size):
-            part = self._evaluate(device, [rows[start : start + size] for rows in inputs])
-            result = device.empty((num_rows, self.width), part.dtype) if result is None else result
-            device.copy(result[start : start + size], part)
-        return result
+        def encoded(array: np.ndarray) -> dict[str, Any]:
+            return {"dtype": "float32", "shape": array.shape, "data": base64.b64encode(array.tobytes()).decode()}
 
-    def _evaluate(self, device: Device, inputs: Sequence[Array]) -> Array:
-        given, values = iter(inputs), {}
-        for index, operation in enumerate(self.operations):
-            if isinstance(operation, Read):
-                values[index] = next(given)
-            else:
-                values[index] = operation.run(device, *(values[at] for at in operation.inputs))
-            for at in operation.inputs:
-                if self._last_uses[at] == index:
-                    values.pop(at, None)
-        return values[len(self.operations) - 1]
+        fields: dict[str, Any] = msgspec.to_builtins(self, enc_hook=encoded)
+        return fields
 
-    @cached_property
-    def _widths(self) -> list[int]:
-        widths: list[int] = []
-        for operation in self.operations:
-            widths.append(operation.width(*(widths[at] for at in operation.inputs)))
-        return widths
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write it as one safetensors file."""
+        arrays: dict[str, np.ndarray] = {}
 
-    @cached_property
-    def _widest(self) -> int:
-        """Of the values that it computes."""
-        pairs = zip(self.operations, self._widths, strict=True)
-        return max((width for operation, width in pairs if not isinstance(operation, Read | Constant)), default=1)
+        def stored(array: np.ndarray) -> str:
+            arrays[name := str(len(arrays))] = array
+            return name
 
-    @cached_property
-    def _last_uses(self) -> dict[int, int]:
-        return {at: index for index, operation in enumerate(self.operations) for at in operation.inputs}
+        graph = msgspec.json.encode(self, enc_hook=stored).decode()
+        Path(path).expanduser().write_bytes(
+            save(arrays, {"format": FILE_FORMAT, "version": FILE_VERSION, "graph": graph})
+        )
 
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> Self:
+        """Read a file that `save` wrote. Raises `ProgramError` for any other."""
+        faults = OSError, SafetensorError, ValueError, TypeError, RecursionError
+        with reraising(faults, ProgramError, f"can't read the program {path}"):
+            with safe_open(Path(path).expanduser(), framework="numpy") as file:
+                about, unread = file.metadata() or {}, {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+            if about.get("format") != FILE_FORMAT:
+                raise ValueError("it holds tensors, and no program: write one with Program.save")
+            if about.get("version") != FILE_VERSION:
+                raise ValueError(
+                    f"its version is {about.get('version')!r:.20}, and this release reads {FILE_VERSION!r}"
+                )
 
-class ProgramBuilder:
-    def __init__(self) -> None:
-        self._operations: list[AnyOperation] = []
+            def array(_: type, name: Any) -> np.ndarray:
+                if not isinstance(name, str) or name not in unread:
+                    raise ValueError(f"it lacks the tensor {name!r:.50}")
+                return unread.pop(name)
 
-    def add(self, operation: AnyOperation) -> int:
-        """Gives the index of its value."""
-        self._operations.append(operation)
-        return len(self._operations) - 1
+            program = msgspec.json.decode(about.get("graph", ""), type=cls, dec_hook=array)
+            if unread:
+                raise ValueError(f"no operation uses its tensor {min(unread)!r:.50}")
+            return program
 
-    def build(self) -> Program:
-        return Program(tuple(self._operations))
+    def __repr__(self) -> str:
+        return f"<a Program of {len(self.operations)} operations that edits {self.edited or 'nothing'}>"

@@ -1,7 +1,10 @@
 """Sites and their names: ours, and TransformerLens's for the same tensors."""
 
+import math
 import re
-from collections.abc import Container, Mapping
+from collections.abc import Callable, Container, Mapping
+from contextlib import suppress
+from typing import Any
 
 import msgspec
 
@@ -40,11 +43,17 @@ _NEAREST = {  # for a hook with no exact equal in a model, what comes closest
     "ln1.hook_normalized": "attn_in.K, which has the norm's weight applied",
     "ln2.hook_normalized": "mlp_in.K, which has the norm's weight applied",
 }
-KINDS = (*dict.fromkeys(_HOOKS.values()), "router_logits")
+KINDS = (  # in the order in which a block reaches them
+    *("resid_pre", "attn_in", "q", "k", "value", "z", "attn_out", "attn_out_post", "resid_mid"),
+    *("mlp_in", "router_logits", "mlp_act", "mlp_out", "mlp_out_post", "resid_post"),
+)
+LOGITS = "logits"
 HEADED_KINDS = ("q", "k", "value", "z")
 _HEADED_HOOKS = ("attn.hook_q", "attn.hook_k", *(hook for hook, kind in _HOOKS.items() if kind in HEADED_KINDS))
 _SITE = re.compile(rf"({'|'.join(KINDS)})\.([0-9]{{1,9}})")
 _HOOK = re.compile(r"blocks\.([0-9]{1,9})\.((?:\w+\.)?hook_\w+)")
+_NEW_NAME = re.compile(r"[\w-]+(\.[0-9]+)*")  # unlike a module's path, it has no word after a dot
+_STEERED = " before programs"
 
 
 class Site(msgspec.Struct, frozen=True):
@@ -61,10 +70,24 @@ class Site(msgspec.Struct, frozen=True):
     @property
     def label(self) -> Layer:
         """As users write it."""
-        return self.name if self.layer is None else self.layer
+        return self.depth if self.visited_as == layer_site(self.depth) else self.visited_as
+
+    @property
+    def visited_as(self) -> str:
+        return visited_as(self.name)
 
     def planes(self, plane_width: int) -> list[Plane]:
         return [(self.name, piece) for piece in range(-(-self.width // plane_width))]
+
+
+def steered(site: Site) -> Site:
+    """The first stage of a visit: the rows that steers have changed, and no program has yet."""
+    return Site(site.name + _STEERED, site.width, site.depth)
+
+
+def visited_as(stage: str) -> str:
+    """The model's name for either stage of a site."""
+    return stage.removesuffix(_STEERED)
 
 
 def layer_site(layer: int) -> str:
@@ -75,7 +98,7 @@ def layer_site(layer: int) -> str:
 class SiteTable(msgspec.Struct):
     """All that a model offers beside its layers."""
 
-    widths: dict[str, int] = {}
+    widths: dict[str, int] = {}  # in the order in which the model reaches them
     heads: dict[str, int] = {}  # of the sites whose columns are heads
     attention: dict[int, AttentionLayout] = {}  # by block
     aliases: dict[str, Layer] = {}  # TransformerLens's hooks that have an exact equal in only some models
@@ -85,6 +108,9 @@ class SiteTable(msgspec.Struct):
         self.widths[name] = width
         if num_heads:
             self.heads[name] = num_heads
+
+    def sort(self, key: Callable[[str], Any]) -> None:
+        self.widths = {name: self.widths[name] for name in sorted(self.widths, key=key)}
 
     def without(self, names: Container[str]) -> "SiteTable":
         widths, heads = (
@@ -107,6 +133,33 @@ def residual_sites(num_layers: int, width: int, layers: Container[int] | None = 
 
 def is_layer(name: Layer) -> bool:
     return isinstance(name, int) or name in ("embed", FINAL)
+
+
+def is_new_name(name: Layer) -> bool:
+    """Whether a program that assigns to this name makes a site of its own, and doesn't edit the model."""
+    is_models = is_layer(name) or name == LOGITS or split_site(name) or str(name).startswith("hook_")
+    return not is_models and bool(_NEW_NAME.fullmatch(str(name)))
+
+
+def usual_place(name: Layer) -> tuple[float, int] | None:
+    """A site's block and its rank there, in any model. None if that depends on the model, as for a module's path."""
+    with suppress(ValueError):
+        name = own_name(name)
+    if parts := split_site(name):
+        return (parts[1] + 1, 0) if parts[0] == "resid_post" else (parts[1], KINDS.index(parts[0]))
+    if isinstance(name, int):
+        return (name, 0) if name >= 0 else None
+    return {"embed": (0, 0), FINAL: (math.inf, 0), LOGITS: (math.inf, 1)}.get(name)
+
+
+def is_later(name: Layer, than: Layer) -> bool:
+    """As far as a client can tell from the names."""
+    if isinstance(name, int) and isinstance(than, int) and max(name, than) < 0:
+        return name > than
+    place, other = usual_place(name), usual_place(than)
+    if place is None or other is None:
+        return name in (FINAL, LOGITS) and isinstance(than, int)
+    return place > other
 
 
 def own_name(name: Layer, aliases: Mapping[str, Layer] = {}) -> Layer:

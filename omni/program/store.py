@@ -6,8 +6,8 @@ from typing import Any, Self
 
 import numpy as np
 
-from omni.program.computation import Readout
 from omni.program.device import Array, Device
+from omni.program.readout import Readout
 from omni.program.sites import Site
 from scheduling.plan import CacheWrite, Plan, Plane, Tap
 from scheduling.table import ranges

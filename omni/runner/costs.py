@@ -1,15 +1,21 @@
 """What a request's options add to each of its rows. The scheduler charges it, so that no step outlasts a plain one."""
 
+from bisect import bisect_left
+from collections.abc import Sequence
+
 from omni.models.interface import Decoder
 from omni.program.computation import Computation
+from scheduling.capture import ENDLESS
 from scheduling.request import RequestState
 
 # In multiply-adds, or the time that as many take in a weight product.
 _BLOCK_COST = 12  # times the width squared: attention's four matrices, and an MLP four times as wide
 _LOGIT_COST = 200  # a softmax and a top k, beside the product
 _LOGPROB_COST = 20_000  # it becomes Python objects, and then bytes
+_CALLS_IN_A_ROW = 256  # Python starts this many operations in the time of a small model's row
 
-# Options that come to less than this share of a step over a whole prompt are not worth making its steps smaller.
+# Options that come to less than this share of a step over a whole prompt are not worth making its steps smaller,
+# unless they more than double the cost of each token of the reply.
 _FREE_SHARE = 0.25
 
 
@@ -17,16 +23,25 @@ def row_costs(request: RequestState, computation: Computation, model: Decoder, m
     """One of the request's rows, against a plain row's 1; and how much more while its prompt is scored."""
     width, options, length = model.hidden_size, computation.sampling, request.num_prompt_tokens
     plain = _BLOCK_COST * model.num_layers * width**2
-    # The cost of each row that an option touches, and how many of the prompt's it touches.
-    extras = [(edit.program.cost, min(len(edit.positions), length)) for edit in computation.edits]
+    # Planes are charged too, so that sites inside blocks take no more memory than the layers do.
+    plane_cost, call_cost = plain // model.num_layers, plain // _CALLS_IN_A_ROW
+    # The cost of each row that an option touches, and the positions that it touches.
+    extras: list[tuple[int, Sequence[int]]] = []
+    for edit in computation.edits:
+        num_kept = sum(site.width for site in edit.formula.sites if site.name in edit.earlier_sites) // width
+        memory_cost = max(0, num_kept - model.num_layers) * plane_cost
+        extras.append((edit.formula.cost + len(edit.formula.operations) * call_cost + memory_cost, edit.positions))
     for reader in request.readers:
         readout = computation.readouts[reader.format.key]
-        # Planes are charged too, so that sites inside blocks take no more memory than the layers do.
-        memory_cost = max(0, readout.num_inner_planes - model.num_layers) * plain // model.num_layers
-        extras.append((readout.cost + memory_cost, len(reader.positions_in(0, length))))
+        memory_cost = max(0, readout.num_inner_planes - model.num_layers) * plane_cost
+        extras.append((readout.cost + readout.num_operations * call_cost + memory_cost, reader.positions))
     if computation.adapter is not None:
-        extras.append((computation.adapter.num_weights, length))
-    is_free = sum(cost * num_rows for cost, num_rows in extras) <= _FREE_SHARE * max_rows * plain
+        extras.append((computation.adapter.num_weights, range(ENDLESS)))
+    of_prompt = sum(cost * bisect_left(positions, length) for cost, positions in extras)
+    of_token = sum(
+        cost for cost, positions in extras if request.max_tokens > 1 and positions and positions[-1] >= length
+    )
+    is_free = of_prompt <= _FREE_SHARE * max_rows * plain and of_token <= plain
     row_cost = 1.0 if is_free else 1 + sum(cost for cost, _ in extras) / plain
     if options.prompt_logprobs is None:
         return row_cost, 0.0

@@ -11,8 +11,9 @@ from omni.kernels.interface import PagedBatch, SequenceSpan
 from omni.models.adapters import NO_ADAPTER, AdaptedRows
 from omni.models.interface import Model
 from omni.models.multimodal.batch import can_replay, embed
-from omni.program.computation import Computation, ComputationTable, Readout
+from omni.program.computation import Computation, ComputationTable
 from omni.program.executor import EarlyExit, Executor, StepEdits
+from omni.program.readout import Readout
 from omni.program.sites import layer_site
 from omni.program.store import StateCache, Store
 from omni.runner.drafts import Drafter
@@ -29,6 +30,7 @@ class Forwarded(NamedTuple):
     final: Tensor  # no rows after an early exit
     store: Store
     adapted: AdaptedRows | None
+    edits: StepEdits  # those of the logits are still to run
 
 
 class ForwardPass:
@@ -57,7 +59,7 @@ class ForwardPass:
         if self.graphs is not None and graph is not None:
             store = self.graphs.replay(graph, embedded, batch)
             final = store.rows_of(self.graphs.sites[layer_site(decoder.num_layers + 1)], plan.num_rows)
-            return Forwarded(token_ids, final, store, adapted)
+            return Forwarded(token_ids, final, store, adapted, edits)
 
         store = self._state_cache.store_for(plan, readouts, self._drafter.planes if self._drafter else ())
         depths = [each.last_layer for each in special.values() if each.last_layer is not None]
@@ -65,7 +67,7 @@ class ForwardPass:
         final = embedded[:0]
         with self._model.weights.adapting(adapted) if adapted else nullcontext(), suppress(EarlyExit):
             final = decoder.forward(embedded, batch, Executor(store, edits.editors(self._device), last_layer))
-        return Forwarded(token_ids, final, store, adapted)
+        return Forwarded(token_ids, final, store, adapted, edits)
 
     def _adapted_rows(self, plan: Plan, computations: Mapping[int, Computation]) -> AdaptedRows | None:
         by_span = {index: each.adapter for index, each in computations.items() if each.adapter}

@@ -13,8 +13,9 @@ from omni.models.interface import Model, with_media
 from omni.options.sampling import Sampling
 from omni.program.computation import Computation, Edit
 from omni.program.executor import Executor, StepEdits
-from omni.program.operations import Read, VectorEdit, Write
-from omni.program.program import Program
+from omni.program.formula import Formula
+from omni.program.model_operations import Rows, VectorEdit
+from omni.program.sites import steered
 from omni.program.store import Store
 from omni.runner.graphs import Graph, GraphKind, Graphs
 from omni.runner.inputs import paged_inputs
@@ -102,11 +103,11 @@ class GraphCheck:
 
     def _edits(self, kind: GraphKind) -> list[Edit]:
         """At a site in the middle and at the last. They only add, which rounds alike in any kernel."""
-        sites, edits = [site for name, site in self._graphs.sites.items() if name in kind.edited], []
+        sites, edits = [each for each in map(steered, self._graphs.sites.values()) if each.name in kind.edited], []
         for site in (sites[len(sites) // 2], sites[-1]) if sites else ():
             vector = self._random.normal(size=(1, site.width)).astype(np.float32)
             edit = VectorEdit((0,), vector, np.array([[1, 1, 0]], np.float32))
-            edits.append(Edit(Program((Read((), (site,)), edit, Write((1,), site))), [0]))
+            edits.append(Edit(site, Formula([Rows((), (site,)), edit]), [0]))
         return edits
 
     def _random_adapter(self) -> DeviceAdapter:

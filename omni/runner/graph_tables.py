@@ -1,4 +1,4 @@
-"""A step's steering and adapters in fixed tables, so that one graph serves any of them on any rows."""
+"""A step's edits and adapters in fixed tables, so that one graph serves any of them on any rows."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -10,12 +10,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from omni.kernels.interface import Addend, DenseLowRank, Kernels
+from omni.kernels.interface import AcceleratorKernels, Addend, DenseLowRank, HostKernels
 from omni.models.adapters import AdaptedRows, DeviceAdapter, ProductChange
 from omni.models.live_weights import LiveProduct, LiveWeights
-from omni.program.executor import Editor, StepEdits
-from omni.program.operations import VectorEdit
-from omni.program.sites import Site
+from omni.program.executor import Editor, StepEdits, VectorChange
+from omni.program.sites import Site, steered
 from omni.runner.torch_device import TorchDevice
 
 _MAX_ROUNDS = 2  # of one request at one site: enough to ablate a direction and then add it
@@ -23,10 +22,25 @@ _MIN_VECTORS = 256  # that the table holds for one step, over all its sites
 _RANKS = 256  # that the adapters of one step may add up to. One's ranks in the modules of a fused product all count
 
 
-class SteeringTable:
-    def __init__(self, kernels: Kernels, device: TorchDevice, sites: Sequence[Site], max_rows: int) -> None:
+class CalledEdits:
+    """A CPU's replay can call Python, so it runs any edits, just as an eager step would."""
+
+    def __init__(self, kernels: HostKernels, device: TorchDevice) -> None:
         self._kernels, self._device = kernels, device
-        self._site_indices = {site.name: index for index, site in enumerate(sites)}
+
+    def editor(self, stage: str, num_rows: int) -> Editor:
+        """What applies whatever is loaded when it runs."""
+        return lambda rows, _: self._kernels.record_call(lambda: self._edits.edit_run(self._device, stage, rows))
+
+    def load(self, edits: StepEdits) -> bool:
+        self._edits = edits
+        return True
+
+
+class SteeringTable:
+    def __init__(self, kernels: AcceleratorKernels, device: TorchDevice, sites: Sequence[Site], max_rows: int) -> None:
+        self._kernels, self._device = kernels, device
+        self._site_indices = {steered(site).name: index for index, site in enumerate(sites)}
         shape = len(sites), _MAX_ROUNDS, max_rows
         self._weights = torch.zeros(*shape, 3, dtype=torch.float32, device=kernels.device)
         self._choices = torch.zeros(shape, dtype=torch.int64, device=kernels.device)
@@ -34,19 +48,19 @@ class SteeringTable:
         self._vectors, self._spared = self._weights.new_zeros(2, num_vectors, width)
         self._clear()
 
-    def editor(self, site: str, num_rows: int) -> Editor:
+    def editor(self, stage: str, num_rows: int) -> Editor:
         """What applies whatever is loaded when it runs."""
-        weights, choices = (each[self._site_indices[site], :, :num_rows] for each in (self._weights, self._choices))
+        weights, choices = (each[self._site_indices[stage], :, :num_rows] for each in (self._weights, self._choices))
         return lambda rows, _: self._kernels.steer(rows, weights, choices, self._vectors, self._spared)
 
     def load(self, edits: StepEdits) -> bool:
         """False if they are more than vector edits, or more than the table holds."""
         entries = []
-        for site in edits.sites:
-            for round_index, (rows, edit) in enumerate(edits.at(site, range(self._choices.shape[2]))):
-                if round_index == _MAX_ROUNDS or not isinstance(edit, VectorEdit):
+        for stage in edits.stages:
+            for round_index, change in enumerate(edits.changes[stage]):
+                if round_index == _MAX_ROUNDS or not isinstance(change, VectorChange):
                     return False
-                entries.append(((self._site_indices[site], round_index), rows, edit))
+                entries.append(((self._site_indices[stage], round_index), *change))
         if sum(len(edit.vectors) for _, _, edit in entries) >= len(self._vectors):
             return False
         self._clear()

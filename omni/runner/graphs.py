@@ -3,19 +3,19 @@
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from omni.kernels.interface import BLOCK_SIZE, PagedBatch
+from omni.kernels.interface import BLOCK_SIZE, AcceleratorKernels, HostKernels, PagedBatch
 from omni.models.adapters import AdaptedRows
 from omni.models.interface import Model, coordinates_of, with_media
 from omni.program.executor import Executor, StepEdits
-from omni.program.sites import Site
+from omni.program.sites import Site, steered
 from omni.program.store import Store
-from omni.runner.graph_tables import AdapterTable, SteeringTable
+from omni.runner.graph_tables import AdapterTable, CalledEdits, SteeringTable
 from omni.runner.inputs import Padding, paged_inputs
 from omni.runner.torch_device import TorchDevice
 
@@ -32,7 +32,7 @@ class GraphKind(NamedTuple):
 
     name: str
     read: frozenset[str]
-    edited: frozenset[str] = frozenset()
+    edited: frozenset[str] = frozenset()  # stages
     adapts: bool = False
 
 
@@ -63,18 +63,26 @@ class Graphs:
         self.sizes, self.sites, self.padding = sizes, {site.name: site for site in sites}, padding
         self.table_width = -(-max_model_len // BLOCK_SIZE)
         self._model, self._device, self._is_ahead = model, device, kernels.is_accelerator
-        self._steering = SteeringTable(kernels, device, sites, largest)
         self.adapters = AdapterTable(model.weights, device, largest) if takes_adapters and self._is_ahead else None
 
         layers, everything = frozenset(site.name for site in sites if site.layer is not None), frozenset(self.sites)
         self.kinds = [GraphKind("plain", layers)]
+        self._edits: SteeringTable | CalledEdits
         if self._is_ahead:
-            self.kinds.append(GraphKind("steered", layers, layers))
-            self.kinds += [GraphKind("inner sites'", everything, everything)] * (everything != layers)
-            self.kinds += [GraphKind("adapted", everything, everything, adapts=True)] * takes_adapters
+            self._edits = SteeringTable(cast(AcceleratorKernels, kernels), device, sites, largest)
+            steers = frozenset(steered(site).name for site in sites)
+            layers_steers = frozenset(steered(self.sites[name]).name for name in layers)
+            self.kinds.append(GraphKind("steered", layers, layers_steers))
+            self.kinds += [GraphKind("inner sites'", everything, steers)] * (everything != layers)
+            self.kinds += [GraphKind("adapted", everything, steers, adapts=True)] * takes_adapters
+        else:
+            self._edits = CalledEdits(cast(HostKernels, kernels), device)
+            self.sites |= {each.name: each for each in map(steered, sites)}
 
         self._inputs = torch.zeros(largest, width, dtype=kernels.dtype, device=kernels.device)
-        self.kept = self._inputs.new_empty(largest * sum(len(site.planes(width)) for site in sites), width)
+        self.kept = self._inputs.new_empty(
+            largest * sum(len(site.planes(width)) for site in self.sites.values()), width
+        )
         self._tables = self._inputs.new_full((largest, self.table_width), padding.block, dtype=torch.int32)
         self._batches: dict[int, PagedBatch] = {}
         self._replays: dict[Graph, tuple[Callable[[], object], Store]] = {}
@@ -103,11 +111,11 @@ class Graphs:
         index = bisect_left(self.sizes, num_rows)
         if index == len(self.sizes) or self.is_stale:
             return None
-        kind = self._kind_for(read, edits.sites, adapted is not None)
+        kind = self._kind_for(read, edits.stages, adapted is not None)
         return Graph(kind, self.sizes[index]) if kind and self.load(kind, edits, adapted) else None
 
     def load(self, kind: GraphKind, edits: StepEdits, adapted: AdaptedRows | None) -> bool:
-        if kind.edited and not self._steering.load(edits):
+        if kind.edited and not self._edits.load(edits):
             return False
         return not (kind.adapts and self.adapters) or self.adapters.load(adapted)
 
@@ -149,7 +157,7 @@ class Graphs:
     def _record(self, graph: Graph) -> tuple[Callable[[], object], Store]:
         (kind, size), model = graph, self._model
         store = Store.of_whole_sites(self._device, [self.sites[name] for name in kind.read], size, self.kept)
-        executor = Executor(store, {site: self._steering.editor(site, size) for site in kind.edited})
+        executor = Executor(store, {stage: self._edits.editor(stage, size) for stage in kind.edited})
         inputs, batch = self._inputs[:size], self._batches[size]
         with model.weights.adapting(self.adapters.rows(size) if kind.adapts and self.adapters else None):
             return model.weights.kernels.record(lambda: model.decoder.forward(inputs, batch, executor)), store

@@ -1,25 +1,30 @@
 """Runs a plan on a model, on any device. Only `collect` waits for the device."""
 
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
+from typing import cast
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from omni.errors import ServerError
-from omni.loadables.features import Features
+from omni.kernels.interface import HostKernels
 from omni.loadables.lora import Lora
 from omni.models.adapters import AdaptedRows, DeviceAdapter
 from omni.models.interface import Model
 from omni.options.sampling import bad_logits_message
-from omni.program.autoencoder import Autoencoder
-from omni.program.computation import Computation, ComputationTable, InputRows, Readout
+from omni.program.computation import Computation, ComputationTable, InputRows
+from omni.program.operations import Constant
+from omni.program.readout import Readout
+from omni.program.sites import LOGITS
 from omni.program.store import StateCache, Store, readouts_of
 from omni.runner.adapters import load_adapter
 from omni.runner.costs import row_costs
+from omni.runner.cpu_device import CpuDevice
 from omni.runner.drafts import Drafter
 from omni.runner.encoder_cache import EncoderCache
 from omni.runner.forward import Forwarded, ForwardPass
@@ -61,7 +66,10 @@ class ModelRunner:
     ) -> None:
         """`allocate_cache` sizes the KV cache and the recurrent states, once the free memory is known."""
         decoder, kernels = model.decoder, model.weights.kernels
-        self.device = device = TorchDevice(kernels.device, decoder)
+        if kernels.is_accelerator:
+            self.device = device = TorchDevice(kernels.device, decoder, kernels.dtype)
+        else:
+            self.device = device = CpuDevice(cast(HostKernels, kernels), decoder)
         self._model, self._decoder, self._config = model, decoder, config
         self._encoder, self._drafter = encoder, drafter
         self.computations = ComputationTable()
@@ -87,10 +95,12 @@ class ModelRunner:
         if self.forward.graphs is not None:
             self.forward.graphs.forget()
 
-    def check(self, options: Options) -> None:
+    def check(self, options: Options, readout: Readout) -> None:
         lens = options.capture and options.capture.lens
         if lens is not None and not self._model.has_head:
             raise ValueError("lens needs an LM head, and this model has none: capture its states instead")
+        if not self._model.has_head and (readout.uses_head or LOGITS in options.edited_sites):
+            raise ValueError('the site "logits" needs an LM head, and this model has none')
         for name, value in ("prompt_embeds", options.prompt_embeds), ("lens", lens):
             if value is not None and name in self._model.refusals:
                 raise ValueError(f"{name} can't be used, since {self._model.refusals[name]}")
@@ -104,16 +114,14 @@ class ModelRunner:
             )
         return input_rows if self._encoder is None else self._encoder.encode(input_rows, is_wanted)
 
-    def load(self, thing: Features | Lora) -> Autoencoder | DeviceAdapter:
-        try:
-            if isinstance(thing, Lora):
-                return load_adapter(thing, self._model.weights)
-            autoencoder = Autoencoder(thing)
-            for constant in autoencoder.constants:
-                constant.on_device = torch.from_numpy(constant.values).to(self.device.location)
-            return autoencoder
-        except torch.OutOfMemoryError:
-            raise ValueError("the device has no room for it: lower --gpu-memory-utilization") from None
+    def load_adapter(self, adapter: Lora) -> DeviceAdapter:
+        with _needing_room():
+            return load_adapter(adapter, self._model.weights)
+
+    def hold(self, matrices: Sequence[Constant]) -> None:
+        with _needing_room():
+            for matrix in matrices:
+                self.device.calculator.hold(matrix)
 
     def row_costs(self, request: RequestState, computation: Computation) -> tuple[float, float]:
         return row_costs(request, computation, self._decoder, self._config.max_num_batched_tokens)
@@ -205,8 +213,18 @@ class ModelRunner:
         final = final if len(rows) == len(final) else self.device.take(final, rows)
         if adapted is not None and any(each.changes_logits for each in adapted.adapters):
             with self._model.weights.adapting(adapted.take(rows)):
-                return self._decoder.logits(final)
-        return self._decoder.greedy_logits(final) if needs_only_argmax(sampled.options) else self._decoder.logits(final)
+                return self._edited_logits(forwarded, final, rows)
+        if needs_only_argmax(sampled.options) and not forwarded.edits.edits_logits:
+            return self._decoder.greedy_logits(final)
+        return self._edited_logits(forwarded, final, rows)
+
+    def _edited_logits(self, forwarded: Forwarded, final: Tensor, rows: np.ndarray) -> Tensor:
+        """A row that an edit has left with no token to predict becomes all NaN, as after an overflow."""
+        logits = self._decoder.logits(final)
+        if forwarded.edits.edits_logits:
+            forwarded.edits.edit(self.device, LOGITS, logits, rows)
+            logits.masked_fill_(~logits.amax(dim=1, keepdim=True).isfinite(), torch.nan)
+        return logits
 
     def _sample(self, step: LaunchedStep, sampled: SampledRows, logits: Tensor) -> Tensor:
         def take_tokens(arrays: list[np.ndarray]) -> None:
@@ -252,9 +270,11 @@ class ModelRunner:
             entries.extend(scores.entries(ids, values))
             ranks.extend(own_ranks.tolist())
 
-        def score(rows: Tensor, next_tokens: Tensor) -> None:
-            logits = self._decoder.logits(rows)
-            scores = Scores(logits, [options.prompt_logprobs or 0] * len(rows), [options.logprob_token_ids] * len(rows))
+        def score(rows: slice, next_tokens: Tensor) -> None:
+            logits = self._edited_logits(forwarded, forwarded.final[rows], np.arange(rows.start, rows.stop))
+            scores = Scores(
+                logits, [options.prompt_logprobs or 0] * len(logits), [options.logprob_token_ids] * len(logits)
+            )
             tensors = [ranks_of(logits, next_tokens), *scores.select(next_tokens, self.device)]
             step.bring_back(tensors, partial(take_scores, scores))
 
@@ -264,7 +284,15 @@ class ModelRunner:
             stop = min(start + size, scored.num_rows)
             rows = slice(scored.offset + start, scored.offset + stop)
             with self._model.weights.adapting(forwarded.adapted and forwarded.adapted.take(rows)):
-                score(forwarded.final[rows], next_tokens[start:stop])
+                score(rows, next_tokens[start:stop])
+
+
+@contextmanager
+def _needing_room() -> Iterator[None]:
+    try:
+        yield
+    except torch.OutOfMemoryError:
+        raise ValueError("the device has no room for it: lower --gpu-memory-utilization") from None
 
 
 def going_without_graphs(fault: Exception) -> str:

@@ -1,7 +1,7 @@
 """A CPU or a GPU as torch has it. No copy to or from it makes the host wait, until the host asks for the result."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 import torch
@@ -11,7 +11,8 @@ from torch import Tensor
 from omni.config import MB
 from omni.errors import LaunchError
 from omni.kernels.upload import upload
-from omni.program.device import DTYPES, Device, Head
+from omni.program.device import DTYPES, Device
+from omni.program.operations import Constant
 
 Download = Callable[[], list[np.ndarray]]
 
@@ -32,11 +33,20 @@ def resolve_device(name: str) -> str:
     return name
 
 
+class Head(Protocol):
+    """What follows a model's last block."""
+
+    def final_norm(self, rows: Tensor) -> Tensor: ...
+
+    def logits(self, final: Tensor) -> Tensor: ...
+
+
 class TorchDevice(Device):
     xp = torch
 
-    def __init__(self, location: torch.device, head: Head | None = None) -> None:
-        self.location, self.head = location, head
+    def __init__(self, location: torch.device, head: Head | None = None, dtype: torch.dtype = torch.float32) -> None:
+        """`dtype` is that of the rows that the `head` takes."""
+        self.location, self._head, self._dtype = location, head, dtype
         self.max_values = Device.max_values if location.type == "cpu" else 2**26
         self._copy_stream = torch.cuda.Stream(location) if location.type == "cuda" else None
         self._recent: LRUCache[bytes, Tensor] = LRUCache(_RESIDENT_MB * MB, lambda tensor: tensor.nbytes)
@@ -47,12 +57,24 @@ class TorchDevice(Device):
     def indices(self, values: Sequence[int]) -> Tensor:
         return self.upload(np.array(values, np.int64))
 
-    def resident(self, values: np.ndarray, digest: bytes) -> Tensor:
-        if (tensor := self._recent.get(digest)) is None:
-            tensor = self.upload(values)
+    def resident(self, constant: Constant) -> Tensor:
+        if (tensor := self._recent.get(constant.digest(), constant.on_device)) is None:
+            tensor = self.upload(constant.values)
             if tensor.nbytes <= self._recent.maxsize:
-                self._recent[digest] = tensor
+                self._recent[constant.digest()] = tensor
         return tensor
+
+    def hold(self, matrix: Constant) -> None:
+        if matrix.on_device is None:
+            matrix.on_device = torch.from_numpy(matrix.values).to(self.location)
+
+    def final_norm(self, rows: Tensor) -> Tensor:
+        assert self._head is not None
+        return self._head.final_norm(rows.to(self._dtype)).float()
+
+    def logits(self, final: Tensor) -> Tensor:
+        assert self._head is not None
+        return self._head.logits(final.to(self._dtype))
 
     def empty(self, shape: tuple[int, ...], dtype: Any) -> Tensor:
         return torch.empty(shape, dtype=dtype, device=self.location)
@@ -73,8 +95,19 @@ class TorchDevice(Device):
         sums = planes.new_zeros(len(planes), int(run_indices[-1]) + 1, planes.shape[2], dtype=torch.float32)
         return sums.index_add_(1, self.upload(run_indices), planes.float())
 
-    def top_k(self, rows: Tensor, count: int) -> tuple[Tensor, Tensor]:
-        return rows.topk(count, dim=1)
+    def contiguous(self, rows: Tensor) -> Tensor:
+        return rows.contiguous()
+
+    def largest_places(self, rows: Tensor, count: int) -> Tensor:
+        if count == rows.shape[-1]:
+            return rows.argsort(dim=-1, descending=True, stable=True)
+        return rows.argmax(dim=-1, keepdim=True) if count == 1 else rows.topk(count, dim=-1).indices
+
+    def take_along(self, rows: Tensor, indices: Tensor) -> Tensor:
+        return rows.gather(-1, indices)
+
+    def put_along(self, rows: Tensor, indices: Tensor, values: Tensor) -> None:
+        rows.scatter_(-1, indices, values)
 
     def download(self, tensors: Sequence[Tensor]) -> Download:
         """Start one copy of tensors that nothing will write again. The returned function waits, and gives arrays."""

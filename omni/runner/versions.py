@@ -49,6 +49,12 @@ class WeightVersions:
 
         return commit
 
+    @torch.inference_mode()
+    def read(self, name: str) -> np.ndarray:
+        """Between steps: one of the latest version's weights, in float32."""
+        self.hold(self._latest)
+        return self._live.read(name).numpy()
+
     def hold(self, version: int) -> None:
         if version == self._held:
             return

@@ -13,7 +13,7 @@ from omni.options.sampling import Sampling
 from omni.program.compile import compile_capture
 from omni.program.computation import Computation
 from omni.program.model_sites import ModelSites
-from omni.program.sites import KINDS, split_site
+from omni.program.sites import KINDS, LOGITS, split_site
 from omni.runner import devices
 from omni.runner.graph_check import GraphCheck
 from omni.runner.graph_tables import AdapterTable
@@ -85,6 +85,8 @@ class GraphSettings:
             raise LaunchError(f"--graph-sites names the sites that graphs keep, and {reason}: leave it out")
         if config.static_decode and not self._is_on:
             logger.warning("--static-decode is passed over: %s", runs_python)
+        if LOGITS in config.graph_sites:
+            raise LaunchError("--graph-sites: the logits are computed after a graph has run, so leave them out")
         try:
             names = [*_every_layer(sites), *(each for name in config.graph_sites for each in _expanded(name, sites))]
             self._sites = list(dict.fromkeys(map(sites.site, names)))

@@ -14,11 +14,23 @@ from omni.backends.interface import Backend
 from omni.config import ServerConfig
 from omni.errors import RequestError, ServerError, StateOverflowError
 from omni.guided.thoughts import ThoughtSplitter
-from omni.program.computation import Computation, Readout
+from omni.program.computation import Computation
+from omni.program.readout import Readout
 from omni.server.intake import Accepted, Intake, PendingRequest
 from omni.server.monitoring import AuditLog, Monitor, Probes, Screening
 from omni.transport.info import Info
-from omni.transport.messages import Call, GetStats, Load, Options, Stats, Submit, Unload, UpdateWeights, Watch
+from omni.transport.messages import (
+    Call,
+    GetStats,
+    GetWeight,
+    Load,
+    Options,
+    Stats,
+    Submit,
+    Unload,
+    UpdateWeights,
+    Watch,
+)
 from omni.transport.server import ProtocolServer
 from omni.transport.streams import ServerStream
 from scheduling.delivery.chunks import ChunkBatch, Details
@@ -50,22 +62,24 @@ class Dispatcher:
         self._in_intake: dict[ServerStream, PendingRequest] = {}
         self._requests: dict[ServerStream, RequestState] = {}  # the unfinished ones, by their own stream
         self._numbers = count()  # clients choose their own ids, which may clash
-        self._note_adapters()
+        self._note_loaded()
 
     @property
     def info(self) -> Info:
         return self._backend.info
 
-    def prepare(self, message: Submit | Watch) -> PendingRequest | None:
-        return self._intake.accept(message) if isinstance(message, Submit) else None
+    def prepare(self, message: Submit | Watch) -> Future[Any] | None:
+        if isinstance(message, Submit):
+            return self._intake.accept(message)
+        return self._intake.accept_watch(message) if self._config.allow_watch else None
 
-    def open(self, stream: ServerStream, message: Submit | Watch, prepared: PendingRequest) -> None:
+    def open(self, stream: ServerStream, message: Submit | Watch, prepared: Any) -> None:
         if isinstance(message, Watch):
             if not self._config.allow_watch:
                 raise RequestError("this server doesn't allow watching: launch it with --allow-watch")
-            self.watches[stream] = message, self._intake.check_watch(message.capture)
-            self._note_watches()
-            self._streams.put([stream], ChunkBatch.of_one({}))
+            prepared.add_done_callback(
+                lambda _: self._server.post(partial(self._start_watch, stream, message, prepared))
+            )
             return
         if self._backend.num_waiting + len(self._in_intake) >= (limit := self._config.max_waiting_requests):
             raise RequestError(f"{limit} requests are waiting (--max-waiting-requests): try again", retryable=True)
@@ -80,7 +94,7 @@ class Dispatcher:
             self._in_intake[stream].is_aborted = True
         elif stream in self._requests:
             self._backend.finish(self._requests[stream], "abort")
-        elif stream in self.watches:
+        elif not stream.ended:  # a watch, which may still be in intake
             self.drop(stream)
             self._streams.put([stream], ChunkBatch.of_one({"finish_reason": "abort"}))
 
@@ -98,7 +112,7 @@ class Dispatcher:
                         self._backend.table.close_reader(request, reader)
 
     def answer(self, call: Call) -> Future[Any]:
-        if not isinstance(call, GetStats | UpdateWeights | Load | Unload):
+        if not isinstance(call, GetStats | GetWeight | UpdateWeights | Load | Unload):
             return self._intake.answer(call)
         reply: Future[Any] = Future()
 
@@ -150,17 +164,30 @@ class Dispatcher:
                 reason = "this lossy watch fell so far behind that its unread tokens passed an eighth of the buffer"
                 self._streams.fail(stream, ServerError(f"{reason} (--max-buffered-mb)"))
 
-    def _commit(self, staged: Future[Callable[[], int] | None]) -> int | None:
+    def _commit(self, staged: Future[Callable[[], Any] | None]) -> Any:
         """Finish a change to the server. Every client hears of it before the one that asked gets its reply."""
         before = self.info
-        version = None if (commit := staged.result()) is None else commit()
-        self._note_adapters()
+        reply = None if (commit := staged.result()) is None else commit()
+        self._note_loaded()
         if self.info != before:
             self._server.listener.announce(self.info)
-        return version
+        return reply
 
-    def _note_adapters(self) -> None:
-        self._backend.info = msgspec.structs.replace(self.info, adapter_ids=self._intake.loaded.adapter_ids())
+    def _note_loaded(self) -> None:
+        loaded = self._intake.loaded
+        self._backend.info = msgspec.structs.replace(
+            self.info, adapter_ids=loaded.adapter_ids(), programs=loaded.programs()
+        )
+
+    def _start_watch(self, stream: ServerStream, watch: Watch, checked: Future[Readout]) -> None:
+        if stream.ended or checked.cancelled():
+            return
+        if error := checked.exception():
+            self._streams.fail(stream, error)
+        else:
+            self.watches[stream] = watch, checked.result()
+            self._note_watches()
+            self._streams.put([stream], ChunkBatch.of_one({}))
 
     def _start(self, stream: ServerStream) -> None:
         if (pending := self._in_intake.pop(stream, None)) is None:
@@ -216,7 +243,7 @@ class Dispatcher:
             opening["weights_id"] = _with_adapter(self.info.weights_id, accepted.adapter)
         include_last = options.capture is not None and options.capture.include_last
         positions = accepted.positions(options.capture)
-        own = Reader(stream, accepted.readout.format, positions, include_last=include_last, opening=opening)
+        own = accepted.readout.reader(stream, positions, include_last=include_last, opening=opening)
         readers = {own: accepted.readout}
         for watcher, (watch, readout) in list(self.watches.items()):
             if watch.topic not in (None, options.topic):
@@ -226,9 +253,7 @@ class Dispatcher:
                 self._streams.fail(watcher, ServerError(f"{reason}: it has too many, or began before this watch did"))
                 continue
             positions, about = accepted.positions(watch.capture), stream.request_id
-            reader = Reader(
-                watcher, readout.format, positions, lossless=watch.lossless, opening=opening, watched_id=about
-            )
+            reader = readout.reader(watcher, positions, lossless=watch.lossless, opening=opening, watched_id=about)
             readers[reader] = readout
         return readers
 
@@ -237,7 +262,7 @@ class Dispatcher:
         for monitor in self._monitors:
             positions = accepted.positions(monitor.capture)
             reads_reply = bool(positions) and positions[-1] >= len(accepted.prompt.token_ids)
-            reader = Reader(stream, monitor.readout.format, positions, include_last=reads_reply, feeds_gate=True)
+            reader = monitor.readout.reader(stream, positions, include_last=reads_reply, feeds_gate=True)
             readers[reader] = monitor
         return readers
 

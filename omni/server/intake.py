@@ -17,19 +17,20 @@ from omni.config import RESTRICTED_OPTIONS, ServerConfig
 from omni.errors import PromptTooLongError, RequestError, reraising
 from omni.guided.pool import GrammarPool
 from omni.guided.thoughts import ReasoningParser, Thought
-from omni.loadables.features import Features
 from omni.loadables.lora import Lora
 from omni.options.sampling import check_token_ids
+from omni.program.binding import BoundProgram
 from omni.program.compile import compile_capture, compile_steer
-from omni.program.computation import Edit, Readout
-from omni.program.steer import Steer
+from omni.program.computation import Edit
+from omni.program.readout import Readout
 from omni.server.detokenizer import Detokenizer
-from omni.server.loaded import Loaded
+from omni.server.loaded import Loaded, Thing
 from omni.server.prompts import Encoded, PromptEncoder
 from omni.server.updates import Updates
 from omni.transport.messages import (
     PIPELINE_OPTIONS,
     Detokenize,
+    GetWeight,
     ListAdapters,
     Load,
     Options,
@@ -38,6 +39,7 @@ from omni.transport.messages import (
     Tokenize,
     Unload,
     UpdateWeights,
+    Watch,
 )
 from scheduling.capture import Capture, check_positions, select_positions
 from scheduling.request import TextStream
@@ -46,13 +48,14 @@ if TYPE_CHECKING:
     from omni.guided.constraint import Compiled, Constraint
 
 Value = TypeVar("Value")
-_Change = Load | Unload | UpdateWeights
-_Call = Tokenize | Detokenize | TokenBytes | ListAdapters | _Change
+_Privileged = Load | Unload | UpdateWeights | GetWeight
+_Call = Tokenize | Detokenize | TokenBytes | ListAdapters | _Privileged
 
 MAX_STOP_STRINGS = 256
 MAX_STOP_CHARS = 1024
 MAX_STEERS = 256
 _refusing = partial(reraising, ValueError, RequestError)
+_CHANGES_THE_SERVER = "loading, unloading and updating change the server for everyone"
 _DEFAULTS = Options()
 _NO_READOUT = Readout()
 _KEPT_READOUTS = 64  # since most requests capture as others have
@@ -85,7 +88,7 @@ class PendingRequest(Future[Accepted]):
 
 
 class Intake:
-    def __init__(self, config: ServerConfig, backend: Backend, things: Mapping[str, Features | Lora] = {}) -> None:
+    def __init__(self, config: ServerConfig, backend: Backend, things: Mapping[str, Thing] = {}) -> None:
         self.watches_want_turns = False  # whether a watch has the positions "assistant"
         self._monitors_want_turns = any(monitor.positions == "assistant" for monitor in config.monitors)
         self._denied = config.denied(generates=backend.info.generates)
@@ -114,16 +117,8 @@ class Intake:
     def answer(self, call: _Call) -> Future[Any]:
         return self._pool_for(call).submit(_refusing()(self._answer), call)
 
-    def check_watch(self, capture: Capture | None) -> Readout:
-        with _refusing():
-            if capture is not None and capture.include_last:
-                raise ValueError("include_last would make the watched request run a step more: watchers only observe")
-            if capture is not None:
-                capture.check_order(self._info.max_model_len)  # a short prompt must not fail the watch
-            self._check_allowed(Options(capture=capture))
-            readout = self._readout(capture)
-            self._backend.check(Options(max_tokens=1, capture=capture), readout, 1)
-            return readout
+    def accept_watch(self, watch: Watch) -> Future[Readout]:
+        return self._pool.submit(_refusing()(self._check_watch), watch)
 
     def close(self) -> None:
         self._is_closed = True
@@ -133,7 +128,7 @@ class Intake:
 
     def _pool_for(self, message: Any) -> ThreadPoolExecutor:
         has_media = isinstance(message, Submit | Tokenize) and self._prompts.has_media(message.prompt)
-        return self._media_pool if has_media or isinstance(message, _Change) else self._pool
+        return self._media_pool if has_media or isinstance(message, _Privileged) else self._pool
 
     def _prepare(self, submit: Submit, pending: PendingRequest) -> None:
         def constrain(compiled: "Future[Compiled]") -> None:
@@ -161,7 +156,8 @@ class Intake:
             if name not in submit.given and getattr(options, name) == getattr(_DEFAULTS, name):
                 setattr(options, name, value)
         self._check_options(options)
-        readout, adapter = self._readout(options.capture), self.loaded.adapter(options.lora)
+        program, adapter = self._program(options), self.loaded.adapter(options.lora)
+        readout = self._readout(options.capture, program)
         prompt = self._encode(submit)
         if not prompt.token_ids or not (submit.prompt or prompt.input_rows):
             raise ValueError("the prompt is empty: it needs at least one token")
@@ -173,7 +169,7 @@ class Intake:
         feeds_last = options.capture is not None and options.capture.include_last
         num_positions = length + max(0, options.max_tokens - (not feeds_last))
         assistant_positions = self._assistant_positions(submit, length)
-        edits = [self._edit(steer, prompt, assistant_positions, num_positions) for steer in options.steer or ()]
+        edits = self._edits(options, program, partial(_reached, prompt, assistant_positions, num_positions), length)
         eos_token_ids = frozenset() if options.ignore_eos else self._tokenizer.eos_token_ids
         stop_token_ids = eos_token_ids.union(options.stop_token_ids)
         thought = None
@@ -193,7 +189,8 @@ class Intake:
 
     def _assistant_positions(self, submit: Submit, length: int) -> list[int] | None:
         options = submit.options
-        own = [each.positions for each in (options.capture, *(options.steer or ())) if each is not None]
+        placed = options.capture, options.program, *(options.steer or ())
+        own = [each.positions for each in placed if not isinstance(each, str | None)]
         is_needed = self._monitors_want_turns or any(each == "assistant" for each in own)
         if is_needed or self.watches_want_turns:
             with suppress(*() if is_needed else [ValueError]):  # a watch must not get a request refused
@@ -202,7 +199,7 @@ class Intake:
         return None
 
     def _check_allowed(self, options: Options) -> None:
-        for name in RESTRICTED_OPTIONS:
+        for name in (*RESTRICTED_OPTIONS, "program"):
             value = getattr(options, name)
             if value if isinstance(value, list) else value is not None:
                 self._check_not_denied(name)
@@ -236,28 +233,46 @@ class Intake:
             return self._encode(call).token_ids
         if isinstance(call, ListAdapters):
             return self.loaded.names(Lora)
-        if isinstance(call, _Change):
-            return self._change(call)
+        if isinstance(call, _Privileged):
+            return self._answer_privileged(call)
         check_token_ids("ids", call.token_ids, self._info.vocab_size)
         if isinstance(call, TokenBytes):
             return [self._tokenizer.token_bytes(token_id) for token_id in call.token_ids]
         return self._tokenizer.decode(call.token_ids, call.skip_special_tokens)
 
-    def _change(self, call: _Change) -> Callable[[], int] | None:
+    def _answer_privileged(self, call: _Privileged) -> Callable[[], Any] | None:
+        """Gives what must still be done between steps."""
         if not self._allows_load:
-            raise ValueError(
-                "loading, unloading and updating change the server for everyone: launch it with --allow-load"
-            )
+            what = "weights gives the model away" if isinstance(call, GetWeight) else _CHANGES_THE_SERVER
+            raise ValueError(f"{what}: launch it with --allow-load")
+        if isinstance(call, GetWeight):
+            return partial(_refusing()(self._backend.read_weight), call.name)
         if isinstance(call, UpdateWeights):
             self._check_not_denied("update_weights")
             return self.updates.take(call)
         if isinstance(call, Unload):
             self.loaded.unload(call.name)
-        elif (thing := call.features or call.lora) is None or (call.features and call.lora):
-            raise ValueError("load takes either features or lora")
+        elif len(things := [each for each in (call.features, call.lora, call.program) if each is not None]) != 1:
+            raise ValueError("load takes either features or lora, or a program")
         else:
-            self.loaded.load(call.name, thing)
+            self.loaded.load(call.name, things[0])
         return None
+
+    def _check_watch(self, watch: Watch) -> Readout:
+        capture, options = watch.capture, Options(max_tokens=1, capture=watch.capture, program=watch.program)
+        if capture is not None and capture.include_last:
+            raise ValueError("include_last would make the watched request run a step more: watchers only observe")
+        if capture is not None:
+            capture.check_order(self._info.max_model_len)  # a short prompt must not fail the watch
+        self._check_allowed(options)
+        program = self._program(options)
+        if options.edited_sites:
+            raise ValueError(f"watchers only observe, and this program edits {options.edited_sites[0]!r}")
+        readout = self._readout(capture, program)
+        if readout.scans and not watch.lossless:
+            raise ValueError("what runs along positions needs every row, so it needs a watch with lossless=True")
+        self._backend.check(options, readout, 1)
+        return readout
 
     def _encode(self, message: Submit | Tokenize) -> Encoded:
         options = message.options
@@ -289,27 +304,34 @@ class Intake:
                     f"{words.format(limit)}: shorten the prompt or lower max_tokens"
                 )
 
-    def _readout(self, capture: Capture | None) -> Readout:
+    def _program(self, options: Options) -> BoundProgram | None:
+        """A loaded one takes the place of its name in the options."""
+        if (program := self.loaded.program(options.program)) is not None:
+            options.program = program.program
+        if options.edited_sites and (reason := self._denied.get("steer")):
+            raise ValueError(f"a program that edits counts as a steer, and steer is denied on this server: {reason}")
+        return program
+
+    def _readout(self, capture: Capture | None, program: BoundProgram | None) -> Readout:
         if capture is None:
             return _NO_READOUT
-        if capture.project is not None or capture.features is not None:  # their arrays must not outlive their requests
-            return compile_capture(self._info, capture, self.loaded.features(capture.features))
+        if program or capture.project is not None or capture.features is not None:  # arrays mustn't outlive requests
+            return compile_capture(self._info, capture, self.loaded.features(capture.features), program)
         check_positions(capture.positions)
         return self._compile_plain(msgspec.structs.replace(capture, positions="all"))
 
-    def _edit(self, steer: Steer, prompt: Encoded, assistant_positions: list[int] | None, num_positions: int) -> Edit:
-        """`num_positions` is the most that the request can compute."""
-        length, media = len(prompt.token_ids), prompt.media_positions
-        positions = select_positions(steer.positions, length, media, assistant_positions)
-        listed = [] if isinstance(steer.positions, str) else steer.positions
-        unreached = [each for each in listed if not -length <= each < num_positions]
-        if unreached or not positions or positions[0] >= num_positions:
-            raise ValueError(
-                f"steer's positions {unreached[:8] or steer.positions!r} are never reached: this request computes "
-                f"positions 0 to {num_positions - 1}, of which {length} are its prompt and "
-                f"{len(media)} are media. Name others, or raise max_tokens"
+    def _edits(
+        self, options: Options, program: BoundProgram | None, reached: Callable[..., Sequence[int]], length: int
+    ) -> list[Edit]:
+        edits = [
+            compile_steer(
+                self._info, each, reached("steer", each.positions), length, self.loaded.features(each.features)
             )
-        return compile_steer(self._info, steer, positions, length, self.loaded.features(steer.features))
+            for each in options.steer or ()
+        ]
+        if program is not None and options.edited_sites:
+            edits += program.edits(reached("the program", program.program.positions))
+        return edits
 
     def _text_stream(self, options: Options) -> TextStream | None:
         stops = options.stop_strings
@@ -319,6 +341,22 @@ class Intake:
             raise ValueError(f"stop may hold {MAX_STOP_STRINGS} strings of {MAX_STOP_CHARS} characters each")
         # A guide counts every token's text, so none may be left out.
         return Detokenizer(self._tokenizer.decoder(options.skip_special_tokens and options.guide is None), stops)
+
+
+def _reached(
+    prompt: Encoded, assistant_positions: list[int] | None, num_positions: int, owner: str, named: Sequence[int] | str
+) -> Sequence[int]:
+    """An edit's positions, made absolute. `num_positions` is the most that the request can compute."""
+    length, media = len(prompt.token_ids), prompt.media_positions
+    positions = select_positions(named, length, media, assistant_positions)
+    unreached = [each for each in ([] if isinstance(named, str) else named) if not -length <= each < num_positions]
+    if unreached or not positions or positions[0] >= num_positions:
+        raise ValueError(
+            f"{owner}'s positions {unreached[:8] or named!r} are never reached: this request computes "
+            f"positions 0 to {num_positions - 1}, of which {length} are its prompt and "
+            f"{len(media)} are media. Name others, or raise max_tokens"
+        )
+    return positions
 
 
 def _when_done(future: Future[Value], callback: Callable[[Future[Value]], None]) -> None:

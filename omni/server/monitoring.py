@@ -5,6 +5,7 @@ import os
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from datetime import UTC, datetime
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,10 +14,12 @@ import numpy as np
 from safetensors import SafetensorError
 
 from omni.config import MonitorConfig, ServerConfig
-from omni.errors import LaunchError
+from omni.errors import LaunchError, reraising
 from omni.loadables import read_floats
-from omni.program.compile import compile_probe
-from omni.program.computation import Readout
+from omni.program.binding import BoundProgram
+from omni.program.compile import compile_probe, compile_scores
+from omni.program.program import Program
+from omni.program.readout import Readout
 from omni.transport.info import Info
 from scheduling.capture import ENDLESS, Capture, check_positions
 from scheduling.delivery.chunks import Details
@@ -50,17 +53,19 @@ class Probes:
     """Reads its files at once, so that a bad one fails before a model loads."""
 
     def __init__(self, config: ServerConfig) -> None:
-        self._probes = [(each, *_read_probe(each)) for each in config.monitors]
+        self._compilers = [(each, _read_monitor(each)) for each in config.monitors]
 
     def monitors(self, info: Info) -> list[Monitor]:
         monitors = []
-        for config, weight, bias in self._probes:
-            capture = Capture([config.layer], config.positions)
+        for config, compile_for in self._compilers:
+            capture = Capture([], config.positions)
             try:
                 reached = capture.select(info.max_model_len - 1, [0] if info.media else [])
                 if not reached or reached[0] >= info.max_model_len:
                     raise ValueError(f"no request to this model has the positions {config.positions!r}")
-                monitors.append(Monitor(config, compile_probe(info, config.layer, weight, bias), capture))
+                if (readout := compile_for(info)).uses_head and not (info.generates and info.backend == "native"):
+                    raise ValueError('the site "logits" needs an LM head, and this model has none')
+                monitors.append(Monitor(config, readout, capture))
             except ValueError as error:
                 raise LaunchError(f"monitor {config.name!r}: {error}") from None
         return monitors
@@ -96,7 +101,7 @@ class Screening:
             if monitor := self._unflagged.get(reader):
                 scores = rows.ravel()
                 if len(flagged := np.flatnonzero(~(scores < monitor.config.threshold))):  # so that NaN is flagged
-                    flags.append(Flag(monitor, int(positions[flagged[0]]), float(scores[flagged[0]])))
+                    flags.append(Flag(monitor, positions[flagged[0]], float(scores[flagged[0]])))
                     del self._unflagged[reader]
         for flag in sorted(flags, key=lambda each: (each.position, each.monitor.stops)):
             self._on_flag(flag)
@@ -174,19 +179,28 @@ def _ends_inside_line(path: Path, size: int) -> bool:
     return False
 
 
-def _read_probe(config: MonitorConfig) -> tuple[np.ndarray, float]:
-    try:
+def _read_monitor(config: MonitorConfig) -> Callable[[Info], Readout]:
+    """Gives what compiles it, once the model is known."""
+    with reraising(ValueError, LaunchError, f"monitor {config.name!r}"):
         check_positions(config.positions)
-        tensors = read_floats(Path(config.probe).expanduser())
-        if not tensors.keys() >= {"weight", "bias"}:
-            raise ValueError(f"{config.probe} must hold `weight` and `bias`, and it has {list(tensors)}")
-        weight, bias = tensors["weight"], tensors["bias"]
-        if weight.size not in weight.shape or bias.size != 1:  # torch saves a Linear's as [1, width] and [1]
-            raise ValueError(f"weight and bias are {list(weight.shape)} and {list(bias.shape)}, not [width] and []")
-        if not (np.isfinite(weight).all() and np.isfinite(bias).all()):
-            raise ValueError(f"{config.probe} holds NaN or infinity")
+        if config.program is not None:
+            program = Program.load(config.program)
+            return lambda info: compile_scores(info, BoundProgram(program, info))
+        assert config.layer is not None and config.probe is not None
+        weight, bias = _read_probe(config.probe)
+        return partial(compile_probe, layer=config.layer, weight=weight, bias=bias)
+
+
+def _read_probe(path: str) -> tuple[np.ndarray, float]:
+    try:
+        tensors = read_floats(Path(path).expanduser())
     except (OSError, SafetensorError) as error:
-        raise LaunchError(f"monitor {config.name!r}: can't read {config.probe} as safetensors: {error}") from None
-    except ValueError as error:
-        raise LaunchError(f"monitor {config.name!r}: {error}") from None
+        raise ValueError(f"can't read {path} as safetensors: {error}") from None
+    if not tensors.keys() >= {"weight", "bias"}:
+        raise ValueError(f"{path} must hold `weight` and `bias`, and it has {list(tensors)}")
+    weight, bias = tensors["weight"], tensors["bias"]
+    if weight.size not in weight.shape or bias.size != 1:  # torch saves a Linear's as [1, width] and [1]
+        raise ValueError(f"weight and bias are {list(weight.shape)} and {list(bias.shape)}, not [width] and []")
+    if not (np.isfinite(weight).all() and np.isfinite(bias).all()):
+        raise ValueError(f"{path} holds NaN or infinity")
     return weight.ravel(), bias.item()

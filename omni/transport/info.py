@@ -1,8 +1,18 @@
 """What a server says about its model."""
 
-from typing import Literal
+from typing import Literal, Self
 
+import msgspec
+
+from omni.program.binding import BoundProgram
 from omni.program.model_sites import ModelSites
+from omni.program.program import Program
+
+
+class LoadedProgram(msgspec.Struct, frozen=True):
+    digest: str
+    sites: dict[str, int]  # the width of each new one
+    edits: bool
 
 
 class Info(ModelSites, frozen=True, kw_only=True):
@@ -19,6 +29,7 @@ class Info(ModelSites, frozen=True, kw_only=True):
     weights_version: int = 0  # how many updates the server has taken since its launch
     weights_id: str | None = None  # a digest of the weights' values. None for a pipeline that has no model
     adapter_ids: dict[str, str] = {}  # a digest of each loaded adapter, by its name
+    programs: dict[str, LoadedProgram] = {}  # by name
     takes_adapters: bool = False  # it has some, or clients may load them
     config_id: str | None = None  # a digest of the checkpoint's config, tokenizer and template files
     short_context: int | None = None  # under long RoPE, what a prompt no longer than this must stay within
@@ -29,3 +40,16 @@ class Info(ModelSites, frozen=True, kw_only=True):
     sampling_defaults: dict[str, float] = {}  # the checkpoint's, with --generation-config
     stages: dict[str, str] = {}  # of a pipeline: each stage's name, and its role
     media: list[str] = []  # the kinds that it reads: "image", "audio" and "video"
+
+    def digest_of(self, program: Program | str | None) -> str | None:
+        """None for a name that isn't loaded."""
+        found = self.programs.get(program) if isinstance(program, str) else program
+        return None if found is None else found.digest
+
+    def with_program(self, program: Program | str | None) -> Self:
+        """With the program's new sites beside the model's. Raises a `ValueError` if a request couldn't have it."""
+        if isinstance(program, str):
+            if program not in self.programs:
+                raise ValueError(f"no program named {program!r:.100} is loaded: this server has {list(self.programs)}")
+            return self.with_sites(self.programs[program].sites)
+        return self if program is None else self.with_sites(BoundProgram(program, self).widths)

@@ -10,9 +10,10 @@ from omni.loadables.features import Features
 from omni.loadables.lora import Lora
 from omni.options.guide import Guide
 from omni.options.sampling import Sampling
+from omni.program.program import Program
 from omni.program.steer import Steer
 from omni.transport.info import Info
-from scheduling.capture import Capture
+from scheduling.capture import Capture, Layer
 from scheduling.delivery.chunks import ChunkBatch, Details
 
 Prompt = str | list[int | dict[str, Any]]  # text, token ids or chat messages
@@ -34,6 +35,7 @@ class Options(Sampling, kw_only=True):
     skip_special_tokens: bool = True
     capture: Capture | None = None
     steer: list[Steer] | None = None
+    program: Program | str | None = None  # a text names a loaded one
     guide: Guide | None = None
     lora: str | None = None
     prompt_embeds: np.ndarray | None = None
@@ -43,6 +45,11 @@ class Options(Sampling, kw_only=True):
     speaker: str | None = None
     stages: list[str] | None = None
     stage_options: dict[str, dict[str, Any]] = {}
+
+    @property
+    def edited_sites(self) -> list[Layer]:
+        """Those of its program, once intake has put a loaded one in the place of its name."""
+        return self.program.edited if isinstance(self.program, Program) else []
 
 
 PIPELINE_OPTIONS = ("speaker", "stages", "stage_options")
@@ -126,6 +133,7 @@ class Watch(Addressed):
     capture: Capture | None
     lossless: bool
     topic: str | None = None
+    program: Program | str | None = None
 
 
 class Abort(Addressed):
@@ -152,8 +160,9 @@ class TokenBytes(Addressed):
 
 class Load(Addressed):
     name: Annotated[str, msgspec.Meta(min_length=1, max_length=256)]
-    features: Features | None = None  # one of these two
+    features: Features | None = None  # one of these three
     lora: Lora | None = None
+    program: Program | None = None
 
 
 class Unload(Addressed):
@@ -162,6 +171,10 @@ class Unload(Addressed):
 
 class ListAdapters(Addressed):
     pass
+
+
+class GetWeight(Addressed):
+    name: str
 
 
 class WeightPiece(msgspec.Struct):
@@ -222,6 +235,7 @@ class Chunks(Message):
 
 class Reply(Addressed):
     value: Any
+    array: np.ndarray | None = None  # in place of a value
 
 
 FailureKind = Literal["invalid", "too_long", "overloaded", "unavailable", "failed"]
@@ -241,7 +255,7 @@ class Heartbeat(Message):
     info: Info | None = None  # if the weights or the adapters have just changed
 
 
-Call = Tokenize | Detokenize | TokenBytes | Load | Unload | ListAdapters | UpdateWeights | GetStats
+Call = Tokenize | Detokenize | TokenBytes | Load | Unload | ListAdapters | GetWeight | UpdateWeights | GetStats
 ClientMessage = Hello | Submit | Input | Watch | Abort | Ack | Call | Goodbye
 ServerMessage = Welcome | Delivery | InputAck | Reply | Failure | Heartbeat | Goodbye  # to one that `reads_batches`
 

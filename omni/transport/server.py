@@ -9,6 +9,8 @@ from functools import partial
 from queue import Empty, SimpleQueue
 from typing import Any, Protocol, Self
 
+import numpy as np
+
 from omni.config import ServerConfig
 from omni.errors import UnavailableError
 from omni.transport.info import Info
@@ -133,7 +135,9 @@ class ProtocolServer:
         if answer.cancelled():
             return
         if (error := answer.exception()) is None:
-            self.listener.send(session, Reply(request_id, answer.result()))
+            value = answer.result()
+            reply = Reply(request_id, None, value) if isinstance(value, np.ndarray) else Reply(request_id, value)
+            self.listener.send(session, reply)
         else:
             self.listener.send(session, failure_from(error, request_id))
 

@@ -1,7 +1,7 @@
 """One consumer of one request. What changes on every step is in the `ReaderTable`."""
 
 from bisect import bisect_left
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import NamedTuple, cast
 
@@ -22,6 +22,8 @@ class RowFormat(NamedTuple):
     no_rows: np.ndarray | None = None  # `[depth, 0, width]` in the dtype to deliver. If None, rows go as they come
     pools: bool = False
     widths: list[int] | None = None  # of the sites, if they differ and so lie side by side
+    is_refined: bool = False  # then what is read is `[1, rows, any width]`, and each reader's `Refiner` makes its rows
+    refuses_nan: bool = False
 
     @property
     def row_bytes(self) -> int:
@@ -32,6 +34,9 @@ class RowFormat(NamedTuple):
 
 
 NO_ROWS = RowFormat()
+
+# Takes a reader's positions and what was read of them, each once and in order. Gives those to deliver, and their rows.
+Refiner = Callable[[Sequence[int], np.ndarray], tuple[list[int], np.ndarray]]
 
 
 @dataclass(eq=False)
@@ -45,6 +50,7 @@ class Reader:
     opening: Details | None = None  # for its first chunk
     watched_id: str | None = None  # a watcher's, for every chunk
     feeds_gate: bool = False  # then its rows go to its request's `Gate`, and never leave the server
+    refine: Refiner | None = None
 
     def __post_init__(self) -> None:
         if self.format.widths:
@@ -52,13 +58,13 @@ class Reader:
         self.slot = -1
         self.closed = False
         self._sum: np.ndarray | None = None
-        self._num_pooled = 0
+        self._num_pooled = self._last_pooled = 0
         self._held: tuple[list[int], str, Details] | None = None
 
     @property
     def is_plain(self) -> bool:
         """Whether its next chunk is right as the arrays give it, with no call to the methods below."""
-        is_special = self.opening or self.format.pools or self.watched_id is not None or self.feeds_gate
+        is_special = self.opening or self.format.pools or self.refine or self.watched_id is not None or self.feeds_gate
         return self.lossless and not is_special
 
     def is_blocked(self) -> bool:
@@ -80,10 +86,11 @@ class Reader:
         """Take partial sums in place of its chunk's rows. Once no more can come, the chunk gets the mean."""
         if (sums := chunks.rows(index)) is not None and num_sums:
             self._num_pooled += len(chunks.positions[index])
+            self._last_pooled = chunks.positions[index][-1]
             self._sum = sums[:, :num_sums].sum(axis=1, keepdims=True) + (0 if self._sum is None else self._sum)
-        if self._sum is not None and (is_last or self._num_pooled == len(self.positions)):
+        if self._sum is not None and (is_last or self._last_pooled == self.positions[-1]):
             mean, self._sum = self._sum / np.float32(self._num_pooled), None
-            chunks.set_rows(index, [self.positions[self._num_pooled - 1]], mean)
+            chunks.set_rows(index, [self._last_pooled], mean)
         else:
             chunks.set_rows(index, [], self.format.no_rows)
 

@@ -153,7 +153,7 @@ class ReaderTable(Table):
             row_format = self.member[claims.reader_slots[first]].format
             tap = Tap(row_format.key, positions[part], span_indices[part], rows[part])
             starts = row_starts[first:stop] - part.start
-            if row_format.pools and len(tap.positions):
+            if row_format.pools and not row_format.is_refined and len(tap.positions):
                 # A guessed token's row is summed with no other, since it may be rejected.
                 begins_sum = tap.positions >= certain_ends[owners[part]]
                 begins_sum |= np.diff(owners[part], prepend=-1) != 0

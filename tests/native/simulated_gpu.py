@@ -13,6 +13,7 @@ from omni.backends import native
 from omni.kernels import plain
 from omni.kernels.cuda import CudaKernels
 from omni.kernels.cuda.forms import OWN
+from omni.program.sites import visited_as
 from omni.runner.graphs import Graphs
 from omni.runner.runner import ModelRunner
 
@@ -131,7 +132,8 @@ class Rig:
 
         def note_and_prepare(graphs, num_rows, read, edits, adapted):
             graph = prepare(graphs, num_rows, read, edits, adapted)
-            self.edited_in_graphs.update(edits.sites) if graph else self.eager.append(edits.sites)
+            sites = set(map(visited_as, edits.stages))
+            self.edited_in_graphs.update(sites) if graph else self.eager.append(sites)
             return graph
 
         monkeypatch.setattr(Graphs, "prepare", note_and_prepare)

@@ -15,9 +15,9 @@ import numpy as np
 
 from omni.config import MonitorConfig
 from omni.program.compile import compile_capture, compile_probe
-from omni.program.computation import Readout
 from omni.program.device import Device
 from omni.program.model_sites import ModelSites
+from omni.program.readout import Readout
 from omni.program.store import StateCache, readouts_of
 from omni.server.monitoring import Monitor, Screening
 from omni.transport import framing

@@ -2,7 +2,8 @@
 
 from omni.backends.sglang.relay_messages import Limits
 from omni.program.compile import compile_capture
-from omni.program.computation import Computation, Readout
+from omni.program.computation import Computation
+from omni.program.readout import Readout
 from scheduling.delivery.reader import Reader
 from scheduling.request import RequestState
 

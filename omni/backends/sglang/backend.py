@@ -14,8 +14,9 @@ from omni.backends.sglang.options import check_layers, check_options, order_for
 from omni.backends.sglang.progress import Progress, packed
 from omni.backends.sglang.relay_client import RelayClient
 from omni.backends.sglang.relay_messages import Cancel, Limits, StepRows, Updates
-from omni.program.computation import Computation, InputRows, Readout
-from omni.program.device import Device
+from omni.program.computation import Computation, InputRows
+from omni.program.device import HOST
+from omni.program.readout import Readout
 from omni.program.sites import residual_sites
 from omni.tokenizer import Tokenizer
 from omni.transport.info import Info
@@ -75,15 +76,21 @@ class SGLangBackend:
         self._num_cached_tokens = 0
 
     def check(self, options: Options, readout: Readout, num_prompt_tokens: int) -> None:
-        check_options(options, num_prompt_tokens, self._limits)
+        check_options(options, readout, num_prompt_tokens, self._limits)
         check_layers(readout, self._layers, self.info.num_layers)
         check_size(options, readout.format, num_prompt_tokens, self._share_bytes)
 
     def encode_media(self, input_rows: Sequence[InputRows], is_wanted: Callable[[], bool]) -> Sequence[InputRows]:
         raise ValueError("the SGLang backend reads only text")
 
-    def load(self, thing: object) -> NoReturn:
-        raise ValueError("features and adapters are not supported on the SGLang backend: use --backend native")
+    def load_adapter(self, adapter: object) -> NoReturn:
+        raise ValueError("adapters are not supported on the SGLang backend: use --backend native")
+
+    def hold(self, matrices: object) -> None:
+        """Its readouts run on the host."""
+
+    def read_weight(self, name: str) -> NoReturn:
+        raise ValueError("weights are not supported on the SGLang backend: use --backend native")
 
     def num_weights(self) -> NoReturn:
         raise ValueError("update_weights is not supported on the SGLang backend: use --backend native")
@@ -200,7 +207,7 @@ class SGLangBackend:
     def _read(self, result: StepResult, request_id: str, tap: Tap) -> np.ndarray:
         readout = self._computations[request_id].readouts[tap.format_key]
         planes = np.stack([result.hidden[site.depth][tap.rows] for site in readout.sites])
-        return readout.run(Device(), planes, tap.sum_indices)
+        return readout.run(HOST, planes, tap.sum_indices)
 
     def _forget(self, request: RequestState) -> None:
         del self._computations[request.request_id]

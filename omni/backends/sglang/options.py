@@ -7,7 +7,8 @@ from typing import Any
 
 from omni.backends.sglang.relay_messages import Limits, StartRequest, Wanted
 from omni.errors import PromptTooLongError
-from omni.program.computation import Computation, Readout
+from omni.program.computation import Computation
+from omni.program.readout import Readout
 from omni.transport.messages import Options
 from scheduling.request import RequestState, RequestTable
 
@@ -18,14 +19,16 @@ _LOGPROBS_A_PROMPT_TOKEN = 32
 _LOGPROBS_OF_ANY_PROMPT = 2**17
 
 
-def check_options(options: Options, num_prompt_tokens: int, limits: Limits) -> None:
+def check_options(options: Options, readout: Readout, num_prompt_tokens: int, limits: Limits) -> None:
     capture = options.capture
     include_last = capture is not None and capture.include_last and options.max_tokens > 0
     edit = next((name for name in _LOGIT_EDITS if getattr(options, name)), None)
     refusals = (
         (options.steer, "steer", "the plugin only reads the residual stream"),
+        (options.edited_sites, "a program that edits", "the plugin only reads the residual stream"),
         (options.prompt_embeds is not None, "prompt_embeds", "it is given token ids alone"),
         (capture is not None and capture.lens is not None, "lens", "the LM head is split over its ranks"),
+        (readout.uses_head, 'the site "logits"', "the LM head is split over its ranks"),
         (options.repetition_penalty != 1, "repetition_penalty", "SGLang's leaves out the prompt's tokens"),
         (options.wants_logprobs and edit, f"logprobs with {edit}", f"SGLang takes them after applying {edit}"),
         (include_last and options.guide, "include_last with guide", "SGLang takes no step past the grammar's end"),

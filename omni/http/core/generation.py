@@ -7,6 +7,7 @@ import msgspec
 from omni.errors import RequestError
 from omni.http.core.routing import ModelBody
 from omni.options.sampling import MAX_LOGPROBS
+from omni.program.program import Program
 from omni.program.steer import Steer
 from omni.transport.info import Info
 from scheduling.capture import Capture
@@ -39,6 +40,7 @@ class Generation(ModelBody, kw_only=True):
     metadata: dict[str, str] | None = None
     capture: Capture | None = None
     steer: list[Steer] | None = None
+    program: Program | str | None = None
     stages: list[str] | None = None
     stage_options: dict[str, dict[str, Any]] | None = None
 

@@ -42,7 +42,7 @@ class CpuKernels:
     grouped_product = staticmethod(plain.grouped_product)
     read_cache = staticmethod(pages.read_cache)
     record = staticmethod(recording.record)
-    steer = staticmethod(plain.steer)
+    record_call = staticmethod(recording.record_call)
     mask_logits = staticmethod(apply_bitmask)
 
     def __init__(self, dtype: torch.dtype = torch.float32, int8_activations: bool = False) -> None:
@@ -62,6 +62,9 @@ class CpuKernels:
 
     def linear(self, weight: Tensor | Sequence[Tensor], bias: Tensor | None = None) -> Product:
         return PackedLinear(self._arena, self._arithmetic, [weight] if isinstance(weight, Tensor) else weight, bias)
+
+    def exact_linear(self, weight: Tensor) -> Product:
+        return PackedLinear(Arena(slab_bytes=0), Arithmetic(), [weight])
 
     def head(self, weight: Tensor) -> Product:
         if isinstance(weight, QuantizedWeight) or weight.shape[1] % STRIP:  # a copy would be no smaller

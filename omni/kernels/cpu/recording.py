@@ -56,6 +56,12 @@ def record(run: Call) -> Call:
     return _Replay(steps, recorder.tensors)
 
 
+def record_call(call: Call) -> None:
+    calls = recorded.get()
+    assert calls is not None
+    calls.append(call)
+
+
 @dataclass(frozen=True)
 class _Replay:
     steps: list[Call]

@@ -99,8 +99,9 @@ class ParityCheck:
             refusals["lens"] = "more than a norm lies between this model's last block and its LM head"
         return refusals
 
-    def unsteady_sites(self, decoder: Decoder, sites: set[str]) -> set[str]:
-        """For a decoder that passed: the sites whose rows or edits depend on how a sequence is cut and packed."""
+    def steady_sites(self, decoder: Decoder, sites: set[str]) -> list[str]:
+        """For a decoder that passed: its layers, and the sites whose rows and edits don't depend on how a sequence is
+        cut and packed. They are in the order in which it reaches them."""
         cached = {site for site in sites if (split_site(site) or [None])[0] in ("k", "value")}
         for edited in cached, set():  # an edit of keys or values must last, and a model's own cache may not keep it
             with contextlib.suppress(Exception):  # a model's code can raise anything
@@ -108,8 +109,8 @@ class ParityCheck:
                 steps = self._run(decoder, self._token_ids, _STEPS, sites, edited)
                 steady = {site for site in whole if self._is_steady(site, whole[site], steps)}
                 if layer_site(decoder.num_layers + 1) in steady:
-                    return (sites - steady) | (cached - edited)
-        return sites
+                    return [site for site in whole if site not in sites or site in steady - (cached - edited)]
+        return list(map(layer_site, range(decoder.num_layers + 1)))
 
     def products_that_follow_rows(self, decoder: Decoder, live: LiveWeights) -> dict[Any, bool]:
         """An adapter can tell whose rows it has only in those. An expert's, for one, come sorted."""

@@ -15,7 +15,7 @@ from omni.models.config import UnsupportedError, unknown_fields
 from omni.models.interface import Visitor, block_visitor
 from omni.models.tuned.parts import PartLoader
 from omni.program.attention import AttentionLayout
-from omni.program.sites import SiteTable, layer_site, residual_sites
+from omni.program.sites import SiteTable, layer_site, residual_sites, usual_place
 
 _WORDS = "embeddings.word_embeddings.weight"
 # The fields of its config that this code reads, or that change no state.
@@ -112,6 +112,7 @@ class BertEncoder:
                 self.sites.add(f"{kind}.{layer}", hidden, self._num_heads)
             self.sites.aliases |= {f"blocks.{layer}.attn.hook_{kind}": f"{kind}.{layer}" for kind in "qk"}  # no RoPE
             self.sites.attention[layer] = AttentionLayout(f"k.{layer}", (hidden // self._num_heads) ** -0.5, False)
+        self.sites.sort(usual_place)
 
     def allocate_cache(self, num_blocks: int) -> None:
         """There is none."""

@@ -15,7 +15,7 @@ from omni.models.tuned.experts import Mlp, load_dense
 from omni.models.tuned.parts import PartLoader
 from omni.models.tuned.rotary import interleaved_axes, rope_table, rotate
 from omni.program.attention import AttentionLayout
-from omni.program.sites import SiteTable, layer_site, residual_sites
+from omni.program.sites import SiteTable, layer_site, residual_sites, usual_place
 
 LoadMlp = Callable[[PreTrainedConfig, PartLoader], Mlp]
 
@@ -186,6 +186,7 @@ def _sites_of(blocks: list[Block], width: int) -> SiteTable:
             table.add(f"{kind}.{layer}", count * spec.head_dim, count)
         table.add(f"{block.mlp.site}.{layer}", block.mlp.width)
         table.attention[layer] = AttentionLayout(f"k.{layer}", spec.scale, window=spec.window)
+    table.sort(usual_place)
     return table
 
 

@@ -11,10 +11,11 @@ from omni.config import RESTRICTED_OPTIONS, REVEALING_OPTIONS
 from omni.errors import RequestError
 from omni.pipeline.config import StageConfig, hint, import_stage
 from omni.pipeline.stage import Request, RequestOptions
+from omni.program.program import Program
 from omni.transport.messages import Prompt
 from scheduling.capture import Layer
 
-_NEED_A_MODEL = ("capture", "steer", "guide", "logprobs", "prompt_logprobs", "prompt_embeds")
+_NEED_A_MODEL = ("capture", "steer", "program", "guide", "logprobs", "prompt_logprobs", "prompt_embeds")
 _MAX_NAMES = 1024
 
 
@@ -125,21 +126,27 @@ class _Guards:
         for name in RESTRICTED_OPTIONS:
             if any(name in each for each in self._for_models(options)):
                 self._check_allowed(name)
+        for program in (each["program"] for each in self._for_models(options) if "program" in each):
+            only_reads = isinstance(program, Program) and not program.edited
+            if not only_reads or any("program" in model.options for model in self._models):
+                self._check_allowed("steer", "a program that edits, is named, or replaces the config's")
 
     def check_load(self, name: str) -> None:
-        """To replace the adapter or the autoencoder that the config names is to choose one."""
+        """To replace the adapter, the autoencoder or the program that the config names is to choose one."""
         for model in self._models:
             if model.options.get("lora") == name:
                 self._check_allowed("lora")
+            if model.options.get("program") == name:
+                self._check_allowed("steer", "replacing the config's program")
             if (capture := as_capture(model.options.get("capture"))) and capture.features == name:
                 self._check_allowed("capture")
 
-    def _check_allowed(self, name: str) -> None:
+    def _check_allowed(self, name: str, subject: str | None = None) -> None:
         for guard in self._guards:
             if name not in guard.allow:
                 harm = "reveal" if name in REVEALING_OPTIONS else "change"
                 raise RequestError(
-                    f"{name} could {harm} what the required stage {guard.name!r} checks: "
+                    f"{subject or name} could {harm} what the required stage {guard.name!r} checks: "
                     f"leave it out, or give that stage `allow: [{name}]` in the pipeline's config"
                 )
 

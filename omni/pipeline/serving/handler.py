@@ -123,9 +123,9 @@ class AsyncHandler(ABC):
                 task.cancel()
             await asyncio.gather(*self._tasks, return_exceptions=True)
 
-    def note_adapters(self, info: Info) -> None:
-        """Take the adapters of `info`, and tell every client, before the one that changed them gets its reply."""
-        self.info = msgspec.structs.replace(self.info, adapter_ids=info.adapter_ids)
+    def note_loaded(self, info: Info) -> None:
+        """Take what `info` has loaded, and tell every client, before the one that changed it gets its reply."""
+        self.info = msgspec.structs.replace(self.info, adapter_ids=info.adapter_ids, programs=info.programs)
         self.server.listener.announce(self.info)
 
     def spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:

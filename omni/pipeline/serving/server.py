@@ -186,7 +186,7 @@ class _Dispatcher(AsyncHandler):
         if isinstance(call, Load | Unload):
             self._graph.guards.check_load(call.name)
             await asyncio.gather(*(self._ask(stage, call) for stage in self._model_stages))
-            return self.note_adapters(await self._clients[self._model_stages[0]].info())
+            return self.note_loaded(await self._clients[self._model_stages[0]].info())
         if not isinstance(call, GetStats):
             return await self._ask(self._model_stages[0], call)
         parts = await asyncio.gather(*(self._ask(stage, call) for stage in self._clients))

@@ -185,13 +185,15 @@ class StageDispatcher(AsyncHandler):
                 return await model.token_bytes(call.token_ids)
             case messages.ListAdapters():
                 return await model.adapters()
+            case messages.GetWeight():
+                return await model.weights(call.name)
             case messages.Load():
-                await model.load(call.name, cast(Any, call.features or call.lora))
+                await model.load(call.name, cast(Any, call.features or call.lora or call.program))
             case messages.Unload():
                 await model.unload(call.name)
             case _:
                 raise RequestError("update_weights changes one model: connect to that model's own server")
-        return self.note_adapters(await model.info())
+        return self.note_loaded(await model.info())
 
     def _run(self, submit: Submit, route: Route, pipeline: ChunkWriter) -> None:
         key = submit.request_id

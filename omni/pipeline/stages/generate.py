@@ -14,6 +14,7 @@ from omni.config import HTTP_SETTINGS, PRIVATE, ServerConfig
 from omni.errors import RequestError, reraising
 from omni.pipeline.config import hint
 from omni.pipeline.stage import Ending, Request, Stage, await_prompt
+from omni.program.program import Program
 from omni.runtime.process import Child
 from omni.transport import framing
 from omni.transport.messages import PIPELINE_OPTIONS, Options, Prompt, Submit
@@ -57,6 +58,8 @@ class Generate(Stage):
         self._defaults = {name: value for name, value in options.items() if not is_setting[name]}
         self._capture = _checked_capture(self._defaults.pop("capture", None))
         _check_types(self._defaults)
+        if not isinstance(self._defaults.get("program"), Program | str | None):
+            raise ValueError("`program` takes a name: save the program, and list its file under `programs`")
         for name, reason in self._config.denied().items():
             if options.get(name) is not None and not is_setting[name]:
                 raise ValueError(f"its own `{name}` is denied on its server: {reason}")
@@ -78,7 +81,7 @@ class Generate(Stage):
         else:
             self.model = AsyncClient(self._address, keys=self._keys, api_key=self._config.api_key)
         self.model.reads_files = False  # the prompts are other people's
-        info = await self.model.info()
+        info = (await self.model.info()).with_program(self._defaults.get("program"))
         if self._capture is not None:
             info.sites_of(self._capture)
 

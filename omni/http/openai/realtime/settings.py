@@ -144,7 +144,7 @@ class Settings:
             raise RequestError("logprob_token_ids is not supported: no event carries log-probabilities")
         if fields.capture is not None:
             with reraising(ValueError, RequestError):
-                info.sites_of(fields.capture)
+                info.with_program(fields.program).sites_of(fields.capture)
 
     @classmethod
     def initial(cls, info: Info, **given: Any) -> "Settings":
