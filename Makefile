@@ -18,6 +18,7 @@ $(VENV)/.base: pyproject.toml constraints.txt
 $(VENV)/.dev: $(VENV)/.base
 	$(PIP) --constraint constraints.txt --editable ".[dev,harvest,speech]"
 	$(PIP) --no-deps speculators==0.9.0 hs-connectors==0.9.0  # it pins an older transformers, and torchaudio
+	$(PIP) --no-deps eai-sparsify==1.3.3
 	touch $@
 
 $(VENV)/.browser: $(VENV)/.dev

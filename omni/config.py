@@ -94,7 +94,7 @@ class ServerConfig(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fie
     lease_s: Annotated[Positive, "How long a disconnected client's requests are kept."] = 15.0
     drain_s: Annotated[NonNegative, "How long SIGTERM waits for running requests."] = 30.0
 
-    features: Annotated[list[str] | dict[str, str], "NAME=FOLDER of an autoencoder that SAELens saved."] = []
+    features: Annotated[list[str] | dict[str, str], "NAME=FOLDER or hub name of an autoencoder or transcoder."] = []
     lora: Annotated[list[str] | dict[str, str], "NAME=FOLDER of an adapter that PEFT saved."] = []
     allow_load: Annotated[bool, "Let clients load autoencoders, adapters and weights, for everyone."] = False
     monitors: list[MonitorConfig] = []  # probes that score every request. It has no flag

@@ -7,7 +7,7 @@ from typing import Self
 import msgspec
 import numpy as np
 
-from omni.loadables.saelens import read_saelens
+from omni.loadables.pretrained import SAELENS_WEIGHTS, read_pretrained
 from scheduling.capture import Layer, as_floats, as_plain
 
 _ARRAYS = ("encoder", "bias", "threshold", "decoder", "decoder_bias", "skip")
@@ -44,16 +44,42 @@ class Features(msgspec.Struct, forbid_unknown_fields=True, omit_defaults=True):
                 setattr(self, name, as_floats(values))
 
     @classmethod
-    def from_saelens(cls, folder: str | os.PathLike[str], site: Layer | None = None) -> Self:
-        """Read an autoencoder from a folder that SAELens saved. Raises `ValueError` if it can't be served.
+    def from_pretrained(
+        cls,
+        name_or_path: str | os.PathLike[str],
+        subfolder: str | None = None,
+        site: Layer | None = None,
+        *,
+        output_site: Layer | None = None,
+    ) -> Self:
+        """Read an autoencoder or a transcoder of SAELens, Gemma Scope or sparsify. Raises `ValueError` if it can't.
 
-        The autoencoder's input scaling and bias are folded into its weights. Its site is the one that its config names,
-        unless `site` gives another.
+        `name_or_path` is a folder, a file, or a hub name such as `"owner/name"`, which may go on with a path inside the
+        repository. `subfolder` is added to it. The format is told from the files, and any input scaling and bias are
+        folded into the weights. The sites are those that the files name, unless `site` or `output_site` gives another.
         """
-        arguments = read_saelens(Path(folder).expanduser())
-        features = cls(**arguments if site is None else arguments | {"site": site, "head": None})
-        features.check()
+        try:
+            arguments, is_transcoder = read_pretrained(name_or_path, subfolder)
+            if site is not None:
+                arguments |= {"site": site, "head": None}
+            if output_site is not None:
+                arguments["output_site"] = output_site
+            features = cls(**arguments)
+            if is_transcoder and features.output_site is None:  # it would pass for an autoencoder
+                raise ValueError(
+                    "it is a transcoder, and neither its config nor its path names the site that it writes: "
+                    "give Features.from_pretrained an output_site"
+                )
+            features.check()
+        except ValueError as error:
+            where = os.fspath(name_or_path) + (f"/{subfolder}" if subfolder else "")
+            raise ValueError(f"can't read the features in {where}: {error}") from None
         return features
+
+    @classmethod
+    def from_saelens(cls, folder: str | os.PathLike[str], site: Layer | None = None) -> Self:
+        """`from_pretrained`, for only a folder on disk that SAELens saved."""
+        return cls.from_pretrained(Path(folder, SAELENS_WEIGHTS), site=site)
 
     def check(self) -> None:
         if self.encoder.ndim != 2 or not self.encoder.size:

@@ -1,4 +1,4 @@
-"""Reads the folder in which SAELens saves a sparse autoencoder."""
+"""Reads the folder in which SAELens saves a sparse autoencoder or a transcoder."""
 
 import re
 from pathlib import Path
@@ -6,16 +6,32 @@ from typing import Any, Literal
 
 import msgspec
 import numpy as np
-from safetensors import SafetensorError
 
 from omni.loadables import read_floats
+from omni.loadables.source import Reading, Source, check_keys, check_tensors, matrix_shape, read_json
 from omni.program.sites import own_name, split_site
 
-_TENSORS = {  # of each kind, beside W_enc, W_dec and b_dec
+_TENSORS = {  # of each kind, with a value for each feature
     "standard": ("b_enc",),
-    "jumprelu": ("b_enc", "threshold", "log_threshold"),
+    "jumprelu": ("b_enc", "threshold"),
     "topk": ("b_enc",),
     "gated": ("b_gate", "b_mag", "r_mag"),
+}
+_TRANSCODERS = {  # the kind of autoencoder that each encodes like
+    "transcoder": "standard",
+    "skip_transcoder": "standard",
+    "jumprelu_transcoder": "jumprelu",
+    "jumprelu_skip_transcoder": "jumprelu",
+    "topk_transcoder": "topk",
+    "topk_skip_transcoder": "topk",
+}
+# What SAELens's list of releases sets for these repositories, whatever their own configs say.
+_CENTERED = {"model_from_pretrained_kwargs": {"center_writing_weights": True}}
+_RELEASE_SETTINGS: dict[str, dict[str, Any]] = {
+    "jbloom/GPT2-Small-SAEs-Reformatted": _CENTERED,
+    "jbloom/GPT2-Small-Feature-Splitting-Experiment-Layer-8": _CENTERED,
+    "tommmcgrath/gpt2-small-mlp-out-saes": _CENTERED,
+    "JoshEngels/Mistral-7B-Residual-Stream-SAEs": {"normalize_activations": "constant_norm_rescale"},
 }
 _TUNING = ("finetuning_scaling_factor", "scaling_factor")
 _HARMLESS_KEYS = re.compile(
@@ -49,6 +65,7 @@ class _Config(msgspec.Struct):
     architecture: str = "standard"
     d_in: int | None = None
     d_sae: int | None = None
+    d_out: int | None = None
     apply_b_dec_to_input: bool = True
     normalize_activations: str | bool | None = None
     k: int | None = None
@@ -59,29 +76,34 @@ class _Config(msgspec.Struct):
     model_from_pretrained_kwargs: dict[str, Any] | None = None
     hook_name: str | None = None
     hook_head_index: int | None = None
+    hook_name_out: str | None = None
+    hook_head_index_out: int | None = None
+
+    @property
+    def is_transcoder(self) -> bool:
+        return self.architecture in _TRANSCODERS
 
 
-def read_saelens(folder: Path) -> dict[str, Any]:
-    """The arguments of a `Features`."""
-    try:
-        config = _read_config(folder / "cfg.json")
-        arguments = _folded(config, read_floats(folder / "sae_weights.safetensors"))
-        return arguments | {"site": config.hook_name or None, "head": config.hook_head_index}
-    except KeyError as error:
-        raise ValueError(f"can't read the autoencoder in {folder}: its weights have no {error}") from None
-    except (OSError, ValueError, SafetensorError) as error:
-        raise ValueError(f"can't read the autoencoder in {folder}: {error}") from None
+def read_saelens(source: Source, file: Path) -> Reading:
+    config = _read_config(source)
+    if config.hook_head_index_out is not None:
+        raise ValueError("its config sets hook_head_index_out, and a decoder can write only a whole site here")
+    arguments = _folded(config, read_floats(file)) | {"site": config.hook_name or None, "head": config.hook_head_index}
+    if config.is_transcoder or config.hook_name_out != config.hook_name:
+        arguments["output_site"] = config.hook_name_out or None
+    return Reading(arguments, config.is_transcoder)
 
 
-def _read_config(path: Path) -> _Config:
+def _read_config(source: Source) -> _Config:
     """SAELens computes nothing from the rest of the metadata, nor from the other keys of a version before 6."""
-    saved = msgspec.json.decode(path.read_text("utf-8-sig"), type=dict[str, Any])
+    if (saved := read_json(source, "cfg.json")) is None:
+        raise ValueError("it has SAELens's sae_weights.safetensors, and no cfg.json")
     if "metadata" in saved:
         metadata = msgspec.convert(saved.pop("metadata"), dict[str, Any])
-        unknown = [key for key in saved if key not in _Config.__struct_fields__ and not _HARMLESS_KEYS.fullmatch(key)]
-        if unknown and saved.get("architecture") in _TENSORS:  # any other kind is refused by its own name
-            raise ValueError(f"its config sets {', '.join(unknown)}, which isn't followed here")
+        if saved.get("architecture") in (*_TENSORS, *_TRANSCODERS):  # any other kind is refused by its own name
+            check_keys(saved, (*_Config.__struct_fields__, *filter(_HARMLESS_KEYS.fullmatch, saved)))
         saved |= {key: value for key, value in metadata.items() if key.startswith(("hook_", "model_"))}
+    saved |= _release_settings(source.location)
     if "hook_point" in saved and _WITH_LAYER_NORM.search(str(saved.get("model_name"))):
         # The versions that used this key took TransformerLens's defaults.
         defaults = dict.fromkeys(("center_writing_weights", "fold_ln", "fold_value_biases"), True)
@@ -91,17 +113,26 @@ def _read_config(path: Path) -> _Config:
     return msgspec.convert({renamed.get(key, key): value for key, value in saved.items() if value is not None}, _Config)
 
 
+def _release_settings(location: str) -> dict[str, Any]:
+    """Those of a repository whose name is a part of this path, as it is in a clone and in the hub's cache."""
+    parts = location.lower().replace("--", "/").split("/")
+    return next((each for name, each in _RELEASE_SETTINGS.items() if name.partition("/")[2].lower() in parts), {})
+
+
 def _kind_of(config: _Config) -> str:
-    kind = "topk" if config.activation_fn == "topk" else config.architecture
+    kind = "topk" if config.activation_fn == "topk" else _TRANSCODERS.get(config.architecture, config.architecture)
     if config.architecture == "abstopk" or (config.activation_fn_kwargs and config.activation_fn_kwargs.signed):
         kind = "signed TopK (abstopk)"
     if kind not in _TENSORS:
-        raise ValueError(f"it is a {kind}, and the kinds that are read are {', '.join(_TENSORS)}")
+        raise ValueError(f"it is a {kind}, and the kinds that are read are {', '.join([*_TENSORS, *_TRANSCODERS])}")
+    if config.is_transcoder and config.apply_b_dec_to_input:
+        raise ValueError(f"it is a {config.architecture} with apply_b_dec_to_input, which SAELens refuses too")
     return kind
 
 
-def _check_scaling(scaling: str | bool | None) -> None:
-    if scaling in (True, "expected_average_only_in"):
+def _check_scaling(config: _Config) -> None:
+    scaling = config.normalize_activations
+    if scaling in (True, "expected_average_only_in") and not config.is_transcoder:  # SAELens can't fold it into those
         raise ValueError(
             "its normalize_activations is expected_average_only_in, so its inputs need a factor that these files lack. "
             "Fold it in with SAELens's SAE.from_pretrained or fold_activation_norm_scaling_factor, and save it again"
@@ -115,11 +146,12 @@ def _reads_centered_rows(config: _Config) -> bool:
     options, kind = config.model_from_pretrained_kwargs or {}, _kind_of_site(config.hook_name)
     for name, value in options.items():
         if name in _REWRITES:
-            if value and kind in (None, *_REWRITES[name]):
-                raise ValueError(
-                    f"it was trained with {name}, which changes the states at {config.hook_name}. If it was not, or "
-                    "once you have folded that into its weights, set it to false in model_from_pretrained_kwargs"
-                )
+            for hook in config.hook_name, config.hook_name_out or config.hook_name:
+                if value and _kind_of_site(hook) in (None, *_REWRITES[name]):
+                    raise ValueError(
+                        f"it was trained with {name}, which changes the states at {hook}. If it was not, or once you "
+                        "have folded that into its weights, set it to false in model_from_pretrained_kwargs"
+                    )
         elif not _HARMLESS_MODEL_OPTIONS.fullmatch(name):
             raise ValueError(f"its model_from_pretrained_kwargs sets {name}, which isn't followed here")
     if not options.get("center_writing_weights") or (kind and not _CENTERED_KINDS.fullmatch(kind)):
@@ -143,14 +175,26 @@ def _kind_of_site(hook: str | None) -> str | None:
     return parts[0] if parts else hook.rpartition(".")[2]
 
 
+def _check_weights(config: _Config, kind: str, weights: dict[str, np.ndarray]) -> None:
+    width, count = matrix_shape(weights, "W_enc")
+    if (width, count) != (config.d_in or width, config.d_sae or count):
+        raise ValueError(f"W_enc has shape {[width, count]}, and [d_in, d_sae] is {[config.d_in, config.d_sae]}")
+    output_width = config.d_out or width
+    shapes = {"W_enc": (width, count), "W_dec": (count, output_width), "b_dec": (output_width,)}
+    shapes |= dict.fromkeys((*_TENSORS[kind], *(weights.keys() & _TUNING)), (count,))
+    if config.architecture.endswith("skip_transcoder"):
+        shapes["W_skip"] = output_width, width
+    check_tensors(weights, shapes)
+
+
 def _folded(config: _Config, weights: dict[str, np.ndarray]) -> dict[str, Any]:
     kind = _kind_of(config)
-    _check_scaling(config.normalize_activations)
-    if unknown := sorted(weights.keys() - {"W_enc", "W_dec", "b_dec", *_TENSORS[kind], *_TUNING}):
-        raise ValueError(f"it has the tensor {', '.join(unknown)}, which a {kind} autoencoder lacks")
+    _check_scaling(config)
+    if kind == "jumprelu" and "log_threshold" in weights and "threshold" not in weights:  # from the middle of training
+        weights["threshold"] = np.exp(weights.pop("log_threshold"))
+    _check_weights(config, kind, weights)
     encoder, decoder = weights["W_enc"], weights["W_dec"]
-    if encoder.shape != (config.d_in or len(encoder), config.d_sae or len(decoder)):
-        raise ValueError(f"W_enc has shape {list(encoder.shape)}, and [d_in, d_sae] is {[config.d_in, config.d_sae]}")
+    skip = weights["W_skip"].T if "W_skip" in weights else None
     threshold, scale, top_k = None, np.ones(len(decoder), np.float32), None
     if kind == "gated":  # its gate opens at one value of its magnitude, which is then a threshold
         gain = np.exp(weights["r_mag"])
@@ -159,7 +203,7 @@ def _folded(config: _Config, weights: dict[str, np.ndarray]) -> dict[str, Any]:
     else:
         bias = weights["b_enc"]
     if kind == "jumprelu":
-        threshold = np.maximum(weights["threshold"] if "threshold" in weights else np.exp(weights["log_threshold"]), 0)
+        threshold = np.maximum(weights["threshold"], 0)
     if kind == "topk":
         if (top_k := (config.activation_fn_kwargs or _Activation()).k or config.k) is None:
             raise ValueError("it is a TopK, and its config has no k")
@@ -168,6 +212,7 @@ def _folded(config: _Config, weights: dict[str, np.ndarray]) -> dict[str, Any]:
         bias = bias - weights["b_dec"] @ encoder
     if _reads_centered_rows(config):
         encoder = encoder - encoder.mean(axis=0)
+        skip = None if skip is None else skip - skip.mean(axis=0)
     tuning = next((weights[name] for name in _TUNING if name in weights), 1)
     return {
         "encoder": encoder * scale,
@@ -176,4 +221,5 @@ def _folded(config: _Config, weights: dict[str, np.ndarray]) -> dict[str, Any]:
         "top_k": top_k,
         "decoder": decoder * (tuning / scale)[:, None],
         "decoder_bias": weights["b_dec"],
+        "skip": skip,
     }

@@ -15,7 +15,7 @@ _FLAGS = {Features: "features", Lora: "lora"}
 
 def read_things(config: ServerConfig) -> dict[str, Features | Lora]:
     things: dict[str, Features | Lora] = {}
-    for flag, read in ("features", Features.from_saelens), ("lora", Lora.from_peft):
+    for flag, read in ("features", Features.from_pretrained), ("lora", Lora.from_peft):
         try:
             things |= {name: read(folder) for name, folder in config.folders(flag).items()}
         except ValueError as error:

@@ -251,7 +251,7 @@ def trained_with(hook="blocks.1.hook_resid_pre", model="gpt2", **options):
         ({"architecture": "abstopk"}, "signed TopK"),
         ({"activation_fn": "topk", "activation_fn_kwargs": {"k": 6, "signed": True}}, "signed TopK"),
         ({"activation_fn": "topk", "activation_fn_kwargs": {"k": 6, "postact_fn": "tanh"}}, "postact_fn"),
-        ({"architecture": "transcoder", "d_out": 64}, "it is a transcoder"),
+        ({"architecture": "matching_pursuit"}, "it is a matching_pursuit"),
         ({"input_gain": 2}, "sets input_gain"),
         ({"d_sae": 97}, "d_sae"),
         ({"tensors": {"W_skip": torch.eye(64)}}, "tensor W_skip"),
