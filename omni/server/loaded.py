@@ -20,7 +20,7 @@ _FLAGS = {Features: "features", Lora: "lora", Program: "programs"}
 
 def read_things(config: ServerConfig) -> dict[str, Thing]:
     things: dict[str, Thing] = {}
-    for flag, read in ("features", Features.from_saelens), ("lora", Lora.from_peft), ("programs", Program.load):
+    for flag, read in ("features", Features.from_pretrained), ("lora", Lora.from_peft), ("programs", Program.load):
         try:
             things |= {name: read(folder) for name, folder in config.folders(flag).items()}
         except ValueError as error:
