@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike
 from omni.errors import ProgramError
 from omni.loadables.features import Features
 from omni.program import operations as op
-from omni.program.autoencoder import activations, named_site
+from omni.program.autoencoder import activations, named_site, normalized
 from omni.program.numpy_functions import run_or_trace, softmax, top_k
 from omni.program.program import Program
 from omni.program.tracing import Sites
@@ -58,7 +58,7 @@ def encode(features: Features, rows: Rows) -> Rows:
     """All the features of an autoencoder or a transcoder, as `[rows, n]`."""
     features.check()
     bias, threshold = (0 if each is None else each for each in (features.bias, features.threshold))
-    return activations(rows @ features.encoder + bias, threshold, features.top_k)
+    return activations(normalized(rows, features.rms_eps) @ features.encoder + bias, threshold, features.top_k)
 
 
 def decode(features: Features, values: Rows, rows: Rows = None) -> Rows:
@@ -68,7 +68,7 @@ def decode(features: Features, values: Rows, rows: Rows = None) -> Rows:
     if features.skip is not None and rows is None:
         raise ProgramError("these features have a skip connection, so decode needs the rows that were encoded")
     output = values @ features.decoder + (0 if features.decoder_bias is None else features.decoder_bias)
-    return output if features.skip is None else output + rows @ features.skip
+    return output if features.skip is None else output + normalized(rows, features.rms_eps) @ features.skip
 
 
 def norm_matched_steer(layer: Layer, vector: ArrayLike, strength: float = 1.0, positions: Positions = "all") -> Program:

@@ -23,6 +23,8 @@ class Features(msgspec.Struct, forbid_unknown_fields=True, omit_defaults=True):
     The output is `features @ decoder + decoder_bias + rows @ skip`, where `decoder` is `[n, output width]` and `skip`
     is `[width, output width]`. A `Clamp` needs the decoder. A transcoder's output stands for the rows at its
     `output_site`. An autoencoder has no `output_site`, and its output stands for the rows that it read.
+
+    With `rms_eps`, each row is first divided by `sqrt(mean(row**2) + rms_eps)`, as by an RMS norm with no weight.
     """
 
     encoder: np.ndarray
@@ -35,6 +37,7 @@ class Features(msgspec.Struct, forbid_unknown_fields=True, omit_defaults=True):
     head: int | None = None
     output_site: Layer | None = None
     skip: np.ndarray | None = None
+    rms_eps: float | None = None
 
     def __post_init__(self) -> None:
         self.top_k, self.site, self.head = map(as_plain, (self.top_k, self.site, self.head))
@@ -96,6 +99,8 @@ class Features(msgspec.Struct, forbid_unknown_fields=True, omit_defaults=True):
                 raise ValueError(f"{name} has shape {list(array.shape)}: beside this encoder it is {list(shape)}")
             if not np.isfinite(array).all():
                 raise ValueError(f"{name} holds NaN or infinity")
+        if self.rms_eps is not None and not 0 < self.rms_eps < 1:
+            raise ValueError(f"rms_eps is {self.rms_eps}: it must be between 0 and 1")
         if self.skip is not None and self.decoder is None:
             raise ValueError("skip is added to the decoder's output, and there is no decoder")
         if self.top_k is not None and not 1 <= self.top_k <= count:

@@ -25,9 +25,9 @@ _FIRST_SITES = {
     "res": ("resid_post.{}", None),
     "mlp": ("mlp_out_post.{}", None),
     "att": ("z.{}", None),
-    # These read the norm's result before its weight is applied, so `mlp_in` would give other features.
-    "transcoders": ("blocks.{}.ln2.hook_normalized", "mlp_out_post.{}"),
+    "transcoders": ("resid_mid.{}", "mlp_out_post.{}"),
 }
+_GEMMA_2_RMS_EPS = 1e-6  # those transcoders read the MLP's norm before its weight is applied, which is no site
 
 _SECOND_PATH = re.compile(r"/(resid_post|mlp_out|attn_out|transcoder)(?:_all)?/layer_(\d+)_width_\w+$")
 _SECOND_SITES = {
@@ -71,6 +71,8 @@ def read_gemma_scope(source: Source, file: Path) -> Reading:
     found = _FIRST_PATH.match(source.location)
     kind, block = found.groups() if found else (None, None)
     sites = _sites(_FIRST_SITES[kind], block) if kind and block else {}
+    if kind == "transcoders":
+        arguments["rms_eps"] = _GEMMA_2_RMS_EPS
     return Reading(arguments | sites, is_transcoder=kind == "transcoders")
 
 

@@ -22,6 +22,10 @@ _MODULE_KINDS = {"": "resid_post", ".mlp": "mlp_out", ".self_attn": "attn_out", 
 _MAX_SLICED = 32  # features of a clamp whose columns it copies. With more, it shares the whole matrices
 
 
+def normalized(rows: Any, rms_eps: float | None) -> Any:
+    return rows if rms_eps is None else rows / np.sqrt((rows**2).mean(-1, keepdims=True) + rms_eps)
+
+
 def activations(before: Any, threshold: Any, top_k: int | None) -> Any:
     """The features, from what the encoder and its bias give."""
     features = np.where(before > threshold, before, 0)
@@ -34,6 +38,7 @@ class Autoencoder:
     def __init__(self, features: "Features") -> None:
         self.width, self.num_features = features.encoder.shape
         self._site, self._head, self._top_k = features.site, features.head, features.top_k
+        self._rms_eps = features.rms_eps
         self.output_site = None if features.output_site is None else named_site(features.output_site)
         self._encoder = Constant((), features.encoder)
         self._bias, self._threshold = (
@@ -46,14 +51,14 @@ class Autoencoder:
             each.digest()
 
     def encode(self, rows: Traced) -> Any:
-        return activations(rows @ self._encoder + self._bias, self._threshold, self._top_k)
+        return activations(normalized(rows, self._rms_eps) @ self._encoder + self._bias, self._threshold, self._top_k)
 
     def shortfall(self, rows: Traced, wanted: Mapping[int, float]) -> Any:
         """What the decoder's output lacks for these features to have these values."""
         assert self.decoder is not None
         ids, values, is_few = list(wanted), list(wanted.values()), len(wanted) <= _MAX_SLICED
         if is_few and self._top_k is None:  # then no other feature bears on these
-            before = rows @ self._encoder.values[:, ids] + self._bias.values[ids]
+            before = normalized(rows, self._rms_eps) @ self._encoder.values[:, ids] + self._bias.values[ids]
             return (values - activations(before, self._threshold.values[ids], None)) @ self.decoder.values[ids]
         features = self.encode(rows)
         if is_few:
@@ -80,7 +85,7 @@ class Autoencoder:
         """It gives plausible features on any rows of its width, so nothing else would show the mistake."""
         if self._site is None:
             return
-        way_out = "to use it there all the same, load Features.from_saelens(folder, site=...), or set its site to None"
+        way_out = "to use it there all the same, load it with site=..., or set its site to None"
         heads, used = None if self._head is None else [self._head], selection.site.label
         trained_on = f"the features {name!r} are for {self._site!r:.200}" + (f" with heads={heads}" if heads else "")
         try:

@@ -66,7 +66,7 @@ class ModelRunner:
     ) -> None:
         """`allocate_cache` sizes the KV cache and the recurrent states, once the free memory is known."""
         decoder, kernels = model.decoder, model.weights.kernels
-        if kernels.is_accelerator:
+        if kernels.is_accelerator or kernels.device.type != "cpu":
             self.device = device = TorchDevice(kernels.device, decoder, kernels.dtype)
         else:
             self.device = device = CpuDevice(cast(HostKernels, kernels), decoder)

@@ -133,7 +133,7 @@ def test_refusals(served, tiny):
         "--allow-load": lambda: tiny.load("a", Features(np.eye(64))),
         r"bias has shape \[3\]": lambda: client.load("a", Features(np.eye(64), np.ones(3))),
         "encoder holds NaN": lambda: client.load("a", Features(np.full((64, 2), np.nan))),
-        "no features or adapter named 'a'": lambda: client.unload("a"),
+        "no features, adapter or program named 'a'": lambda: client.unload("a"),
         "read 64 columns, and got 32": lambda: client.generate([1], capture=Capture("k.1", features="topk")),
         "top_k is 32, and 'bare' has 8": lambda: client.generate([1], capture=Capture(1, features="bare")),
         "pool": lambda: client.generate([1], capture=Capture(1, features="topk", pool="mean")),

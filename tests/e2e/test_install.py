@@ -67,6 +67,9 @@ with omni.Client(sys.argv[1]) as client:
     capture = omni.Capture([1], dtype="bfloat16")
     chunks = client.stream([1, 2, 3], max_tokens=4, ignore_eos=True, capture=capture)
     print(sum(len(chunk.hidden[1]) for chunk in chunks))
+    capped = omni.programs.cap(2, [1.0] * 64, high=0)
+    result = client.generate([1, 2, 3], max_tokens=4, program=capped, capture=omni.Capture([2, "along"]))
+    assert result.hidden["along"].max() > 0.01 > result.hidden[2].sum(axis=1).max()
 print(len(omni.load_states(sys.argv[2])[0].positions) > 0)
 try:
     omni.Engine()
@@ -75,7 +78,7 @@ except omni.LaunchError as error:
 """
 
 
-def test_the_client_alone_streams_states_and_opens_a_harvest(tmp_path, tiny):
+def test_the_client_alone_streams_states_sends_a_program_and_opens_a_harvest(tmp_path, tiny):
     venv.create(tmp_path / "env")
     python = tmp_path / "env/bin/python"
     install = ["install", "--quiet", "--constraint", ROOT / "constraints.txt", ROOT / "client"]

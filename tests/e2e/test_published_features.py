@@ -6,7 +6,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from omni import Capture, Features, RequestError
+from omni import Capture, Features, RequestError, programs
 from tests.e2e.test_features import dense
 from tests.e2e.test_sites import PROMPTS
 from tests.loadables.support import (
@@ -82,17 +82,18 @@ def test_gemma_scope(gemma, kind, folder, point, tmp_path):
     assert_serves(client, Features.from_pretrained(tmp_path / repository, folder), sae.encode(rows_at(model, point)))
 
 
-def test_a_gemma_scope_transcoder_reads_mlp_in_only_with_the_norms_weight_divided_out(gemma, tmp_path):
+def test_a_gemma_scope_transcoder_reads_the_mlps_norm_before_its_weight(gemma, tmp_path):
     (client, model), repository = gemma, "google/gemma-scope-2b-pt-transcoders"
     transcoder = save_gemma_scope(tmp_path, repository, folder := "layer_1/width_16k/average_l0_9")
-    client.load("mine", features := Features.from_pretrained(tmp_path / repository, folder))
-    with pytest.raises(RequestError, match=r"ln2\.hook_normalized"):
-        client.generate(PROMPT, capture=Capture("mlp_in.1", features="mine"))
     norm = model.model.layers[1].pre_feedforward_layernorm
-    features.encoder /= 1 + norm.weight.detach().numpy()[:, None]
-    features.site = "mlp_in.1"
-    normalized = norm._norm(rows_at(model, "layers.1.pre_feedforward_layernorm.input"))
-    assert_serves(client, features, transcoder.encode(normalized))
+    expected = transcoder.encode(norm._norm(rows_at(model, "layers.1.pre_feedforward_layernorm.input")))
+    assert_serves(client, features := Features.from_pretrained(tmp_path / repository, folder), expected)
+    with pytest.raises(RequestError, match=r"are for 'resid_mid\.1'"):
+        client.generate(PROMPT, capture=Capture("mlp_in.1", features="mine"))
+    spliced = client.generate(
+        PROMPT, max_tokens=0, program=programs.splice(features), capture=Capture("mlp_out_post.1")
+    )
+    np.testing.assert_allclose(spliced.hidden["mlp_out_post.1"], transcoder.decode(expected), atol=1e-3, rtol=1e-4)
 
 
 @pytest.mark.parametrize("kind", HOOK_POINTS)

@@ -44,7 +44,7 @@ class ReferenceProduct:
 
 class ReferenceKernels:
     is_accelerator = False
-    steer, mask_logits = staticmethod(plain.steer), staticmethod(plain.mask_logits)
+    mask_logits = staticmethod(plain.mask_logits)
 
     def __init__(self, device="cpu", dtype=torch.float32, int8_activations=False):
         self.device = torch.device(device)
@@ -53,6 +53,12 @@ class ReferenceKernels:
 
     def record(self, run):
         return run
+
+    def record_call(self, call):
+        call()
+
+    def exact_linear(self, weight):
+        return ReferenceKernels().linear(weight)
 
     def exactly(self):
         return nullcontext()

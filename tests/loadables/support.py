@@ -98,7 +98,7 @@ def _loaded_by_saelens(loader, root, repository, folder, sizes):
 
 def assert_gives(features, expected_features, expected_output, rows=ROWS):
     """By the formula that `Features` documents."""
-    rows = rows.numpy()
+    rows = (rows if features.rms_eps is None else torch.rms_norm(rows, rows.shape[1:], eps=features.rms_eps)).numpy()
     before = rows @ features.encoder + features.bias
     is_kept = before > (0 if features.threshold is None else features.threshold)
     if features.top_k:

@@ -124,9 +124,11 @@ def test_gemma_scope_gives_the_features_output_and_sites_of_saelens(kind, tmp_pa
     repository, folder = f"google/gemma-scope-2b-pt-{kind}", "layer_12/width_16k/average_l0_82"
     sae = save_gemma_scope(tmp_path, repository, folder)
     features = Features.from_pretrained(tmp_path / repository, folder)
-    assert_gives(features, sae.encode(ROWS), sae(ROWS))
     hook, hook_out = sae.cfg.metadata.hook_name, sae.cfg.metadata.hook_name_out
-    assert sites(features) == ((hook, own_name(hook_out)) if hook_out else (own_name(hook), None))
+    is_normalized = hook == "blocks.12.ln2.hook_normalized"
+    rows = torch.rms_norm(ROWS, ROWS.shape[1:], eps=1e-6) if is_normalized else ROWS
+    assert_gives(features, sae.encode(rows), sae(rows))
+    assert sites(features) == ("resid_mid.12" if is_normalized else own_name(hook), hook_out and own_name(hook_out))
 
 
 def test_gemma_scope_for_embeddings_takes_them_scaled(tmp_path):

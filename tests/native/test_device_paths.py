@@ -14,6 +14,7 @@ from omni.options.sampling import Sampling
 from omni.program import operations
 from omni.program.compile import compile_capture, compile_steer
 from omni.program.computation import Computation
+from omni.program.device import Device
 from omni.program.model_sites import ModelSites
 from omni.runner.graphs import Graphs
 from omni.runner.inputs import Padding
@@ -196,9 +197,9 @@ def test_only_what_a_reader_is_owed_leaves_the_device_cold_or_cached(tiny_llama,
 
 @pytest.mark.parametrize("mode", ["ablate", "add"])
 def test_steerings_memory_follows_its_vectors_not_its_rows(tiny_llama, monkeypatch, mode):
-    vectors, sizes, upload = np.random.default_rng(0).normal(size=(64, 64)), [], TorchDevice.upload
+    vectors, sizes, upload = np.random.default_rng(0).normal(size=(64, 64)), [], Device.upload
     with serve_in_thread(model=str(tiny_llama), device="cpu") as client:
-        monkeypatch.setattr(TorchDevice, "upload", lambda *args: sizes.append(args[1].size) or upload(*args))
+        monkeypatch.setattr(Device, "upload", lambda *args: sizes.append(args[1].size) or upload(*args))
         client.generate([1] * 200, max_tokens=1, steer=[Steer(1, vector, mode=mode) for vector in vectors])
     assert vectors.size < sum(sizes) < 200 * vectors.size / 4
 

@@ -7,13 +7,13 @@ import numpy as np
 import pytest
 import torch
 
-from omni import Capture, LaunchError, Lora, ServerError, Steer
+from omni import Capture, LaunchError, Lora, ServerError, Steer, programs
 from omni.kernels import plain
 from omni.models.live_weights import LiveWeights
 from omni.models.tuned.experts import load_experts
 from omni.models.tuned.parts import PartLoader
 from omni.models.weights import DummyWeights
-from omni.program.sites import layer_site
+from omni.program.sites import layer_site, visited_as
 from omni.runner.graph_tables import AdapterTable, SteeringTable
 from omni.runner.graphs import Graphs
 from tests.e2e.test_sites import assert_like_hooks
@@ -22,6 +22,7 @@ from tests.kernels.reference import ReferenceKernels
 from tests.media_types import save_tiny_media_type, try_media_in_server
 from tests.model_types import assert_like_transformers, load_reference, save_tiny_type
 from tests.native.simulated_gpu import KERNELS, HostWait, Rig, SimulatedGpu, as_kernel, never_waiting
+from tests.program.test_random_programs import assert_program_like_hooks, random_requests
 from tests.servers import serve_in_thread, wait_until
 from tests.tiny_models import Reference, assert_rows_match
 from tests.weights.test_adapters import save_adapter, with_adapter
@@ -47,6 +48,19 @@ def test_steering_at_any_layer_is_replayed_and_captures_nothing(rig, tiny_llama,
         assert len(rig.replayed) == num_replayed
     assert rig.edited_in_graphs == set(map(layer_site, [0, 1, 2, 4, 5]))
     assert rig.kernels.num_captures == 0
+
+
+def test_programs_never_wait_for_the_device_and_only_their_edits_leave_the_graphs(rig, tiny_llama):
+    with serve_in_thread(model=str(tiny_llama), graph_sites=["q"], **SMALL) as client:
+        functions, requests = zip(*random_requests(7, client.info(), 12), strict=True)
+        results = list(client.map(requests))
+        rig.eager.clear()
+        client.generate(
+            [1, 2], program=programs.attention_probe(2, *np.ones((2, 64))), capture=Capture("score"), **GREEDY
+        )
+        assert rig.eager == []
+    for function, request, result in zip(functions, requests, results, strict=True):
+        assert_program_like_hooks(load_reference(tiny_llama), function, request, result)
 
 
 @pytest.mark.parametrize("implementation", ["tuned", "batched"])
@@ -118,7 +132,7 @@ def test_a_cpu_replays_the_sites_that_it_is_told_of_too(tiny_llama, monkeypatch)
         steer = Steer("mlp_out.1", np.ones(64))
         result = client.generate([1, 2], capture=Capture(["q.2", "mlp_out.3"]), steer=steer, **GREEDY)
     ((_, read, edited, _),) = kinds
-    assert read > {"q.2", "mlp_out.3"} and edited == {"mlp_out.1"}
+    assert read > {"q.2", "mlp_out.3"} and set(map(visited_as, edited)) == {"mlp_out.1"}
     assert_like_hooks(result, load_reference(tiny_llama), {"mlp_out.1": torch.ones(64).add})
 
 

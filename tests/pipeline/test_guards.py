@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from omni import Capture, Engine, Guide, RequestError, ServerError, Steer, load_states
+from omni import Capture, Engine, Guide, RequestError, ServerError, Steer, load_states, programs
 from omni.cli import main
 from omni.pipeline import Pipeline
 from omni.pipeline.config import read_stages
@@ -51,6 +51,25 @@ def test_option_that_changes_what_the_guard_sees_is_refused(guarded, name, value
     options = {"stage_options": {"thinker": {name: value}}} if through_stage_options else {name: value}
     with pytest.raises(RequestError, match=rf"required stage 'guard'.*`allow: \[{name}\]`"):
         guarded.generate(None if name == "prompt_embeds" else "hi", stages=["thinker"], **options)
+
+
+def test_only_a_program_that_is_seen_to_read_passes_a_guard(guarded):
+    reading = programs.attention_probe(1, VECTOR, VECTOR)
+    assert guarded.generate("hi", program=reading, capture=Capture("score")).hidden["score"].shape[1] == 1
+    for options in (
+        {"program": programs.cap(1, VECTOR, 0)},
+        {"program": "a"},
+        {"stage_options": {"thinker": {"program": "a"}}},
+    ):
+        with pytest.raises(RequestError, match=r"required stage 'guard'.*`allow: \[steer\]`"):
+            guarded.generate("hi", **options)
+    graph = Graph(read_stages([stage("thinker", "Generate", program="evidence"), stage("guard", "Guard")]))
+    for replace in (
+        lambda: graph.guards.check(RequestOptions(program=reading)),
+        lambda: graph.guards.check_load("evidence"),
+    ):
+        with pytest.raises(RequestError, match="the config's"):
+            replace()
 
 
 def test_http_caller_cannot_steer_past_the_guard(http):

@@ -59,7 +59,7 @@ def random_requests(seed, info, count):
         )
 
 
-def assert_like_hooks(model, function, request, result):
+def assert_program_like_hooks(model, function, request, result):
     program, capture, prompt = request["program"], request["capture"], request["prompt"]
     steers = {request["steer"].layer: request["steer"].vector} if "steer" in request else {}
     token_ids = prompt + result.token_ids
@@ -90,7 +90,7 @@ def test_random_programs_equal_the_same_functions_in_hooks(seed, tmp_path):
     assert stats.preemptions and stats.cached_tokens and bool(stats.accepted_tokens) == ("draft" in settings)
     model = load_reference(folder)
     for function, request, result in zip(functions, requests, results, strict=True):
-        assert_like_hooks(model, function, request, result)
+        assert_program_like_hooks(model, function, request, result)
 
 
 def test_a_programs_rows_have_the_same_bits_alone_and_in_any_batch(tiny_llama):

@@ -12,7 +12,7 @@ import numpy as np
 import openai
 import pytest
 
-from omni import Capture, Client, Guide, ServerError
+from omni import Capture, Client, Guide, Program, RequestError, ServerError, programs
 from tests.servers import wait_until
 from tests.sglang.servers import BUFFERED_MB, LAYERS, assert_states, prompt_of
 from tests.tiny_models import EOS_TOKEN_ID, VOCAB_SIZE, assert_rows_match
@@ -87,6 +87,24 @@ def test_pooled_projected_and_narrowed_rows(client, tiny_reference):
     assert_rows_match(projected.hidden[3], rows @ matrix)
     assert narrowed.hidden[3].dtype == np.float16
     assert_rows_match(narrowed.hidden[3], rows)
+
+
+def test_a_program_that_reads_gives_its_own_sites(client, tiny_reference):
+    def running(sites):
+        sites["gap"] = abs(sites[3] - sites["final"])
+        sites["peak"] = np.maximum.accumulate(sites["gap"][:, :4])
+
+    prompt, captures = prompt_of(70, "program"), [Capture("gap", pool="mean"), Capture(["peak", 3], "generated")]
+    items = [{"prompt": prompt, "capture": capture} for capture in captures]
+    pooled, scanned = client.map(items, program=Program(running), max_tokens=5, ignore_eos=True)
+    states = tiny_reference.states(prompt + pooled.token_ids[:-1])
+    gap = abs(states[3] - states["final"])
+    assert_rows_match(pooled.hidden["gap"], gap.mean(axis=0, keepdims=True))
+    assert_rows_match(scanned.hidden["peak"], np.maximum.accumulate(gap[:, :4])[70:])
+    if client.info().backend == "sglang":
+        for options in {"program": programs.cap(3, np.ones(64), 0)}, {"capture": Capture("logits")}:
+            with pytest.raises(RequestError, match=r'(edits|"logits") is not supported on the SGLang backend'):
+                client.generate(prompt, **options)
 
 
 @pytest.mark.parametrize("include_last", [False, True])
