@@ -34,6 +34,7 @@ measure http_overhead --rounds 3
 measure guided_overhead --rounds 2
 measure harvest_overhead --rounds 2
 measure site_overhead --rounds 3
+measure program_overhead --rounds 3
 measure patching --rounds 1
 measure shared_image --rounds 1
 measure repeated_image --rounds 2 --longest-edge 512

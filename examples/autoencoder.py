@@ -33,24 +33,24 @@ def harvest(address: str) -> tuple[np.ndarray, list[int]]:
     ]
 
 
-def train(states: np.ndarray, steps: int) -> tuple[Features, np.ndarray]:
+def train(states: np.ndarray, steps: int, count: int = NUM_FEATURES, top_k: int = TOP_K) -> tuple[Features, np.ndarray]:
     """The autoencoder, and its features on the states."""
     torch.manual_seed(0)
     mean, spread = states.mean(axis=0), float(states.std())
     rows = torch.from_numpy((states - mean) / spread)
-    decoder = torch.nn.functional.normalize(torch.randn(NUM_FEATURES, rows.shape[1])).requires_grad_()
+    decoder = torch.nn.functional.normalize(torch.randn(count, rows.shape[1])).requires_grad_()
     encoder = decoder.detach().T.clone().requires_grad_()
     optimizer = torch.optim.Adam([encoder, decoder], 3e-3)
     for _ in range(steps):
-        top = (rows @ encoder).topk(TOP_K)
-        active = torch.zeros(len(rows), NUM_FEATURES).scatter(1, top.indices, top.values.relu())
+        top = (rows @ encoder).topk(top_k)
+        active = torch.zeros(len(rows), count).scatter(1, top.indices, top.values.relu())
         loss = (active @ decoder - rows).square().sum() / rows.square().sum()
         optimizer.zero_grad()
         loss.backward()
         optimizer.step()
     print(f"It explains {1 - loss.item():.0%} of the variance of the {len(rows)} states that it was trained on.")
     weights = encoder.detach().numpy() / spread
-    features = Features(weights, -mean @ weights, top_k=TOP_K, decoder=decoder * spread, decoder_bias=mean)
+    features = Features(weights, -mean @ weights, top_k=top_k, decoder=decoder * spread, decoder_bias=mean)
     return features, active.detach().numpy()
 
 

@@ -4,6 +4,7 @@ import sys
 
 import pytest
 
+from omni import Engine
 from tests.servers import ROOT
 
 pytestmark = pytest.mark.slow
@@ -41,6 +42,19 @@ def test_an_autoencoder_is_trained_on_a_harvest_and_read_live(smollm, tmp_path):
     output = output_of("autoencoder.py", smollm, "--plot", tmp_path / "plot.png", "--steps", "60")
     assert float(re.search(r"explains (\d+)%", output)[1]) > 30
     assert output.count("feature ") > 5
+
+
+def test_direct_logit_attribution_finds_the_name_movers_that_wang_et_al_report(tmp_path):
+    with Engine("openai-community/gpt2", device="cpu", allow_load=True) as gpt2:
+        _, movers, negative = output_of("name_movers.py", gpt2, "--plot", tmp_path / "plot.png").splitlines()
+    assert re.findall(r"(\S+) \(", movers + negative) == ["9.9", "9.6", "10.0", "10.7", "11.10"]
+    assert (tmp_path / "plot.png").stat().st_size
+
+
+def test_a_reply_goes_through_a_spliced_autoencoder(smollm):
+    output = output_of("splice.py", smollm, "--steps", "60")
+    _, spliced, amplified = re.findall(r": (['\"].*)", output)
+    assert spliced != amplified and 0 < int(re.search(r"lost (\d+)%", output)[1]) < 80
 
 
 def test_a_trainer_pushes_its_weights_and_gets_its_own_states_back(tiny_llama):
