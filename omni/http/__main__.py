@@ -79,14 +79,12 @@ def main(settings: dict[str, Any], ready: Callable[[None], None]) -> None:
             await client.close()
 
     logging.getLogger("omni").setLevel(logging.INFO)
-    with socket.socket(socket.AF_UNIX) as link:
-        link.connect(settings["handover"])
-        _, descriptors, *_ = socket.recv_fds(link, 1, 1)
-        if not descriptors:  # the parent gave up
+    with socket.socket(fileno=settings["handover"]) as link:
+        if not (line := link.makefile("rb").readline()):  # the parent gave up
             return
-        address, info = msgspec.json.decode(link.makefile("rb").read(), type=tuple[str, Info])
+    address, info = msgspec.json.decode(line, type=tuple[str, Info])
     config = ServerConfig.from_options(settings["config"])
-    uvloop.run(serve(config, address, info, socket.socket(fileno=descriptors[0])))
+    uvloop.run(serve(config, address, info, socket.socket(fileno=settings["port"])))
 
 
 run_child(main)

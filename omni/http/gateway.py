@@ -4,7 +4,6 @@ import contextlib
 import os
 import signal
 import socket
-import tempfile
 import time
 
 import msgspec
@@ -32,25 +31,19 @@ class Gateway(contextlib.AbstractContextManager["Gateway"]):
         Access(config)
         Tools(config.tool_call_parser)
         self._draining = False
-        with contextlib.ExitStack() as resources:
-            self._port = resources.enter_context(_listen(config.host, config.port))
-            path = resources.enter_context(tempfile.TemporaryDirectory(prefix="omni-")) + "/handover"
-            self._handover = resources.enter_context(socket.create_server(path, family=socket.AF_UNIX))
-            settings = {"config": msgspec.structs.replace(config, api_key=api_key), "handover": path}
-            self._child = Child("omni.http", settings)
-            self._until_connected = resources.pop_all()
-        host, port, *_ = self._port.getsockname()
-        self.url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+        port = _listen(config.host, config.port)
+        host, number, *_ = port.getsockname()
+        self.url = f"http://[{host}]:{number}" if ":" in host else f"http://{host}:{number}"
+        self._handover, theirs = socket.socketpair()
+        with port, theirs:
+            sockets = {"port": port.fileno(), "handover": theirs.fileno()}
+            settings = {"config": msgspec.structs.replace(config, api_key=api_key), **sockets}
+            self._child = Child("omni.http", settings, sockets.values())
 
     def connect(self, address: str, info: Info) -> None:
-        """Hand the process its port, and wait until it serves. With `info` given, the server need not answer yet."""
-        with self._until_connected:
-            self._handover.settimeout(0.1)
-            while self._child.is_alive():
-                with contextlib.suppress(TimeoutError), self._handover.accept()[0] as link:
-                    socket.send_fds(link, [b" "], [self._port.fileno()])
-                    link.sendall(msgspec.json.encode((address, info)))
-                    break
+        """Name the server, and wait until the process serves. With `info` given, the server need not answer yet."""
+        with self._handover, contextlib.suppress(ConnectionError):  # the process died, as `wait_ready` will say
+            self._handover.sendall(msgspec.json.encode((address, info)) + b"\n")
         self._child.wait_ready()
 
     def check(self) -> None:
@@ -69,12 +62,9 @@ class Gateway(contextlib.AbstractContextManager["Gateway"]):
         while self._child.is_alive() and time.monotonic() < deadline:
             time.sleep(0.01)
 
-    def close(self) -> None:
-        self._child.stop()
-        self._until_connected.close()
-
     def __exit__(self, *_: object) -> None:
-        self.close()
+        self._child.stop()
+        self._handover.close()
 
 
 def _listen(host: str, port: int) -> socket.socket:

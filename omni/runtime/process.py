@@ -9,7 +9,7 @@ import subprocess
 import sys
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import msgspec
@@ -31,9 +31,9 @@ os.register_at_fork(after_in_child=_close_links)
 
 
 class Child:
-    """Runs `python -m module`, whose main calls `run_child`."""
+    """Runs `python -m module`, whose main calls `run_child`. It inherits `descriptors`, under the same numbers."""
 
-    def __init__(self, module: str, settings: Any) -> None:
+    def __init__(self, module: str, settings: Any, descriptors: Iterable[int] = ()) -> None:
         try:
             line = msgspec.json.encode(settings, enc_hook=os.fspath) + b"\n"
         except TypeError as error:
@@ -44,7 +44,7 @@ class Child:
         with theirs:
             self._process = subprocess.Popen(
                 [sys.executable, "-P", "-m", module, str(theirs.fileno())],
-                pass_fds=[theirs.fileno()],
+                pass_fds=[theirs.fileno(), *descriptors],
                 stdin=subprocess.DEVNULL,
                 env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
                 process_group=0,  # Ctrl-C is the parent's to handle. In a new session, Linux would ignore `nice`.
