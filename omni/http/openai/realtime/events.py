@@ -1,6 +1,8 @@
 """What crosses the socket: a conversation's items, the client's events, and the queue of the server's."""
 
 import asyncio
+import functools
+import operator
 from typing import Annotated, Any, Literal
 
 import msgspec
@@ -129,19 +131,7 @@ class ResponseContext(msgspec.Struct):
     input: list[Item | ItemReference] | None = None
 
 
-ClientEvent = (
-    UpdateSession
-    | AppendAudio
-    | CommitAudio
-    | ClearAudio
-    | ClearOutput
-    | CreateItem
-    | RetrieveItem
-    | DeleteItem
-    | TruncateItem
-    | CreateResponse
-    | CancelResponse
-)
+ClientEvent = functools.reduce(operator.or_, Event.__subclasses__())  # the union of them all
 
 
 def read_as(kind: Any, fields: dict[str, Any]) -> Any:

@@ -24,7 +24,7 @@ class Session:
         self._buffer = InputBuffer(service, self._conversation, self._responder, settings)
         sender.emit("session.created", session=settings.described())
 
-    async def handle(self, event: events.ClientEvent) -> None:
+    async def handle(self, event: events.Event) -> None:
         """An event that is refused changes nothing."""
         match event:
             case events.AppendAudio():
