@@ -9,6 +9,7 @@ import msgspec
 from omni.errors import RequestError
 from omni.http.core.chats import ReasoningEffort
 from omni.http.core.generation import OPTION_FIELDS, Generation, StreamOptions
+from omni.http.core.tool_calls import Message
 
 _ECHOED = (
     *("instructions", "previous_response_id", "max_output_tokens", "tool_choice", "parallel_tool_calls"),
@@ -23,21 +24,22 @@ _ITEMS = "An item may be a `reasoning`, or an `item_reference` with the `id` of 
     f"A `{kind}` needs {needs}." for kind, needs in _NEEDS.items()
 )
 
-Message = dict[str, Any]
-
 
 class _Strict(msgspec.Struct, forbid_unknown_fields=True, omit_defaults=True):
     pass
 
 
-class FunctionTool(_Strict, tag="function", omit_defaults=False):
+class NamedFunction(_Strict, tag="function"):
     name: str
-    description: str | None = None
-    parameters: dict[str, Any] | None = None
-    strict: bool | None = None
 
     def for_chat(self) -> dict[str, Any]:
         return {"type": "function", "function": msgspec.structs.asdict(self)}
+
+
+class FunctionTool(NamedFunction, omit_defaults=False):
+    description: str | None = None
+    parameters: dict[str, Any] | None = None
+    strict: bool | None = None
 
 
 class Namespace(_Strict, tag="namespace", omit_defaults=False):
@@ -59,13 +61,6 @@ class CachedSearch(_Strict, tag="web_search"):
     def __post_init__(self) -> None:
         if self.external_web_access:
             raise ValueError("the tool web_search is not supported: give the model a function that searches")
-
-
-class NamedFunction(_Strict, tag="function"):
-    name: str
-
-    def for_chat(self) -> dict[str, Any]:
-        return {"type": "function", "function": {"name": self.name}}
 
 
 class AllowedTools(_Strict, tag="allowed_tools"):

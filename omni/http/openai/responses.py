@@ -20,9 +20,9 @@ from omni.http.core.replies import Json, event_stream, hidden_states
 from omni.http.core.routing import Router
 from omni.http.core.service import Service
 from omni.http.core.store import item_id_in
-from omni.http.core.tool_calls import CallReader
+from omni.http.core.tool_calls import CallReader, Message
 from omni.http.openai.chat import ChatRequest, open_chat
-from omni.http.openai.response_input import SHARED_FIELDS, Message, ResponsesRequest, messages_from
+from omni.http.openai.response_input import SHARED_FIELDS, ResponsesRequest, messages_from
 from omni.http.openai.writer import incomplete_details
 
 router = Router()
