@@ -82,10 +82,9 @@ async def complete(service: Service, body: LlamaRequest, fields: Fields) -> Resp
         with _in_llama_words():
             async with aclosing(choices.chunks()) as chunks:
                 async for index, chunk in chunks:
+                    event = await writers[index].write(chunk)
                     if chunk.token_ids or chunk.text or chunk.reasoning or chunk.positions.size:
-                        yield await writers[index].write(chunk)
-                    else:
-                        writers[index].count(chunk)
+                        yield event
                     if chunk.finish_reason is not None:
                         yield await writers[index].end(chunk.finish_reason)
 
@@ -113,12 +112,9 @@ class _Writer:
         self._num_prompt_tokens = 0
         self._token_ids: list[int] = []
 
-    def count(self, chunk: Chunk) -> None:
+    async def write(self, chunk: Chunk) -> dict[str, Any]:
         self._num_prompt_tokens += len(chunk.prompt_token_ids or ())
         self._token_ids += chunk.token_ids
-
-    async def write(self, chunk: Chunk) -> dict[str, Any]:
-        self.count(chunk)
         body = self._body
         event = self._event(chunk.text, chunk.token_ids if body.stream or body.return_tokens else [], stop=False)
         if chunk.reasoning:
