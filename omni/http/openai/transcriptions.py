@@ -91,8 +91,7 @@ async def create_transcription(service: Service, body: TranscriptionRequest) -> 
         transcript = _verbose([chunk async for chunk in stream])
     if body.response_format == "verbose_json":
         return Json(transcript)
-    write = _srt if body.response_format == "srt" else _vtt
-    return PlainTextResponse(write(transcript["segments"]))
+    return PlainTextResponse(_subtitles(transcript["segments"], body.response_format))
 
 
 async def _audio_part(file: UploadFile) -> dict[str, Any]:
@@ -121,22 +120,18 @@ def _verbose(chunks: Sequence[Chunk]) -> dict[str, Any]:
     }
 
 
-def _srt(segments: Sequence[dict[str, Any]]) -> str:
-    return "".join(f"{each['id'] + 1}\n{_span(each, ',')}\n{_line(each)}\n\n" for each in segments)
+def _subtitles(segments: Sequence[dict[str, Any]], format_name: str) -> str:
+    cues = ["WEBVTT\n\n"] if format_name == "vtt" else []
+    for number, segment in enumerate(segments, 1):
+        span = f"{_clock(segment['start'])} --> {_clock(segment['end'])}"
+        line = " ".join(segment["text"].split())  # a blank line would end the cue
+        if format_name == "vtt":
+            cues.append(f"{span}\n{html.escape(line, quote=False)}\n\n")
+        else:
+            cues.append(f"{number}\n{span.replace('.', ',')}\n{line}\n\n")
+    return "".join(cues)
 
 
-def _vtt(segments: Sequence[dict[str, Any]]) -> str:
-    cues = (f"{_span(each, '.')}\n{html.escape(_line(each), quote=False)}\n\n" for each in segments)
-    return "WEBVTT\n\n" + "".join(cues)
-
-
-def _line(segment: dict[str, Any]) -> str:
-    return " ".join(segment["text"].split())  # a blank line would end the cue
-
-
-def _span(segment: dict[str, Any], decimal_mark: str) -> str:
-    def clock(time: float) -> str:
-        seconds, milliseconds = divmod(round(time * 1000), 1000)
-        return f"{seconds // 3600:02}:{seconds // 60 % 60:02}:{seconds % 60:02}{decimal_mark}{milliseconds:03}"
-
-    return f"{clock(segment['start'])} --> {clock(segment['end'])}"
+def _clock(time: float) -> str:
+    seconds, milliseconds = divmod(round(time * 1000), 1000)
+    return f"{seconds // 3600:02}:{seconds // 60 % 60:02}:{seconds % 60:02}.{milliseconds:03}"
