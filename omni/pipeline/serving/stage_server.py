@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import gc
 import logging
 import math
@@ -152,7 +153,7 @@ class StageDispatcher(AsyncHandler):
         self._runs: dict[str, _StageRun] = {}
         # The keys of runs that ended before all their readers had come.
         self._cut_short: TTLCache[str, None] = TTLCache(math.inf, _LATE_READER_SECONDS)
-        self._clients: dict[str, StageClient] = {}
+        self._client_of = functools.cache(StageClient)  # one for each source's address
 
     def start(self, message: Submit | Watch, writer: ChunkWriter) -> None:
         key = message.request_id
@@ -231,11 +232,6 @@ class StageDispatcher(AsyncHandler):
     def _forget_unstarted(self, key: str) -> None:
         if (run := self._runs.get(key)) and run.task is None and run.is_unread:
             del self._runs[key]
-
-    def _client_of(self, address: str) -> StageClient:
-        if address not in self._clients:
-            self._clients[address] = StageClient(address)
-        return self._clients[address]
 
 
 async def _serve(entry: StageConfig, config: ServerConfig, api_key: str | None, ready: Callable[[str], None]) -> None:
