@@ -1,19 +1,18 @@
 """The stage that reads text aloud."""
 
+import asyncio
 import importlib.util
 import re
 import reprlib
 from collections.abc import AsyncIterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
-from functools import partial
 from typing import Annotated, Any
 
 import msgspec
-import numpy as np
 
 from omni.client.chunks import Chunk, join_chunks
 from omni.errors import RequestError
-from omni.pipeline.batcher import Batcher
 from omni.pipeline.config import hint
 from omni.pipeline.stage import Request, Stage
 
@@ -45,8 +44,8 @@ class Speak(Stage):
         self._default = voices[0].name
         self._speakers: dict[str, tuple[Voice, int | None]] = {each.name: (each, None) for each in voices}
         self._speakers |= {name: (each, number) for each in voices for name, number in each.speaker_ids.items()}
-        # Piper's graph doesn't say where a padded clause ends, so a batch is one clause.
-        self._batcher: Batcher[partial[np.ndarray], np.ndarray] = Batcher(lambda jobs: [jobs[0]()], max_size=1)
+        # Piper's graph doesn't say where a padded clause ends, so clauses aren't batched.
+        self._thread = ThreadPoolExecutor(1, "omni-speak")
 
     @classmethod
     def check(cls, options: Mapping[str, Any]) -> None:
@@ -71,7 +70,7 @@ class Speak(Stage):
         carried: list[Chunk] = []  # tokens and states go on with the next audio
 
         async def say(text: str) -> Chunk:
-            audio = await self._batcher.submit(partial(voice.say, text, speaker_id, speed))
+            audio = await asyncio.wrap_future(self._thread.submit(voice.say, text, speaker_id, speed))
             chunk = join_chunks(carried or [Chunk()]).with_data(audio=audio)
             carried.clear()
             opening = {"prompt_token_ids": chunk.prompt_token_ids or None, "metadata": chunk.metadata or None}
