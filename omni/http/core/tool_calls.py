@@ -118,15 +118,10 @@ class _ObjectScanner:
         return None
 
 
-def with_calls_as_text(messages: list[Message], form: CallFormat) -> list[Message]:
-    """For a template that would drop the calls."""
-    return [_with_written_calls(message, form) for message in messages]
-
-
 def spelled_out(messages: list[Message], tools: list[dict[str, Any]], form: CallFormat) -> list[Message]:
-    """The chat in plain text, for a template that would drop the tools, the calls and their results."""
+    """For a template that would drop the tools and their results. The calls must be text already."""
     plain: list[Message] = []
-    for is_result, group in groupby(with_calls_as_text(messages, form), lambda each: each.get("role") == "tool"):
+    for is_result, group in groupby(messages, lambda each: each.get("role") == "tool"):
         if is_result:
             results = [f"<tool_response>\n{_text(message)}\n</tool_response>" for message in group]
             plain.append({"role": "user", "content": "\n".join(results)})
@@ -142,7 +137,8 @@ def spelled_out(messages: list[Message], tools: list[dict[str, Any]], form: Call
     return [{"role": "system", "content": instructions}, *plain]
 
 
-def _with_written_calls(message: Message, form: CallFormat) -> Message:
+def with_calls_as_text(message: Message, form: CallFormat) -> Message:
+    """For a template that would drop the calls."""
     functions = [call["function"] for call in message.get("tool_calls") or ()]
     if not functions:
         return message
@@ -154,9 +150,7 @@ def _text(message: Message) -> str:
     content = message.get("content") or ""
     if isinstance(content, str):
         return content
-    if isinstance(content, list) and all(
-        isinstance(part, dict) and isinstance(part.get("text"), str) for part in content
-    ):
+    if all(isinstance(part.get("text"), str) for part in content):
         return "\n".join(part["text"] for part in content)
     raise RequestError(f"a {message.get('role')} message may hold only text when this model is given tools")
 

@@ -160,10 +160,10 @@ class Tools:
         messages = [_with_parsed_calls(index, _in_newer_form(index, each)) for index, each in enumerate(messages)]
         described = msgspec.to_builtins(request.tools) if allowed else []
         template_kwargs = {"tools": described} if described else {}
+        if not self._support.writes_calls:
+            messages = [with_calls_as_text(message, form) for message in messages]
         if not self._support.lists_tools:
             messages, template_kwargs = spelled_out(messages, described, form), {}
-        elif not self._support.writes_calls:
-            messages = with_calls_as_text(messages, form)
         if allowed:
             guide = _guide(request, allowed, form, guide)
         names = [each.name for each in allowed]
