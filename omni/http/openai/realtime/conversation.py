@@ -130,12 +130,11 @@ class Conversation:
 def oldest_turns(items: list[Item], retention_ratio: float) -> list[Item]:
     """What to forget: whole turns, and never the last, or a system message."""
     turns = [index for index, item in enumerate(items) if index and _role(item) == "user"]
-    if not turns:
-        return []
-    end = next((index for index in turns if index >= len(items) * (1 - retention_ratio)), turns[-1])
-    while not (old := [item for item in items[:end] if _role(item) != "system"]) and end != turns[-1]:
-        end = turns[turns.index(end) + 1]
-    return old
+    ends = [index for index in turns if index >= len(items) * (1 - retention_ratio)] or turns[-1:]
+    for end in ends:
+        if old := [item for item in items[:end] if _role(item) != "system"]:
+            return old
+    return []
 
 
 def _role(item: Item) -> str | None:
