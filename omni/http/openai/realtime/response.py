@@ -35,11 +35,12 @@ class Response:
         self.message: Message | None = None
         self.playback = Playback()
         self._sender = sender
-        self._output: list[Item] = []
+        self._output: list[Message | Call] = []
         self._calls: list[Call] = []
         self._states: list[Chunk] = []  # they go out with the next delta
         self._state_bytes = self._num_prompt_tokens = self._num_tokens = 0
         self._text_event = "response.output_audio_transcript" if settings.speaks else "response.output_text"
+        self._modality, self._text_field = ("audio", "transcript") if settings.speaks else ("text", "text")
         sender.emit("response.created", response=self._described("in_progress"))
 
     async def write(self, pieces: AsyncIterable[Piece]) -> None:
@@ -90,16 +91,16 @@ class Response:
         return hidden_states(join_chunks(states)) if states else {}
 
     def _write_text(self, text: str) -> None:
-        speaks = self.settings.speaks
+        speaks, field = self.settings.speaks, self._text_field
         if self.message is None:
             self._open(message := Message(role="assistant", content=[], status="in_progress"))
             self.message = message
             message.content.append(Part("output_audio", transcript="") if speaks else Part("output_text", text=""))
-            self._emit_part("added")
+            self._emit_part(message, "added", {field: ""})
             if speaks and self.conversation is not None:
                 self.conversation.playbacks[message.id] = self.playback
         if text:
-            part, field = self.message.content[0], "transcript" if speaks else "text"
+            part = self.message.content[0]
             setattr(part, field, getattr(part, field) + text)
             self._emit(f"{self._text_event}.delta", self.message, content_index=0, delta=text, **self._take_states())
 
@@ -118,7 +119,7 @@ class Response:
             fields = {"call_id": call.call_id, "delta": arguments, **self._take_states()}
             self._emit("response.function_call_arguments.delta", call, **fields)
 
-    def _open(self, item: Item) -> None:
+    def _open(self, item: Message | Call) -> None:
         if self.conversation is not None:
             before = [each for each in self.conversation.items if each in self.earlier or each in self._output]
             self.conversation.add(item, before[-1].id if before else "root")
@@ -134,28 +135,22 @@ class Response:
             else:
                 if self.settings.speaks:
                     self._emit("response.output_audio.done", item, content_index=0)
-                self._emit(f"{self._text_event}.done", item, content_index=0, **self._text())
-                self._emit_part("done")
+                text = {self._text_field: getattr(item.content[0], self._text_field)}
+                self._emit(f"{self._text_event}.done", item, content_index=0, **text)
+                self._emit_part(item, "done", text)
             self._report_item(item, "done")
         usage = {"input_tokens": self._num_prompt_tokens, "output_tokens": self._num_tokens}
         outcome = {"status_details": details and {"type": status, **details}}
         outcome["usage"] = usage | {"total_tokens": sum(usage.values())}
         self._sender.emit("response.done", response=self._described(status) | outcome, **self._take_states())
 
-    def _text(self) -> dict[str, str | None]:
-        assert self.message is not None
-        part = self.message.content[0]
-        return {"transcript": part.transcript} if self.settings.speaks else {"text": part.text}
-
-    def _emit(self, kind: str, item: Item, **fields: Any) -> None:
+    def _emit(self, kind: str, item: Message | Call, **fields: Any) -> None:
         self._sender.emit(kind, response_id=self.id, item_id=item.id, output_index=self._output.index(item), **fields)
 
-    def _emit_part(self, stage: str) -> None:
-        assert self.message is not None
-        part = {"type": "audio" if self.settings.speaks else "text", **self._text()}
-        self._emit(f"response.content_part.{stage}", self.message, content_index=0, part=part)
+    def _emit_part(self, message: Message, stage: str, text: dict[str, str]) -> None:
+        self._emit(f"response.content_part.{stage}", message, content_index=0, part={"type": self._modality, **text})
 
-    def _report_item(self, item: Item, stage: str) -> None:
+    def _report_item(self, item: Message | Call, stage: str) -> None:
         fields = {"response_id": self.id, "output_index": self._output.index(item), "item": described(item)}
         self._sender.emit(f"response.output_item.{stage}", **fields)
         if self.conversation is not None:
@@ -169,7 +164,7 @@ class Response:
             "status": status,
             "output": list(map(described, self._output)),
             "conversation_id": self.conversation and self.conversation.id,
-            "output_modalities": ["audio" if self.settings.speaks else "text"],
+            "output_modalities": [self._modality],
             "max_output_tokens": fields.max_output_tokens,
             "metadata": fields.metadata,
         }
