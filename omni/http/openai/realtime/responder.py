@@ -22,6 +22,8 @@ from omni.http.openai.realtime.settings import Settings
 from omni.http.openai.speech import with_voice
 
 _MAX_RESPONSES = 8  # at once, of which one may write to the conversation
+_ANY_TURN = {"role": "user", "content": "."}
+_READ_ONLY = {"max_tokens": 0, "capture": None, "guide": None}
 
 
 class _Reply(Merged[Piece]):
@@ -56,12 +58,6 @@ class _Reply(Merged[Piece]):
         text, calls = reader.push(chunk.text, last=chunk.finish_reason is not None)
         self.finish_reason = chunk.finish_reason or self.finish_reason
         return Piece(replace(chunk, text=text), calls)
-
-
-async def _cache_prefix(service: Service, settings: Settings, messages: list[dict[str, Any]]) -> None:
-    """Has the model read a conversation while the user is still speaking."""
-    chat, options = await _prepare(service, settings, [*messages, {"role": "user", "content": "."}])
-    await service.client.generate(chat.messages, **options | {"max_tokens": 0, "capture": None, "guide": None})
 
 
 async def _prepare(service: Service, settings: Settings, messages: list[Fields]) -> tuple[ToolChat, Fields]:
@@ -123,14 +119,15 @@ class Responder:
                 self._conversation.truncate(response.message.id, played_ms)
 
     def prefill(self, settings: Settings) -> None:
-        """The user has begun to speak."""
+        """The user has begun to speak, and the model reads the conversation meanwhile."""
 
         async def read() -> None:
             await self._conversation.transcribed()
             if self._cached != (settings, messages := as_chat(self._conversation.items)):
                 self._cached = settings, messages
                 with suppress(OmniError):  # the response will meet the same error, and report it
-                    await _cache_prefix(self._service, settings, messages)
+                    chat, options = await _prepare(self._service, settings, [*messages, _ANY_TURN])
+                    await self._service.client.generate(chat.messages, **options | _READ_ONLY)
 
         if not self.current and (self._prefilling is None or self._prefilling.done()):
             self._prefilling = self._conversation.spawn(read())
