@@ -9,7 +9,7 @@ import typer
 from typer.core import TyperCommand
 
 from omni import __version__
-from omni.cli import bench, check, harvest, keygen, replay, run, serve, watch
+from omni.cli import bench, harvest, replay, run, serve, watch
 from omni.errors import OmniError
 
 
@@ -32,7 +32,7 @@ app = typer.Typer(
     rich_markup_mode=None,  # its tables cut long flags short
     pretty_exceptions_enable=False,
 )
-_COMMANDS = serve.serve, run.run, check.check, watch.watch, harvest.harvest, replay.replay, bench.bench, keygen.keygen
+_COMMANDS = serve.serve, run.run, serve.check, watch.watch, harvest.harvest, replay.replay, bench.bench, serve.keygen
 for command in _COMMANDS:
     app.command(cls=_Command)(command)
 

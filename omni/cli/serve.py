@@ -1,4 +1,4 @@
-"""`omni serve`. Its flags are the fields of `ServerConfig`."""
+"""`omni serve`, whose flags are the fields of `ServerConfig`, and the commands that prepare for it."""
 
 import contextlib
 import inspect
@@ -14,11 +14,13 @@ import typer
 
 from omni.cli.options import ConfigFile, parse_layers, split_list
 from omni.config import ServerConfig, api_key_or_default, read_config_file
+from omni.errors import OmniError
 from omni.http.gateway import Gateway
 from omni.pipeline.config import pipeline_config
 from omni.pipeline.serving.server import PipelineServer
 from omni.server.model_server import ModelServer
 from omni.transport.info import Info
+from omni.transport.security import generate_keys
 
 logger = logging.getLogger("omni")
 
@@ -52,6 +54,33 @@ def serve(config: Path | None = None, model_name: str | None = None, **flags: An
             _log_ready(server.info, f"{server.address} and {gateway.url}")
             server.run(gateway.check)
             gateway.wait_drained()
+
+
+def check(
+    model: Annotated[str, typer.Argument(help="Hub name or folder.")],
+    implementation: Annotated[str, typer.Option(help="auto, tuned, batched or plain.")] = "auto",
+    load_format: Annotated[str, typer.Option(help="dummy: seeded random weights, from config.json alone.")] = "auto",
+    device: Annotated[str, typer.Option(help="auto, cpu, cuda or cuda:N.")] = "auto",
+    dtype: Annotated[str, typer.Option(help="auto, float32, bfloat16 or float16.")] = "auto",
+    quantize: Annotated[str | None, typer.Option(help="int8 or int4.")] = None,
+    trust_remote_code: Annotated[bool, typer.Option(help="Run model code that comes with the checkpoint.")] = False,
+) -> None:
+    """Say how a model would be served, and how far it is from transformers, without serving it."""
+    from omni.backends.report import report  # imports torch
+
+    loading = {"implementation": implementation, "load_format": load_format, "trust_remote_code": trust_remote_code}
+    settings = {"model": model, "device": device, "dtype": dtype, "quantize": quantize, **loading}
+    for name, value in report(ServerConfig.from_options(settings)):
+        typer.echo(f"{name}: {value}")
+
+
+def keygen(folder: Annotated[Path, typer.Argument(help="Where to put the keys.")] = Path("keys")) -> None:
+    """Make CURVE keys for a server and its clients."""
+    try:
+        generate_keys(folder)
+    except OSError as error:
+        raise OmniError(f"can't write keys to {folder}: {error.strerror}") from None
+    typer.echo(f"Serve with --zmq-keys {folder}. Give each client server.key and client.key_secret, and no more.")
 
 
 def _split_at_commas(name: str, values: list[str]) -> list[Any]:
