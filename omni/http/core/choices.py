@@ -4,7 +4,7 @@ import asyncio
 import time
 from collections import deque
 from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Callable, Iterable, Mapping, Sequence
-from contextlib import AsyncExitStack, aclosing, closing
+from contextlib import aclosing, closing, nullcontext
 from typing import Any
 
 from omni.client.base import Prompt
@@ -149,13 +149,10 @@ class Choices:
             if self.scores_prompt_once and index % self._n:
                 options["prompt_logprobs"] = None
             options["request_id"] = self.reply_id if self.count == 1 else f"{self.reply_id}-{index}"
-            async with AsyncExitStack() as stack:
-                chunks: AsyncIterable[Chunk]
-                chunks = stack.enter_context(closing(self._service.client.stream(self.prompt_of(index), **options)))
-                if self._through is not None:
-                    chunks = await stack.enter_async_context(aclosing(self._through(chunks)))
-                async for chunk in chunks:
-                    yield index, self._sharing_prompt(index, chunk)
+            with closing(self._service.client.stream(self.prompt_of(index), **options)) as stream:
+                async with aclosing(self._through(stream)) if self._through else nullcontext(stream) as chunks:
+                    async for chunk in chunks:
+                        yield index, self._sharing_prompt(index, chunk)
 
     def _sharing_prompt(self, index: int, chunk: Chunk) -> Chunk:
         """A prompt's `n` choices keep one list of its tokens between them."""
