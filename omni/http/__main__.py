@@ -6,7 +6,7 @@ import gc
 import logging
 import signal
 import socket
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import msgspec
@@ -27,9 +27,7 @@ _KEEP_ALIVE_SECONDS = 120  # longer than clients and proxies keep theirs, so tha
 class _WebServer(uvicorn.Server):
     """SIGTERM lets running replies finish. SIGINT, which the parent's exit sends, only lets them say why they end."""
 
-    @contextlib.contextmanager
-    def capture_signals(self) -> Iterator[None]:
-        yield
+    capture_signals: Any = contextlib.nullcontext  # our own handlers stay in place
 
     def drain(self) -> None:
         self.should_exit = True
