@@ -31,11 +31,6 @@ _LOOSE_CHARACTER = r"[^\"\\\r\n]"
 _JSON_CHARACTER = r"[^\"\\\0-\x1f]"  # negated: over a positive class, a bounded repeat compiles far slower
 
 
-class Job(msgspec.Struct, frozen=True):
-    guide: Guide  # checked
-    thought: Thought | None = None
-
-
 class Built(msgspec.Struct, frozen=True):
     ebnf: str
     serialized: str | None  # an `xgrammar.CompiledGrammar`, unless it is cheaper to compile again than to send
@@ -52,14 +47,14 @@ class Compiler:
         self._max_mask_s = max_mask_s
         self._compiler = _grammar_compiler(tokens)
 
-    def build(self, job: Job) -> Built:
-        """Raises `ValueError`. It may take any time, or crash: a server calls it in a worker process."""
+    def build(self, guide: Guide, thought: Thought | None = None) -> Built:
+        """`guide` is checked. Raises `ValueError`. It may take any time, or crash: a server calls it in a worker."""
         try:
-            grammar = self._answer(job.guide)
-            if job.thought is not None:
-                grammar = Grammar.concat(_thought(job.thought), grammar)
+            grammar = self._answer(guide)
+            if thought is not None:
+                grammar = Grammar.concat(_thought(thought), grammar)
             ebnf = without_caret_guards(_ebnf(grammar))
-            if job.guide.json is not None or job.guide.structural_tag is not None:
+            if guide.json is not None or guide.structural_tag is not None:
                 ebnf = with_any_order(with_keys_by_character(_with_class(ebnf, _LOOSE_CHARACTER, _JSON_CHARACTER)))
             compiled = self._compiler.compile_grammar(ebnf)
             self._try_masks(compiled)

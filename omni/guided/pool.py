@@ -50,7 +50,7 @@ class GrammarPool:
 
         It is skipped if every `request` for it is cancelled before its turn.
         """
-        job = msgspec.json.encode({"guide": guide, "thought": thought})
+        job = msgspec.json.encode((guide, thought))
         with self._cache_lock:
             if job in self._finished:
                 return self._finished[job][0]

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from omni.checkpoint import Checkpoint
-from omni.guided.compiler import Compiler, Job
+from omni.guided.compiler import Compiler
 from omni.guided.constraint import Compiled, Constraint, Vocabulary
 from omni.guided.recording import Case, Recording
 from omni.kernels.masks import apply_bitmask, full_bitmask
@@ -43,7 +43,7 @@ class RecordingCheck:
     def _compile(self, layout: Any) -> Constraint:
         guide = Guide(structural_tag={"type": "structural_tag", "format": layout}).checked()
         guide.check_size(self._max_guide_kb)
-        return Compiled(self._vocabulary, guide, None, self._compiler.build(Job(guide))).start()
+        return Compiled(self._vocabulary, guide, None, self._compiler.build(guide)).start()
 
     def _check_masks(self, constraint: Constraint, token_ids: list[int]) -> None:
         bitmask = full_bitmask(1, self._vocabulary.size)

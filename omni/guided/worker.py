@@ -16,6 +16,8 @@ from typing import Any, NoReturn
 import msgspec
 import psutil
 
+from omni.guided.thoughts import Thought
+from omni.options.guide import Guide
 from omni.runtime.process import run_child
 
 _MAX_EXTRA_BYTES = 4 << 30
@@ -25,13 +27,14 @@ def main(settings: dict[str, Any], ready: Callable[[str], None]) -> None:
     # Slow, so not before `run_child` is following the server.
     from xgrammar import TokenizerInfo
 
-    from omni.guided.compiler import Compiler, Job
+    from omni.guided.compiler import Compiler
 
     compiler = Compiler(TokenizerInfo.deserialize_json(settings["tokens"]), settings["max_mask_s"])
 
     def answer(question: bytes) -> bytes:
         try:
-            return msgspec.msgpack.encode(compiler.build(msgspec.json.decode(question, type=Job)))
+            guide, thought = msgspec.json.decode(question, type=tuple[Guide, Thought | None])
+            return msgspec.msgpack.encode(compiler.build(guide, thought))
         except (ValueError, MemoryError) as error:
             return msgspec.msgpack.encode(str(error) or "compiling the guide ran out of memory: simplify it")
 

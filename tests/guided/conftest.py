@@ -5,7 +5,7 @@ import pytest
 
 from omni import Guide
 from omni.checkpoint import Checkpoint
-from omni.guided.compiler import Compiler, Job
+from omni.guided.compiler import Compiler
 from omni.guided.constraint import Compiled, Vocabulary
 from omni.kernels.masks import full_bitmask
 from omni.tokenizer.pretrained import PretrainedTokenizer
@@ -49,6 +49,6 @@ def language(byte_tokenizer):
 
     def language(thought=None, **fields):
         guide = Guide(**fields).checked()
-        return Language(Compiled(vocabulary, guide, thought, compiler.build(Job(guide, thought))))
+        return Language(Compiled(vocabulary, guide, thought, compiler.build(guide, thought)))
 
     return language

@@ -12,7 +12,7 @@ import torch
 from xgrammar import GrammarMatcher
 
 from omni import Guide
-from omni.guided.compiler import Compiler, Job
+from omni.guided.compiler import Compiler
 from omni.guided.constraint import Vocabulary
 from omni.guided.tags import format_of
 from omni.guided.thoughts import Thought
@@ -164,7 +164,7 @@ def test_a_large_grammar_is_compiled_again_and_not_sent_in_its_quadratic_form(by
     vocabulary = Vocabulary(byte_tokenizer.auto, VOCAB_SIZE, [EOS_TOKEN_ID])
     properties = {f"field_{number}": {"enum": ["a", f"b{number}"]} for number in range(200)}
     guide = Guide(json={"type": "object", "properties": properties, "required": list(properties)}).checked()
-    built = Compiler(vocabulary.tokens).build(Job(guide))
+    built = Compiler(vocabulary.tokens).build(guide)
     assert len(msgspec.msgpack.encode(built)) < 100_000
     matcher = GrammarMatcher(built.load(vocabulary.tokens))
     assert matcher.accept_string(json.dumps(dict.fromkeys(properties, "a"))[:-3])
