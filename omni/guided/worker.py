@@ -11,6 +11,7 @@ import tempfile
 import threading
 import traceback
 from collections.abc import Callable
+from itertools import count
 from typing import Any, NoReturn
 
 import msgspec
@@ -43,15 +44,12 @@ def main(settings: dict[str, Any], ready: Callable[[str], None]) -> None:
         listener.bind(f"{folder}/socket")
         listener.listen()
         ready(listener.getsockname())
-        num_workers = 0
-        while True:
-            if num_workers == settings["num_workers"]:
-                os.wait()
-                num_workers -= 1
+        for num_started in count():
+            if num_started >= settings["num_workers"]:
+                os.wait()  # each further one replaces a worker that died
             if os.fork() == 0:
                 os.close(held_end)
                 _work(listener, answer, lifeline, settings["deadline_s"])
-            num_workers += 1
 
 
 def _work(listener: socket.socket, answer: Callable[[bytes], bytes], lifeline: int, deadline_s: float) -> NoReturn:
