@@ -26,22 +26,6 @@ class SlowGuideError(RuntimeError):
     pass
 
 
-class Overruns:
-    """One for each guide. After one of its requests overruns, the rest fail at once, or `n` would multiply the cost."""
-
-    def __init__(self) -> None:
-        self._message = ""
-        self._until = -math.inf
-
-    def record(self, message: str) -> SlowGuideError:
-        self._message, self._until = message, time.monotonic() + _PAUSE_SECONDS
-        return SlowGuideError(message)
-
-    def check(self) -> None:
-        if time.monotonic() < self._until:
-            raise SlowGuideError(f"for another request with the same guide, {self._message}")
-
-
 class _Utf8Masks:
     """xgrammar takes an overlong form or a surrogate for one character, which decodes to several and breaks a length.
 
@@ -87,7 +71,8 @@ class Compiled:
         self, vocabulary: Vocabulary, guide: Guide, thought: Thought | None, built: Built, max_mask_s: float = math.inf
     ) -> None:
         self.max_mask_s = max_mask_s
-        self.overruns = Overruns()
+        self._overrun = ""
+        self._paused_until = -math.inf
         self.vocabulary = vocabulary
         self.thought = thought
         self.ebnf = built.ebnf
@@ -107,6 +92,24 @@ class Compiled:
 
     def start(self, stop_token_ids: Collection[int] = ()) -> "Constraint":
         return Constraint(self, stop_token_ids)
+
+    def timed(self, call: Callable[..., Any], *arguments: Any) -> Any:
+        """xgrammar can't be interrupted, but a slow call is the last: an ambiguous grammar only gets slower."""
+        self.check_not_paused()
+        started = time.thread_time()
+        result = call(*arguments)
+        if (seconds := time.thread_time() - started) > self.max_mask_s:
+            raise self.pause(slow_mask_message(seconds, self.max_mask_s))
+        return result
+
+    def pause(self, overrun: str) -> SlowGuideError:
+        """After one of a guide's requests overruns, the rest fail at once, or `n` would multiply the cost."""
+        self._overrun, self._paused_until = overrun, time.monotonic() + _PAUSE_SECONDS
+        return SlowGuideError(overrun)
+
+    def check_not_paused(self) -> None:
+        if time.monotonic() < self._paused_until:
+            raise SlowGuideError(f"for another request with the same guide, {self._overrun}")
 
 
 class Constraint:
@@ -143,7 +146,7 @@ class Constraint:
         if self.has_ended:  # only with `ignore_eos`
             bitmask[row] = self.compiled.vocabulary.eos_only
         else:
-            self._timed(self._matcher.fill_next_token_bitmask, bitmask, row)
+            self.compiled.timed(self._matcher.fill_next_token_bitmask, bitmask, row)
             bitmask[row] &= self._allowed & self._well_formed
 
     def accept(self, token_id: int) -> bool:
@@ -153,7 +156,7 @@ class Constraint:
         word, bit = divmod(token_id, 32)
         if not (self._allowed[word] & self._well_formed[word]) >> bit & 1:  # a backend's own masks lack these two
             return False
-        accepted: bool = self._timed(self._matcher.accept_token, token_id)
+        accepted: bool = self.compiled.timed(self._matcher.accept_token, token_id)
         self.has_ended = is_eos and self._matcher.is_terminated()
         self._well_formed = self.compiled.vocabulary.utf8.after(token_id)
         return accepted
@@ -165,16 +168,6 @@ class Constraint:
     def guard(self, text: TextStream) -> TextStream:
         """`text`, made to advance this constraint, and to fail rather than stop on output that doesn't fit."""
         return _GuidedText(self, text)
-
-    def _timed(self, call: Callable[..., Any], *arguments: Any) -> Any:
-        """xgrammar can't be interrupted, but a slow call is the last: an ambiguous grammar only gets slower."""
-        compiled = self.compiled
-        compiled.overruns.check()
-        started = time.thread_time()
-        result = call(*arguments)
-        if (seconds := time.thread_time() - started) > compiled.max_mask_s:
-            raise compiled.overruns.record(slow_mask_message(seconds, compiled.max_mask_s))
-        return result
 
 
 class _GuidedText:
@@ -203,7 +196,7 @@ class _GuidedText:
 
     def _check(self, text: str) -> None:
         compiled = self._constraint.compiled
-        compiled.overruns.check()
+        compiled.check_not_paused()
         if self.stopped:  # by a stop string, which the matcher has read but the text leaves out
             matcher = GrammarMatcher(compiled.grammar)
             is_complete = matcher.accept_string(text) and matcher.is_completed()
@@ -217,6 +210,6 @@ class _GuidedText:
             try:
                 check_json(answer, compiled.layout)
             except TimeoutError as error:
-                raise compiled.overruns.record(str(error)) from None
+                raise compiled.pause(str(error)) from None
             except ValueError as error:
                 raise ValueError(f"the output doesn't fit its schema: {error}") from None
