@@ -60,17 +60,11 @@ def _loosened(schema: Schema) -> Schema:
 
 
 class _KeywordError(ValueError):
-    def __init__(self, keyword: str, message: str) -> None:
-        super().__init__(message)
+    def __init__(self, keyword: str, path: str, reason: str = "", value: str | None = None) -> None:
+        named = keyword if value is None else f"{keyword} {value!r}"
+        because = f" ({reason})" if reason else ""
+        super().__init__(f"{named} at {path} can't be enforced{because}: remove it, and check for it afterwards")
         self.keyword = keyword
-
-
-def _refusal(keyword: str, path: str, reason: str = "", value: str | None = None) -> ValueError:
-    named = keyword if value is None else f"{keyword} {value!r}"
-    because = f" ({reason})" if reason else ""
-    return _KeywordError(
-        keyword, f"{named} at {path} can't be enforced{because}: remove it, and check for it afterwards"
-    )
 
 
 class _Rewriter:
@@ -104,7 +98,7 @@ class _Rewriter:
             raise ValueError(f"no value of the enum or const at {path} fits the keywords beside it")
         for keyword in _UNENFORCEABLE:
             if keyword in node:
-                raise _refusal(keyword, path)
+                raise _KeywordError(keyword, path)
         for keyword in ("anyOf", "oneOf"):
             if keyword in node:
                 return self._alternatives(keyword, node, path)
@@ -209,7 +203,7 @@ class _Rewriter:
         result: Schema = {key: node[key] for key in ("minProperties", "maxProperties") if key in node}
         result |= {"properties": properties, "required": required, "additionalProperties": False}
         if patterns and "propertyNames" in node:
-            raise _refusal("propertyNames", path, "beside patternProperties")
+            raise _KeywordError("propertyNames", path, "beside patternProperties")
         if patterns:  # and no other keys, since one of those could match a pattern too
             result["patternProperties"] = {
                 _pattern("patternProperties", pattern, path): self._rewrite(each, f"{path}/patternProperties/{pattern}")
@@ -225,7 +219,7 @@ class _Rewriter:
 
     def _array(self, node: Schema, path: str) -> Schema:
         if node.get("uniqueItems") and node.get("maxItems", 2) > 1:
-            raise _refusal("uniqueItems", path)
+            raise _KeywordError("uniqueItems", path)
         first, rest = node.get("prefixItems", []), node.get("items", node.get("unevaluatedItems"))
         if isinstance(rest, list):  # as drafts before 2020-12 write it
             first, rest = rest, node.get("additionalItems")
@@ -255,14 +249,14 @@ class _LooseRewriter(_Rewriter):
 def _string(node: Schema, path: str) -> Schema:
     name: str = node.pop("format", "")
     if name == "regex":
-        raise _refusal("format", path, value=name)
+        raise _KeywordError("format", path, value=name)
     if (name := _ASCII_FORMATS.get(name, name)) in _FORMATS:  # the standard makes any other name an annotation
         node["format"] = name
     if not node.get("minLength"):
         node.pop("minLength", None)
     for shaper in ("pattern", "format"):
         if shaper in node and len(node) > 1:
-            raise _refusal(next(key for key in node if key != shaper), path, f"beside {shaper}")
+            raise _KeywordError(next(key for key in node if key != shaper), path, f"beside {shaper}")
     return {"pattern": _pattern("pattern", node["pattern"], path)} if "pattern" in node else node
 
 
@@ -270,7 +264,7 @@ def _pattern(keyword: str, pattern: str, path: str) -> str:
     try:
         return string_pattern(pattern)
     except ValueError as error:
-        raise _refusal(keyword, path, str(error), pattern) from None
+        raise _KeywordError(keyword, path, str(error), pattern) from None
 
 
 def _number(kind: str, node: Schema, path: str) -> Schema:
@@ -281,7 +275,7 @@ def _number(kind: str, node: Schema, path: str) -> Schema:
         del node["multipleOf"]
     step = node.get("multipleOf")
     if step is not None and (kind != "integer" or len(node) > 1 or step % 1 or step > _MAX_MULTIPLE):
-        raise _refusal("multipleOf", path, f"it works only up to {_MAX_MULTIPLE}, on an integer with no bounds")
+        raise _KeywordError("multipleOf", path, f"it works only up to {_MAX_MULTIPLE}, on an integer with no bounds")
     return node
 
 
@@ -290,9 +284,9 @@ def _merge(one: Schema, other: Schema, keyword: str, path: str) -> Schema:
     for closed, rest in ((one, other), (other, one)):
         is_wider = rest.get("properties", {}).keys() - closed.get("properties", {}) or "patternProperties" in rest
         if is_wider and closed.get("additionalProperties", True) is not True:
-            raise _refusal(keyword, path, "one part has properties that the other's additionalProperties covers")
+            raise _KeywordError(keyword, path, "one part has properties that the other's additionalProperties covers")
         if "items" in closed and "prefixItems" in rest:
-            raise _refusal(keyword, path, "one part has items, and the other prefixItems")
+            raise _KeywordError(keyword, path, "one part has items, and the other prefixItems")
     merged = dict(one)
     for key, value in other.items():
         ours = merged.setdefault(key, value)
@@ -313,7 +307,7 @@ def _merge(one: Schema, other: Schema, keyword: str, path: str) -> Schema:
         elif key.startswith(("min", "max")):
             merged[key] = max(ours, value) if key.startswith("min") else min(ours, value)
         else:
-            raise _refusal(keyword, path, f"its parts differ in {key}")
+            raise _KeywordError(keyword, path, f"its parts differ in {key}")
     return merged
 
 
