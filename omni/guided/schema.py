@@ -73,18 +73,10 @@ class _Rewriter:
         self._validator = validator_of(root)
         self._names: dict[str, str] = {}  # of each $ref that has been met
         self._definitions: dict[str, Schema] = {}
-        self._checked = {"#"}
+        self._checked: set[str] = set()
 
     def run(self) -> Schema:
-        self._check(self._root, "#")
-        return self._rewrite(self._root, "#") | {"$defs": self._definitions}
-
-    def _check(self, schema: Any, path: str) -> None:
-        try:
-            self._validator.check_schema(schema)
-        except SchemaError as error:
-            place = "/".join([path, *map(str, error.absolute_path)])
-            raise ValueError(f"the schema is invalid at {place}: {error.message:.200}") from None
+        return self._rewrite(self._target("#", "#"), "#") | {"$defs": self._definitions}
 
     def _rewrite(self, schema: Schema | bool, path: str) -> Schema:
         node = _assertions(schema, path)
@@ -120,8 +112,12 @@ class _Rewriter:
                 target = target[int(part) if isinstance(target, list) else part.replace("~1", "/").replace("~0", "~")]
         except (LookupError, TypeError, ValueError):
             raise ValueError(f"$ref {reference!r} at {path} points to nothing") from None
-        if reference not in self._checked:  # the first check skips whatever lies under an unknown keyword
-            self._check(target, reference)
+        if reference not in self._checked:  # the root's check skips whatever lies under an unknown keyword
+            try:
+                self._validator.check_schema(target)
+            except SchemaError as error:
+                place = "/".join([reference, *map(str, error.absolute_path)])
+                raise ValueError(f"the schema is invalid at {place}: {error.message:.200}") from None
             self._checked.add(reference)
         return target
 
