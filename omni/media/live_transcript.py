@@ -31,10 +31,9 @@ class LiveTranscript:
         self._turn = turn
         self._transcribe = transcribe
         self._kept: list[asyncio.Task[str]] = []
+        self._unread: asyncio.Queue[asyncio.Task[str] | None] = asyncio.Queue()  # those for `pieces`, then None
         self._start = 0  # the first frame that no kept segment covers
         self._tentative: _Segment | None = None
-        self._is_finished = False
-        self._changed = asyncio.Event()
 
     @property
     def tentative(self) -> asyncio.Task[str] | None:
@@ -68,8 +67,8 @@ class LiveTranscript:
         """`pieces` ends with the segments that are kept by now."""
         if self._tentative:
             _abandon(self._tentative.text)
-        self._tentative, self._is_finished = None, True
-        self._changed.set()
+        self._tentative = None
+        self._unread.put_nowait(None)
 
     def close(self) -> None:
         self.drop_rest()
@@ -77,17 +76,12 @@ class LiveTranscript:
             _abandon(text)
 
     async def pieces(self) -> AsyncIterator[str]:
-        """The final text, as it becomes known."""
-        count, gap = 0, ""
-        while count < len(self._kept) or not self._is_finished:
-            if count == len(self._kept):
-                self._changed.clear()
-                await self._changed.wait()
-                continue
-            if text := (await self._kept[count]).strip():
+        """The final text, as it becomes known. It can be read once."""
+        gap = ""
+        while segment := await self._unread.get():
+            if text := (await segment).strip():
                 yield gap + text
                 gap = " "
-            count += 1
 
     async def so_far(self) -> str:
         """What the whole text will be if the present pause ends the turn."""
@@ -100,8 +94,8 @@ class LiveTranscript:
 
     def _keep(self, segment: _Segment) -> None:
         self._kept.append(segment.text)
+        self._unread.put_nowait(segment.text)
         self._start = segment.end
-        self._changed.set()
 
 
 def _abandon(text: asyncio.Task[str]) -> None:
