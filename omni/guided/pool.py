@@ -12,7 +12,7 @@ import msgspec
 from cachetools import LRUCache
 
 from omni.config import MB, ServerConfig
-from omni.errors import RequestError, ServerError
+from omni.errors import RequestError, ServerError, reraising
 from omni.guided.thoughts import Thought
 from omni.options.guide import Guide
 from omni.runtime.process import Child
@@ -114,10 +114,8 @@ class GrammarPool:
             if self._closed:
                 raise ServerError("the server is shutting down")
             if self._vocabulary is None:
-                try:
+                with reraising(ValueError, RequestError, "this model can't be guided"):
                     self._vocabulary = Vocabulary(self._tokenizer.auto, self._vocab_size, self._tokenizer.eos_token_ids)
-                except ValueError as error:
-                    raise RequestError(f"this model can't be guided: {error}") from None
             if self._workers is None or not self._workers.is_alive():
                 settings = {
                     "num_workers": NUM_WORKERS,

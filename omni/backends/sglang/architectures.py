@@ -7,7 +7,7 @@ from typing import Any
 import msgspec
 
 from omni.checkpoint import Checkpoint
-from omni.errors import LaunchError
+from omni.errors import LaunchError, reraising
 
 logger = logging.getLogger(__name__)
 
@@ -122,7 +122,5 @@ class Model:
 
 
 def _overrides(settings: Mapping[str, str]) -> dict[str, Any]:
-    try:
+    with reraising(msgspec.DecodeError, LaunchError, "--sglang-arg json_model_override_args must be a JSON object"):
         return msgspec.json.decode(settings.get("json_model_override_args", "{}"), type=dict[str, Any])
-    except msgspec.DecodeError as error:
-        raise LaunchError(f"--sglang-arg json_model_override_args must be a JSON object: {error}") from None

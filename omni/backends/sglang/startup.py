@@ -16,7 +16,7 @@ from omni.backends.sglang.relay_client import RelayClient
 from omni.backends.sglang.relay_messages import Launch, Limits, StartRequest, StepRows, Wanted
 from omni.checkpoint import Checkpoint
 from omni.config import ServerConfig
-from omni.errors import LaunchError, ServerError
+from omni.errors import LaunchError, ServerError, reraising
 from omni.tokenizer.pretrained import PretrainedTokenizer
 from scheduling.capture import layer_index
 
@@ -85,10 +85,8 @@ def _weights_id(config: ServerConfig, checkpoint: Checkpoint) -> str:
 
 def _capture_layers(config: ServerConfig, num_layers: int) -> list[int]:
     names = [each for name in config.capture_layers for each in (range(num_layers + 1) if name == "all" else [name])]
-    try:
+    with reraising(ValueError, LaunchError, "--capture-layers"):
         return sorted({layer_index(name, num_layers) for name in names})
-    except ValueError as error:
-        raise LaunchError(f"--capture-layers: {error}") from None
 
 
 def _lend_devices(relay: RelayClient) -> NoReturn:
