@@ -23,14 +23,13 @@ def format_of(tag: dict[str, Any]) -> Format:
         if "structures" in tag:
             tags = list(map(_tag_of, tag["structures"]))
             tag = {"format": {"type": "triggered_tags", "triggers": tag["triggers"], "tags": tags}}
-        checked: Format = StructuralTag.model_validate(tag).format.model_dump(exclude_none=True)
+        return StructuralTag.model_validate(tag).format.model_dump(exclude_none=True)
     except ValidationError as error:
         first = error.errors()[0]
         place = ".".join(map(str, first["loc"]))
         raise ValueError(f"structural_tag is invalid at {place}: {first['msg']}") from None
     except (KeyError, TypeError):
         raise ValueError("structural_tag needs triggers, and in each of its structures begin, schema and end") from None
-    return checked
 
 
 def _tag_of(structure: dict[str, Any]) -> Format:

@@ -95,12 +95,10 @@ class PretrainedTokenizer:
 
     def encode(self, text: str, add_special_tokens: bool) -> list[int]:
         # The batch forms release the GIL, so a long text doesn't pause the step loop.
-        token_ids: list[int] = self._codec.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
-        return token_ids
+        return self._codec.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
 
     def decode(self, token_ids: list[int], skip_special_tokens: bool) -> str:
-        text: str = self._codec.decode_batch([token_ids], skip_special_tokens=skip_special_tokens)[0]
-        return text
+        return self._codec.decode_batch([token_ids], skip_special_tokens=skip_special_tokens)[0]
 
     def decoder(self, skip_special_tokens: bool) -> IncrementalDecoder:
         return IncrementalDecoder(self._codec, self._lead, skip_special_tokens)
@@ -119,10 +117,9 @@ class PretrainedTokenizer:
         if not self.auto.chat_template:
             raise ValueError(f"{self._name} has no chat template: send text or token ids")
         try:
-            text: str = self.auto.apply_chat_template(list(messages), tokenize=False, **template_options)
+            return self.auto.apply_chat_template(list(messages), tokenize=False, **template_options)
         except (jinja2.TemplateError, TypeError, LookupError, AttributeError) as error:
             raise ValueError(f"the chat template refused the messages: {error}") from None
-        return text
 
     @cached_property
     def _codec(self) -> Tokenizer:

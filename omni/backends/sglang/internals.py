@@ -102,7 +102,7 @@ class Runtime:
         if wanted is not None:
             params = params | {"custom_params": {"layers": list(wanted.layers), "rows": [wanted.start, wanted.stop]}}
         top_counts = [count for count in (order.logprobs, order.prompt_logprobs) if count is not None]
-        replies: AsyncIterator[dict[str, Any]] = await self._engine.async_generate(
+        return await self._engine.async_generate(
             input_ids=order.token_ids,
             sampling_params=params,
             rid=order.request_id + _ID_END,
@@ -113,7 +113,6 @@ class Runtime:
             token_ids_logprob=order.logprob_token_ids or None,
             stream=True,
         )
-        return replies
 
     def abort(self, request_id: str) -> None:
         self._manager.abort_request(request_id + _ID_END)

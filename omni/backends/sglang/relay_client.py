@@ -40,10 +40,9 @@ class RelayClient:
     def wait_ready(self) -> Limits | None:
         """None on a node other than the first."""
         try:
-            limits: Limits | None = msgspec.convert(self._process.wait_ready(), Limits | None)
+            return msgspec.convert(self._process.wait_ready(), Limits | None)
         except LaunchError as error:
             raise LaunchError(self._refusal or str(error)) from None
-        return limits
 
     def send(self, command: Command) -> None:
         self._commands.send_multipart(framing.encode(command))
