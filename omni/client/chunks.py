@@ -18,6 +18,11 @@ Name = TypeVar("Name")
 
 _FIELD_OF = {"watched_id": "request_id", "named_hidden": "hidden"}
 _DETAIL_NAMES = [name for name in Details.__annotations__ if name not in (*_FIELD_OF, "widths")]
+# A result takes each of these from the first chunk that has it.
+_GIVEN_ONCE = (
+    *("prompt_token_ids", "metadata", "media", "media_grids", "weights_version", "weights_id"),
+    *("sample_rate", "prompt", "transcripts"),
+)
 
 
 @dataclass(kw_only=True, slots=True, eq=False)
@@ -147,13 +152,12 @@ class ResultBuilder:
         def every(name: str) -> list[Any]:
             return [value for details in self._details if (value := details.get(name))]
 
-        def first(name: str, default: Any = None) -> Any:
-            return next(iter(every(name)), default)
-
+        firsts: dict[str, Any] = {"prompt_token_ids": [], "metadata": {}}
+        firsts |= {name: values[0] for name in _GIVEN_ONCE if (values := every(name))}
         hidden = _join_arrays(every("named_hidden"))
         if capture is not None and self._rows:
             rows = np.concatenate(self._rows, axis=1)
-            hidden = layer_splitter(capture, len(rows), first("widths"))(rows)
+            hidden = layer_splitter(capture, len(rows), next(iter(every("widths")), None))(rows)
         return Result(
             request_id=request_id,
             token_ids=self._token_ids,
@@ -166,17 +170,9 @@ class ResultBuilder:
             prompt_logprobs=[entry for entries in every("prompt_logprobs") for entry in entries],
             prompt_ranks=[rank for ranks in every("prompt_ranks") for rank in ranks],
             finish_reason=self._details[-1].get("finish_reason") if self._details else None,
-            prompt_token_ids=first("prompt_token_ids", []),
-            metadata=first("metadata", {}),
-            media=first("media", []),
-            media_grids=first("media_grids", []),
-            weights_version=first("weights_version", 0),
-            weights_id=first("weights_id"),
             data=_join_arrays(every("data")),
             stage=next(reversed(every("stage")), None),
-            sample_rate=first("sample_rate"),
-            prompt=first("prompt"),
-            transcripts=first("transcripts", []),
+            **firsts,
         )
 
 
