@@ -48,9 +48,8 @@ def load(context: BackendContext) -> SGLangBackend:
     shared = msgspec.structs.replace(config, api_key=None, max_model_len=max_model_len)
     launch = Launch(shared, str(checkpoint.folder), model.architecture, tokenizer.has_text, layers, tapped, folder)
     relay = RelayClient(launch, context.wake)
-    pool = ThreadPoolExecutor(1)
     try:
-        reading = pool.submit(_weights_id, config, checkpoint)  # while SGLang reads the same files
+        reading = ThreadPoolExecutor(1).submit(_weights_id, config, checkpoint)  # while SGLang reads the same files
         limits = relay.wait_ready()
         if limits is None:
             _lend_devices(relay)
@@ -62,8 +61,6 @@ def load(context: BackendContext) -> SGLangBackend:
         if isinstance(error, ServerError):
             raise LaunchError(str(error)) from None
         raise
-    finally:
-        pool.shutdown(wait=False)
     revision = "dummy" if config.load_format == "dummy" else checkpoint.revision
     backend = SGLangBackend(context, relay, limits, layers, tokenizer, revision)
     backend.info = msgspec.structs.replace(backend.info, weights_id=weights_id, config_id=config_id(checkpoint))
