@@ -96,18 +96,15 @@ class Turn:
         self.frames.append(frame.samples)
         self.num_samples += len(frame.samples)
         if self.rules is not None and not self.has_begun:
-            self._drop(len(self.frames) - self._run - self.rules.prefix_padding_ms // FRAME_MS)
+            num_early = max(0, len(self.frames) - self._run - self.rules.prefix_padding_ms // FRAME_MS)
+            self.num_samples -= sum(map(len, self.frames[:num_early]))
+            del self.frames[:num_early]
         self.has_begun |= self._run >= _MIN_SPEECH_FRAMES
         if self.has_begun and self._run:
             self.speech_end = len(self.frames)
 
     def samples(self, first_frame: int = 0) -> np.ndarray:
         return np.concatenate([np.empty(0, np.float32), *self.frames[first_frame:]])
-
-    def _drop(self, num_frames: int) -> None:
-        if num_frames > 0:
-            self.num_samples -= sum(map(len, self.frames[:num_frames]))
-            del self.frames[:num_frames]
 
 
 _DEFAULT_RULES = TurnRules()
