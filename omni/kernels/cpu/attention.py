@@ -28,7 +28,7 @@ from omni.kernels.cpu.simd import (
     store,
     store_first,
 )
-from omni.kernels.cpu.team import address, claim_one, job_of, kernel
+from omni.kernels.cpu.team import address, claim_each, claim_one, job_of, kernel
 from omni.kernels.cpu.tile import NUM_SIDES, TILE_WIDTH, column_sides, multiply_tile
 from omni.kernels.interface import BLOCK_SIZE, AttentionSpec, KVCache, PagedBatch, Rotary
 
@@ -231,13 +231,13 @@ def attend(team: Pointer) -> None:
 def merge_chunks(team: Pointer) -> None:
     job = job_of(team)
     size, num_chunks, summary = job.summary_size, _num_shared_chunks(job), _new_tile_summaries()
-    item = claim_one(team)
-    while num_chunks > 1 and item < job.num_rows * job.num_heads:
+    if num_chunks == 1:
+        return
+    for item in claim_each(team, job.num_rows * job.num_heads):
         _clear(summary, size)
         for chunk in range(num_chunks):
             _merge(summary, job.chunk_summaries + (item * num_chunks + chunk) * size, size)
         _emit(job, summary, item // job.num_heads, item % job.num_heads)
-        item = claim_one(team)
 
 
 def attention(qkv: Tensor, cache: KVCache, batch: PagedBatch, spec: AttentionSpec, rotary: Rotary | None) -> Tensor:

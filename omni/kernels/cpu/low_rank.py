@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from omni.kernels.cpu.simd import LANES, TILE_ROWS, Pointer, load, stack_floats, store_first
-from omni.kernels.cpu.team import Floats, Longs, address, claim_one, job_of, kernel, refuse
+from omni.kernels.cpu.team import Floats, Longs, address, claim_each, job_of, kernel, refuse
 from omni.kernels.cpu.tile import TILE_WIDTH, column_sides, multiply_tile
 from omni.kernels.interface import BLOCK_SIZE, MAX_RANK, Addend
 
@@ -37,10 +37,8 @@ class _Job(NamedTuple):
 @kernel(_Job, refusal="an adapter's rows lie outside the batch")
 def multiply_low_rank(team: Pointer) -> None:
     job, inputs, reduced, tile = job_of(team), _new_inputs(), _new_reduced(), _new_tile()
-    while True:
-        first = claim_one(team) * TILE_ROWS
-        if first >= job.num_own:
-            return
+    for item in claim_each(team, -(-job.num_own // TILE_ROWS)):
+        first = item * TILE_ROWS
         height = min(TILE_ROWS, job.num_own - first)
         for start in range(0, job.in_features, _DEPTH):
             depth, down = min(_DEPTH, job.in_features - start), job.down + start * job.ranks

@@ -25,7 +25,7 @@ from omni.kernels.cpu.simd import (
     store,
     store_first,
 )
-from omni.kernels.cpu.team import Floats, Ints, Longs, claim_one, claim_run, job_of, kernel, refuse, team_size
+from omni.kernels.cpu.team import Floats, Ints, Longs, claim_each, claim_runs, job_of, kernel, refuse, team_size
 from omni.kernels.schemes import STRIP
 
 _BLOCK_WORDS = 160_000  # of input rows, to stay in the L2 cache while the panels pass over them
@@ -166,10 +166,7 @@ def multiply(team: Pointer) -> None:
     num_items = -(-job.num_rows // block_rows) * job.num_panels
     if is_streamed and not is_screened:
         num_items = min(job.num_panels, -(-job.num_panels // (_MAX_STREAMS * threads)) * threads)
-    while True:
-        first, end = claim_run(team, num_items)
-        if first >= end:
-            return
+    for first, end in claim_runs(team, num_items):
         for item in range(first, end):
             if is_screened and _falls_short(job.out + item * PANEL_WIDTH, job.least):
                 continue
@@ -194,10 +191,7 @@ _Lookup = NamedTuple("_Lookup", [*_Ids.__annotations__.items(), *Weight.__annota
 def look_up(team: Pointer) -> None:
     """Rows of the weight itself, so that a tied embedding table needs no copy of its own."""
     job, wide = job_of(team), _new_wide()
-    while True:
-        index = claim_one(team)
-        if index >= job.num_ids:
-            return
+    for index in claim_each(team, job.num_ids):
         if not 0 <= job.ids[index] < job.out_features:
             refuse(team)
             continue

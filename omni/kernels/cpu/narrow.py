@@ -23,7 +23,7 @@ from omni.kernels.cpu.simd import (
     emit_offset,
     instruction,
 )
-from omni.kernels.cpu.team import Floats, claim_run, job_of, kernel
+from omni.kernels.cpu.team import Floats, claim_runs, job_of, kernel
 from omni.kernels.cpu.widening import TABLE_CENTER, emit_halves, groups_per_strip
 from omni.kernels.schemes import STRIP
 
@@ -142,10 +142,7 @@ class _Rounding(NamedTuple):
 @kernel(_Rounding)
 def round_rows(team: Pointer) -> None:
     job = job_of(team)
-    while True:
-        first, end = claim_run(team, job.num_strips)
-        if first >= end:
-            return
+    for first, end in claim_runs(team, job.num_strips):
         for strip in range(first, end):
             source, out = job.rows + strip * STRIP, job.out + strip * job.strip_words
             if job.num_groups == 0:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from omni.kernels.cpu.simd import LANES, Pointer, first_lane, is_given, lane_sum, load, routine, splat
-from omni.kernels.cpu.team import Floats, address, claim_run, job_of, kernel
+from omni.kernels.cpu.team import Floats, address, claim_runs, job_of, kernel
 
 
 class _Norm(NamedTuple):
@@ -37,10 +37,7 @@ def rms_norm(row: Pointer, weight: Pointer, out: Pointer, width: int, eps: float
 @kernel(_Norm)
 def add_and_normalize(team: Pointer) -> None:
     job = job_of(team)
-    while True:
-        first, end = claim_run(team, job.num_rows)
-        if first >= end:
-            return
+    for first, end in claim_runs(team, job.num_rows):
         for offset in range(first * job.width, end * job.width, job.width):
             row, update = job.residual + offset, job.update + offset
             if is_given(job.update):

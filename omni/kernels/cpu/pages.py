@@ -14,7 +14,7 @@ from omni.errors import LaunchError
 from omni.kernels.cpu.memory import Arena
 from omni.kernels.cpu.norm import rms_norm
 from omni.kernels.cpu.simd import Pointer, is_given, routine, stack_floats
-from omni.kernels.cpu.team import Floats, Ints, claim_run, job_of, kernel, refuse
+from omni.kernels.cpu.team import Floats, Ints, claim_runs, job_of, kernel, refuse
 from omni.kernels.interface import BLOCK_SIZE, AttentionSpec, KVCache
 
 MAX_HEAD_DIM = 512  # bounds the scratch space on each thread's stack
@@ -107,10 +107,7 @@ def write_pages(team: Pointer) -> None:
         refuse(team)
         return
     key = _new_head()
-    while True:
-        first, end = claim_run(team, job.num_kv_heads * job.num_rows)
-        if first >= end:
-            return
+    for first, end in claim_runs(team, job.num_kv_heads * job.num_rows):
         for item in range(first, end):
             kv_head, row = divmod(item, job.num_rows)
             block, offset = divmod(job.slots[row], BLOCK_SIZE)

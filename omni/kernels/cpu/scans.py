@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from omni.kernels.cpu.simd import LANES, Pointer, first_lane, lane_sum, load, splat, store
-from omni.kernels.cpu.team import Floats, Kernel, address, claim_one, job_of, kernel
+from omni.kernels.cpu.team import Floats, Kernel, address, claim_each, job_of, kernel
 
 WIDTH_MULTIPLE = LANES  # of a state's last axis
 
@@ -30,10 +30,7 @@ class _Scan(NamedTuple):
 @kernel(_Scan)
 def scan_delta_rule(team: Pointer) -> None:
     job = job_of(team)
-    while True:
-        item = claim_one(team)
-        if item >= job.num_sequences * job.num_heads:
-            return
+    for item in claim_each(team, job.num_sequences * job.num_heads):
         sequence, head = divmod(item, job.num_heads)
         state = job.states + item * job.key_dim * job.value_dim
         for row in range(sequence * job.length, (sequence + 1) * job.length):
@@ -57,10 +54,7 @@ def scan_delta_rule(team: Pointer) -> None:
 @kernel(_Scan)
 def scan_state_space(team: Pointer) -> None:
     job = job_of(team)
-    while True:
-        item = claim_one(team)
-        if item >= job.num_sequences * job.num_heads:
-            return
+    for item in claim_each(team, job.num_sequences * job.num_heads):
         sequence, head = divmod(item, job.num_heads)
         for row in range(sequence * job.length, (sequence + 1) * job.length):
             own = row * job.num_heads + head

@@ -6,7 +6,7 @@ numba's `parallel=True` would start a second pool, whose idle threads spin on th
 import ctypes
 import hashlib
 import struct
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from pathlib import Path
 from types import FunctionType
@@ -195,9 +195,21 @@ def claim_one(team: Pointer) -> int:
 
 
 @routine
-def claim_run(team: Pointer, total: int) -> tuple[int, int]:
-    """The next run of items, empty when all are taken. Runs shrink, so that uneven threads still finish together."""
+def claim_each(team: Pointer, total: int) -> Iterator[int]:
+    """Items for this thread, one at a time, until all are taken."""
+    item = claim_one(team)
+    while item < total:
+        yield item
+        item = claim_one(team)
+
+
+@routine
+def claim_runs(team: Pointer, total: int) -> Iterator[tuple[int, int]]:
+    """The same in runs, each as its first and its end. Runs shrink, so that uneven threads still finish together."""
     header = _header(team)
-    count = max(1, (total - fetch_add(header + CLAIMED, 0)) // (2 * header[THREADS]))
-    first = fetch_add(header + CLAIMED, count)
-    return first, min(first + count, total)
+    while True:
+        count = max(1, (total - fetch_add(header + CLAIMED, 0)) // (2 * header[THREADS]))
+        first = fetch_add(header + CLAIMED, count)
+        if first >= total:
+            return
+        yield first, min(first + count, total)
