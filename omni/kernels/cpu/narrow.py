@@ -20,7 +20,7 @@ from omni.kernels.cpu.simd import (
     emit_call,
     emit_load,
     emit_multiply_add,
-    emit_offset,
+    emit_store,
     instruction,
 )
 from omni.kernels.cpu.team import Floats, claim_runs, job_of, kernel
@@ -59,7 +59,8 @@ def _moves_signs(layout: Layout) -> bool:
     return not _HAS_VNNI and "avx2" in FEATURES and (layout.scheme.bits == 8 or layout.scheme.levels is not None)
 
 
-def emit_pair_dot(builder: Any, sums: Any, weights: Any, inputs: Any) -> Any:
+def emit_pair_dot(builder: Any, inputs: Any, weights: Any, sums: Any) -> Any:
+    inputs = builder.bitcast(inputs, WORDS)
     if HAS_BFLOAT16:
         return emit_call(builder, f"llvm.x86.avx512bf16.dpbf16ps.{32 * LANES}", FLOATS, sums, weights, inputs)
     for left, right in zip(emit_halves(builder, weights), emit_halves(builder, inputs), strict=True):
@@ -91,10 +92,6 @@ def emit_byte_dot(builder: Any, layout: Layout, sums: Any, codes: Any, inputs: A
     return builder.add(sums, emit_call(builder, f"llvm.x86.{names[1]}", WORDS, pairs, _SHORTS(1)))
 
 
-def _store(builder: Any, pointer: Any, offset: int, value: Any) -> None:
-    builder.store(value, builder.bitcast(emit_offset(builder, pointer, offset), value.type.as_pointer()), align=4)
-
-
 def _byte_rounding(size: int) -> Any:
     single = FLOATS.element
     floats, words = ir.VectorType(single, size), ir.VectorType(INT32, size)
@@ -110,10 +107,11 @@ def _byte_rounding(size: int) -> Any:
         scaled = builder.fmul(values, builder.shuffle_vector(inverse, inverse, words(None)))
         levels = builder.sub(builder.bitcast(builder.fadd(scaled, floats(BIAS)), words), words(_BIAS_BITS))
         total = emit_call(builder, f"llvm.vector.reduce.add.v{size}i32", INT32, levels)
-        _store(builder, codes, 0, builder.trunc(levels, ir.VectorType(ir.IntType(8), size)))
-        _store(builder, header, 4 * START, builder.sub(INT32(_BIAS_BITS), builder.mul(center, total)))
-        _store(builder, header, 4 * SCALE, scale)
-        _store(builder, header, 4 * TOTAL, builder.fmul(builder.sitofp(total, single), scale))
+        emit_store(builder, codes, builder.trunc(levels, ir.VectorType(ir.IntType(8), size)))
+        start = builder.sub(INT32(_BIAS_BITS), builder.mul(center, total))
+        scaled_total = builder.fmul(builder.sitofp(total, single), scale)
+        for word, value in (START, start), (SCALE, scale), (TOTAL, scaled_total):
+            emit_store(builder, builder.gep(header, [INT32(word)]), value)
 
     return round_group
 
@@ -127,7 +125,7 @@ def _round_to_bfloat16(builder: Any, source: Any, target: Any) -> None:
     bits = emit_load(builder, source, words)
     to_even = builder.add(builder.and_(builder.lshr(bits, words(16)), words(1)), words(0x7FFF))
     rounded = builder.lshr(builder.add(bits, to_even), words(16))
-    _store(builder, target, 0, builder.trunc(rounded, ir.VectorType(ir.IntType(16), STRIP)))
+    emit_store(builder, target, builder.trunc(rounded, ir.VectorType(ir.IntType(16), STRIP)))
 
 
 class _Rounding(NamedTuple):

@@ -81,9 +81,8 @@ def widen_for(layout: Layout) -> int:
                 target = builder.gep(out, [builder.mul(first, integer(PANEL_WIDTH))])
                 for index, vectors in enumerate(reader.floats(reader.start_of(pieces.index))):
                     for vector, weights in enumerate(vectors):
-                        emit_store(
-                            builder, builder.gep(target, [integer(index * PANEL_WIDTH + vector * LANES)]), weights
-                        )
+                        place = integer(index * PANEL_WIDTH + vector * LANES)
+                        emit_store(builder, builder.gep(target, [place]), weights)
 
     return compile_function(f"widen {layout}", _WIDEN, emit)
 
@@ -92,28 +91,24 @@ def _emit_tile(
     builder: Any, layout: Layout, emit_strip: Callable[[_Strip], None], row_words: int, height: int, *arguments: Any
 ) -> None:
     num_streams, num_strips, rows, row_stride, panel, gap, sums, ahead, pace = arguments
-    integer, cursor = pace.type, ahead
+    integer = pace.type
 
     def at(pointer: Any, index: Any, stride: Any) -> Any:
         return builder.gep(pointer, [builder.mul(index, stride)])
 
-    def prefetch(part: Any, num_parts: int) -> None:
+    def prefetch(cursor: Any, part: Any, num_parts: int) -> None:
         size = builder.udiv(pace, integer(num_parts))
         start = emit_opaque(builder, emit_offset(builder, cursor, builder.mul(part, size)))
         with cgutils.for_range_slice(builder, integer(0), size, integer(64)) as (offset, _):
             emit_prefetch(builder, emit_opaque(builder, emit_offset(builder, start, offset)))
 
     def emit_turn(strip: Any, stream: Any, own_sums: list[Any]) -> None:
-        nonlocal cursor
         cursor = emit_offset(builder, at(ahead, stream, gap), builder.mul(strip, pace))
         first_row = emit_opaque(builder, at(rows, strip, integer(row_words)))
         own_rows = [emit_opaque(builder, at(first_row, integer(row), row_stride)) for row in range(height)]
         by_row = [own_sums[row * PANEL_VECTORS :][:PANEL_VECTORS] for row in range(height)]
-        emit_strip(
-            _Strip(
-                builder, layout, StripReader(builder, layout, at(panel, stream, gap), strip), own_rows, by_row, prefetch
-            )
-        )
+        reader = StripReader(builder, layout, at(panel, stream, gap), strip)
+        emit_strip(_Strip(builder, layout, reader, own_rows, by_row, partial(prefetch, cursor)))
 
     # Several streams take turns a strip at a time. A lone one keeps its float sums in registers to its end.
     turn = builder.select(builder.icmp_signed("==", num_streams, integer(1)), num_strips, integer(1))
@@ -141,22 +136,18 @@ def _emit_pieces(strip: _Strip, num_words: int, weights_of: Callable[[Any], Any]
             for row, own in zip(strip.rows, strip.sums, strict=True):
                 inputs = emit_splat(builder, builder.load(builder.gep(row, [builder.add(first, first.type(index))])))
                 for weights, total in zip(vectors, own, strict=True):
-                    builder.store(dot(builder.load(total), weights, inputs), total)
+                    builder.store(dot(builder, inputs, weights, builder.load(total)), total)
 
 
 def _emit_floats(strip: _Strip) -> None:
-    def dot(total: Any, weights: Any, inputs: Any) -> Any:
-        return emit_multiply_add(strip.builder, inputs, weights, total)
-
-    _emit_pieces(strip, piece_inputs(strip.layout), strip.reader.floats, dot)
+    _emit_pieces(strip, piece_inputs(strip.layout), strip.reader.floats, emit_multiply_add)
 
 
 def _emit_pairs(strip: _Strip) -> None:
-    def dot(total: Any, weights: Any, inputs: Any) -> Any:
-        return narrow.emit_pair_dot(strip.builder, total, weights, strip.builder.bitcast(inputs, WORDS))
-
     count = piece_inputs(strip.layout) // 2
-    _emit_pieces(strip, count, lambda start: map(partial(strip.reader.words, start), range(count)), dot)
+    _emit_pieces(
+        strip, count, lambda start: map(partial(strip.reader.words, start), range(count)), narrow.emit_pair_dot
+    )
 
 
 def _emit_bytes(strip: _Strip) -> None:

@@ -70,7 +70,7 @@ def emit_load(builder: Any, pointer: Any, vector_type: Any = FLOATS) -> Any:
 
 
 def emit_store(builder: Any, pointer: Any, value: Any) -> None:
-    builder.store(value, builder.bitcast(pointer, FLOATS.as_pointer()), align=4)
+    builder.store(value, builder.bitcast(pointer, value.type.as_pointer()), align=4)
 
 
 def emit_offset(builder: Any, pointer: Any, num_bytes: Any) -> Any:
