@@ -23,7 +23,7 @@ def silu_mul(gate_up: Tensor) -> Tensor:
 def add_rms_norm(residual: Tensor, update: Tensor | None, weight: Tensor, eps: float) -> Tensor:
     if update is not None:
         residual.add_(update)
-    return _normed(residual.float(), weight, eps).to(residual.dtype)
+    return F.rms_norm(residual.float(), weight.shape, weight.float(), eps).to(residual.dtype)
 
 
 def rotate_and_cache(
@@ -87,11 +87,8 @@ def split_heads(qkv: Tensor, spec: AttentionSpec) -> tuple[Tensor, ...]:
     return qkv.unflatten(1, (-1, spec.head_dim)).split([spec.num_heads, spec.num_kv_heads, spec.num_kv_heads], dim=1)
 
 
-def _normed(rows: Tensor, weight: Tensor, eps: float) -> Tensor:
-    return rows * torch.rsqrt(rows.square().mean(dim=-1, keepdim=True) + eps) * weight.float()
-
-
 def _rotated(heads: Tensor, norm: Tensor | None, rotary: Rotary, positions: Tensor) -> Tensor:
     cos, sin = rotary.cos_sin.index_select(0, positions)[:, None].chunk(2, dim=-1)
-    first, second = (heads.float() if norm is None else _normed(heads.float(), norm, rotary.eps)).chunk(2, dim=-1)
+    normed = heads.float() if norm is None else F.rms_norm(heads.float(), norm.shape, norm.float(), rotary.eps)
+    first, second = normed.chunk(2, dim=-1)
     return torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1)
