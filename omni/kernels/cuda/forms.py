@@ -9,7 +9,7 @@ from torch import Tensor
 
 from omni.errors import LaunchError
 from omni.kernels import plain
-from omni.kernels.cuda import attention, coded, experts, rotary, rowwise, steering
+from omni.kernels.cuda import attention, coded, experts, rotary, rowwise
 from omni.kernels.cuda.self_check import Form, Forms
 from omni.kernels.interface import AttentionSpec, KVCache, PagedBatch
 
@@ -32,7 +32,7 @@ OWN: dict[str, Form] = {
     "paged_attention": attention.paged_attention,
     "grouped_product": experts.grouped_product,
     "coded_product": coded.coded_product,
-    "steer": steering.steer,
+    "steer": rowwise.steer,
     "mask_logits": xgrammar_mask,
 }
 
