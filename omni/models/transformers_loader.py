@@ -14,8 +14,7 @@ from omni.models.interface import Decoder, Model
 from omni.models.live_weights import LiveWeights, Rounding
 from omni.models.transformers.batched import BatchedDecoder
 from omni.models.transformers.blocks import find_blocks
-from omni.models.transformers.hooked import HookedModel
-from omni.models.transformers.long_rope import LongRope
+from omni.models.transformers.hooked import HookedModel, LongRope
 from omni.models.transformers.parity import ParityCheck
 from omni.models.transformers.plain import PlainDecoder, UncachedDecoder
 from omni.models.transformers.pretrained import is_multimodal, load_pretrained, quiet
@@ -86,7 +85,8 @@ def load_with_transformers(
             raise UnsupportedError("its language model is not of the Llama line's shape, so it can't be \"tuned\"")
         else:
             replace_products(body, pretrained, live, reads.tensor_ids, has_encoder=media is not None)
-            model = _load_hooked(pretrained, blocks, body, live, max_positions, short, implementations, parity, media)
+            hooked = HookedModel(pretrained, blocks, body, live, LongRope(body, short))
+            model = _load_hooked(hooked, max_positions, implementations, parity, media)
         if media is not None:
             media.verify(model.decoder)
             refusals = media.processor.refusals
@@ -108,24 +108,19 @@ def _load_tuned(pretrained: Any, body: PreTrainedModel, live: LiveWeights, max_p
 
 
 def _load_hooked(
-    pretrained: PreTrainedModel,
-    blocks: Sequence[torch.nn.Module],
-    body: PreTrainedModel,
-    live: LiveWeights,
+    hooked: HookedModel,
     max_positions: int,
-    short: int | None,
     implementations: Sequence[str],
     parity: ParityCheck,
     media: "MediaCheck | None",
 ) -> Model:
-    kernels, hooked = live.kernels, HookedModel(pretrained, blocks, body, live)
-    sites = find_sites(hooked, blocks, kernels)
-    parts, bidirectional = (hooked, LongRope(body, short), max_positions), media.bidirectional if media else ()
+    live, sites = hooked.live, find_sites(hooked)
+    bidirectional = media.bidirectional if media else ()
     candidates: list[_Candidate] = [
-        ("batched", lambda patches: BatchedDecoder(*parts, kernels, patches, bidirectional)),
-        ("batched", lambda patches: BatchedDecoder(*parts, kernels, patches, bidirectional, scans_by_row=True)),
-        ("plain", lambda _: PlainDecoder(*parts)),
-        ("plain", lambda _: UncachedDecoder(*parts)),
+        ("batched", lambda patches: BatchedDecoder(hooked, max_positions, patches, bidirectional)),
+        ("batched", lambda patches: BatchedDecoder(hooked, max_positions, patches, bidirectional, scans_by_row=True)),
+        ("plain", lambda _: PlainDecoder(hooked, max_positions)),
+        ("plain", lambda _: UncachedDecoder(hooked, max_positions)),
     ]
     if media and media.needs_cross_attention and "plain" in implementations:
         implementations = ["plain"]

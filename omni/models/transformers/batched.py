@@ -13,13 +13,12 @@ import torch
 from torch import Tensor, nn
 from transformers import DynamicCache
 
-from omni.kernels.interface import Kernels, PagedBatch
+from omni.kernels.interface import PagedBatch
 from omni.models.config import UnsupportedError
 from omni.models.interface import Visitor, coordinates_of
 from omni.models.transformers.attention import PagedAttention
 from omni.models.transformers.decoder import GenericDecoder, site_hook
 from omni.models.transformers.hooked import HookedModel
-from omni.models.transformers.long_rope import LongRope
 from omni.models.transformers.mixers import TRIAL_ROWS, Mixers, replace_scans
 
 
@@ -50,17 +49,15 @@ class BatchedDecoder(GenericDecoder):
     def __init__(
         self,
         model: HookedModel,
-        long_rope: LongRope,
         max_positions: int,
-        kernels: Kernels,
         patches: contextlib.ExitStack,
-        bidirectional: Collection[nn.Module] = (),
+        bidirectional: Collection[nn.Module],
         *,
         scans_by_row: bool = False,
     ) -> None:
         """Closing `patches` gives the model back as it was."""
-        super().__init__(model, long_rope, max_positions)
-        config = model.body.config
+        super().__init__(model, max_positions)
+        config, kernels = model.body.config, model.live.kernels
         patches.callback(setattr, config, "_attn_implementation", config._attn_implementation)
         self._cache = _PackedCache(model, scans_by_row)
         self._options = {"use_cache": True, model.cache_name: self._cache} if model.cache_name else {"use_cache": False}
@@ -80,7 +77,7 @@ class BatchedDecoder(GenericDecoder):
         self.kv_bytes_per_token = self._attention.bytes_per_token
         self.recurrent = self._mixers if self._mixers.bytes_per_request else None
         # A CPU's recorder takes only the few operations of a tuned model. The other two follow the host's spans.
-        self.graph_safe = kernels.is_accelerator and self._attention.is_fused and not long_rope.varies
+        self.graph_safe = kernels.is_accelerator and self._attention.is_fused and not model.long_rope.varies
 
     def allocate_cache(self, num_blocks: int) -> None:
         self._attention.allocate(num_blocks)
@@ -88,7 +85,7 @@ class BatchedDecoder(GenericDecoder):
     def forward(self, inputs: Tensor, batch: PagedBatch, visitor: Visitor) -> Tensor:
         assert batch.token_ids is not None
         self._cache.shifts = batch.positions - torch.arange(len(inputs), device=inputs.device)
-        self._long_rope.expect(batch.spans)
+        self._model.long_rope.expect(batch.spans)
         self._mixers.expect(batch)
         with self._attention.serving(batch):
             rows = batch.token_ids, inputs, coordinates_of(batch)

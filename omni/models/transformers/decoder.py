@@ -6,14 +6,13 @@ from torch import Tensor
 from omni.kernels.interface import PagedBatch
 from omni.models.interface import MediaBatch, Visitor
 from omni.models.transformers.hooked import HookedModel, SiteHook
-from omni.models.transformers.long_rope import LongRope
 from omni.program.sites import SiteTable
 
 
 class GenericDecoder:
     graph_safe = False  # Python runs between its kernels
 
-    def __init__(self, model: HookedModel, long_rope: LongRope, max_positions: int) -> None:
+    def __init__(self, model: HookedModel, max_positions: int) -> None:
         self.num_layers = model.num_layers
         self.hidden_size, self.final_size = model.hidden_size, model.final_size
         self.max_positions = max_positions
@@ -23,7 +22,6 @@ class GenericDecoder:
         self.vocab_size = self.logits(one_row).shape[1]
         self.sites = SiteTable()  # until they have been checked on this implementation
         self._model = model
-        self._long_rope = long_rope
 
     def allocate_cache(self, num_blocks: int) -> None:
         """Only the batched one has pages."""

@@ -14,7 +14,6 @@ from omni.models.config import UnsupportedError
 from omni.models.interface import MediaBatch, Visitor, coordinates_of
 from omni.models.transformers.decoder import GenericDecoder, site_hook
 from omni.models.transformers.hooked import HookedModel
-from omni.models.transformers.long_rope import LongRope
 from omni.program.computation import InputRows
 from omni.program.executor import EarlyExit
 from omni.program.sites import layer_site
@@ -35,8 +34,8 @@ class PlainCaches:
 
 
 class PlainDecoder(GenericDecoder):
-    def __init__(self, model: HookedModel, long_rope: LongRope, max_positions: int) -> None:
-        super().__init__(model, long_rope, max_positions)
+    def __init__(self, model: HookedModel, max_positions: int) -> None:
+        super().__init__(model, max_positions)
         if model.cache_name is None:
             raise UnsupportedError("it has no cache")
         self._cache_name = model.cache_name
@@ -70,7 +69,7 @@ class PlainDecoder(GenericDecoder):
             return states
 
         assert batch.token_ids is not None
-        self._long_rope.expect([span])
+        self._model.long_rope.expect([span])
         options = {"use_cache": True, self._cache_name: caches[span.recurrent_index]}
         if isinstance(batch, MediaBatch) and span.offset in batch.cross:
             options |= _cross_attention(batch.cross[span.offset], span, batch.positions[rows], inputs.dtype)
@@ -105,8 +104,8 @@ class UncachedDecoder(GenericDecoder):
     Each span computes its whole sequence again, so a token's time grows with the context.
     """
 
-    def __init__(self, model: HookedModel, long_rope: LongRope, max_positions: int) -> None:
-        super().__init__(model, long_rope, max_positions)
+    def __init__(self, model: HookedModel, max_positions: int) -> None:
+        super().__init__(model, max_positions)
         self.recurrent = PlainCaches()
         self.kv_bytes_per_token = self.recurrent.bytes_per_token = 2 * self.hidden_size * model.model.dtype.itemsize
 
@@ -133,7 +132,7 @@ class UncachedDecoder(GenericDecoder):
                 raise EarlyExit
             return rows
 
-        self._long_rope.expect([span._replace(num_rows=len(history.inputs))])
+        self._model.long_rope.expect([span._replace(num_rows=len(history.inputs))])
         positions = torch.arange(len(history.inputs), device=history.inputs.device)
         sites = {*history.edited, *visitor.sites}
         final, _ = self._model.run(

@@ -11,7 +11,6 @@ import torch
 from torch import Tensor, nn
 
 from omni.kernels.gathered import GatheredSpec
-from omni.kernels.interface import Kernels
 from omni.models.config import reason_for
 from omni.models.transformers.attention import PagedAttention
 from omni.models.transformers.blocks import Branch, find_branches
@@ -30,11 +29,11 @@ _ROUTER = re.compile(r"(^|\.)(gate|router)(\.(?!.*_proj)|$)")
 _WEIGHT_TOLERANCES = {torch.float32: 1e-3, torch.float16: 2e-2, torch.bfloat16: 1e-1}  # of an attention weight
 
 
-def find_sites(model: HookedModel, blocks: Sequence[nn.Module], kernels: Kernels) -> SiteTable:
+def find_sites(model: HookedModel) -> SiteTable:
     """Also tells `model` where each lies. A model that can't be traced keeps the sites that are layers."""
-    finder = _Finder(model, _attention_specs(model, kernels))
+    finder = _Finder(model, _attention_specs(model))
     try:
-        finder.note_outside(trace(model, blocks, finder.note_block))
+        finder.note_outside(trace(model, finder.note_block))
     except torch.OutOfMemoryError:
         raise
     except Exception as fault:  # a model's code can raise anything
@@ -192,10 +191,10 @@ def _is_as_projected(heads: Tensor, attention: Call) -> bool:
     return any(own <= columns(call.output.rows) for call in _first_products(attention) if call.output)
 
 
-def _attention_specs(model: HookedModel, kernels: Kernels) -> dict[nn.Module, GatheredSpec]:
+def _attention_specs(model: HookedModel) -> dict[nn.Module, GatheredSpec]:
     """Empty for a model whose masks are its own."""
     config = model.body.config
-    attention = PagedAttention(config, kernels)
+    attention = PagedAttention(config, model.live.kernels)
     try:
         with replacing(config, "_attn_implementation", config._attn_implementation), attention.trial():
             run_trial(model)

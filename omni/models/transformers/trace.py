@@ -69,7 +69,7 @@ class Call:
         return [self, *self.descendants()]
 
 
-def trace(model: HookedModel, blocks: Sequence[nn.Module], on_block: Callable[[Call], None]) -> list[Call]:
+def trace(model: HookedModel, on_block: Callable[[Call], None]) -> list[Call]:
     """Gives each block's call to `on_block`, and then lets go of its tensors. Returns the calls outside the blocks."""
     running, is_aside = [Call(model.body, None)], False
 
@@ -78,7 +78,7 @@ def trace(model: HookedModel, blocks: Sequence[nn.Module], on_block: Callable[[C
         if is_aside:
             return
         call = Call(module, Traced.of(tensor := input_of(args, kwargs)))
-        if call.input is not None and running[-1].module in blocks and call.has_matrix:
+        if call.input is not None and running[-1].module in model.blocks and call.has_matrix:
             own_args, own_kwargs = with_input(args, kwargs, _disturbed(tensor, call.input.axis))
             is_aside = True  # before the real call, so that whatever the module keeps is from that one
             call.disturbed, is_aside = Traced.of(module(*own_args, **own_kwargs)), False
@@ -88,7 +88,7 @@ def trace(model: HookedModel, blocks: Sequence[nn.Module], on_block: Callable[[C
         if not is_aside:
             call = running.pop()
             call.output = Traced.of(output)
-            (on_block if module in blocks else running[-1].calls.append)(call)
+            (on_block if module in model.blocks else running[-1].calls.append)(call)
 
     def attend(function: Callable[..., Any], module: nn.Module, *args: Any, **kwargs: Any) -> Any:
         output = function(module, *args, **kwargs)
