@@ -82,36 +82,30 @@ class PagedAttention:
         self._bidirectional = bidirectional
         self._config = config
         self._kernels = kernels
-        self._calls: list[_Call] = []
+        self.calls: list[_Call] = []
         self.specs: dict[nn.Module, GatheredSpec] = {}
-
-    def __len__(self) -> int:
-        return len(self._calls)
 
     @property
     def is_fused(self) -> bool:
-        return all(call.fused for call in self._calls)
+        return all(call.fused for call in self.calls)
 
     @property
     def bytes_per_token(self) -> int:
-        specs = [call.spec for index, call in enumerate(self._calls) if call.owner == index]
+        specs = [call.spec for index, call in enumerate(self.calls) if call.owner == index]
         return sum(spec.num_kv_heads * (spec.key_dim + spec.value_dim) for spec in specs) * self._kernels.dtype.itemsize
 
     @contextlib.contextmanager
     def trial(self) -> Iterator[None]:
         """Around one run of the model. Configs name what attention does in too many ways to be read instead."""
-        seen: list[tuple[Tensor, Tensor]] = []
+        owners: dict[tuple[Tensor, Tensor, bool], int] = {}  # a tensor is hashed by its identity
 
         def note(
             module: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, **rest: Any
         ) -> Tensor:
             self.specs[module] = spec = _spec_of(module, query, key, value, attention_mask, rest)
             fused = _fused(spec)
-            seen.append((key, value))
-            self._calls.append(_Call(spec, fused, len(self._calls)))
-            for index, (earlier_key, earlier_value) in reversed(list(enumerate(seen))):
-                if earlier_key is key and earlier_value is value and bool(self._calls[index].fused) == bool(fused):
-                    self._calls[-1].owner = index
+            owner = owners.setdefault((key, value, fused is None), len(self.calls))
+            self.calls.append(_Call(spec, fused, owner))
             return query.new_zeros(1, query.shape[2], spec.num_heads, spec.value_dim)
 
         self._config._attn_implementation = _TRIAL
@@ -125,9 +119,9 @@ class PagedAttention:
         self._config._attn_implementation = _SERVING
 
     def allocate(self, num_blocks: int) -> None:
-        self._calls = [replace(call, pages=None) for call in self._calls]  # free the old pages first
-        for call in self._calls:
-            call.pages = self._calls[call.owner].pages or (
+        self.calls = [replace(call, pages=None) for call in self.calls]  # free the old pages first
+        for call in self.calls:
+            call.pages = self.calls[call.owner].pages or (
                 self._kernels.allocate_cache(num_blocks, call.fused)
                 if call.fused
                 else GatheredAttention.allocate_cache(num_blocks, call.spec, self._kernels.device, self._kernels.dtype)
@@ -135,7 +129,7 @@ class PagedAttention:
 
     def serving(self, batch: PagedBatch) -> contextlib.AbstractContextManager[None]:
         """Around one run of the model, on this batch."""
-        calls, gathered, dtype = iter(self._calls), GatheredAttention(batch), self._kernels.dtype
+        calls, gathered, dtype = iter(self.calls), GatheredAttention(batch), self._kernels.dtype
         runs = batch.bidirectional if isinstance(batch, MediaBatch) else ()
 
         def attend(module: nn.Module, query: Tensor, key: Tensor, value: Tensor, *_: Any, **__: Any) -> Tensor:

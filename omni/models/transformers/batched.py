@@ -66,7 +66,7 @@ class BatchedDecoder(GenericDecoder):
         positions = torch.arange(TRIAL_ROWS, device=kernels.device)
         with self._attention.trial(), self._mixers.trial(model.body, self._cache):
             model.run(positions, self.embed(positions), positions, **self._options)
-        if self._cache.num_updates > len(self._attention):
+        if self._cache.num_updates > len(self._attention.calls):
             raise UnsupportedError("its attention doesn't go through transformers' AttentionInterface")
         if any(getattr(layer, "compressed_states", None) for layer in self._cache.layers):
             raise UnsupportedError("its attention keeps an index of its keys, which pages don't hold")
