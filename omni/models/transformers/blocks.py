@@ -76,7 +76,7 @@ def find_branches(block: Call, dtype: torch.dtype) -> Branches:
             mlp = sums.verified(first, last, [stream + _rows(added.output)])
             if mlp and mlp.scale == 1:
                 return Branches(Branch(mixers[0], mixers[0], added, 1.0), mlp, False)
-    earlier = [_rows(each.input) for each in calls[: _index(calls, first) + 1]]
+    earlier = [_rows(each.input) for each in calls[: calls.index(first) + 1]]
     return Branches(attention, sums.verified(first, last, [stream, *earlier]), False)
 
 
@@ -89,7 +89,7 @@ class _Sums:
     def after_norms(self, last: Call) -> list[Call]:
         """The call, and each that then takes its output on with no matrix: a post-norm, or a dropout."""
         chain = [last]
-        for call in self._calls[_index(self._calls, last) + 1 :]:
+        for call in self._calls[self._calls.index(last) + 1 :]:
             if not call.has_matrix and call.input is not None and call.input.equals(chain[-1].output):
                 chain.append(call)
         return chain
@@ -119,7 +119,7 @@ class _Sums:
 
     def _later(self, call: Call) -> Iterator[Tensor]:
         yield _rows(self._block.output)
-        yield from (_rows(each.input) for each in self._calls[_index(self._calls, call) + 1 :])
+        yield from (_rows(each.input) for each in self._calls[self._calls.index(call) + 1 :])
 
     def _adds_up(self, stream: Tensor, added: Tensor, total: Tensor) -> bool:
         error, size = (stream + added - total).norm(dim=1), added.norm(dim=1)
@@ -130,7 +130,3 @@ class _Sums:
 def _rows(traced: Traced | None) -> Tensor:
     assert traced is not None
     return traced.rows
-
-
-def _index(calls: Sequence[Call], call: Call) -> int:
-    return next(index for index, each in enumerate(calls) if each is call)

@@ -34,7 +34,7 @@ class Traced(NamedTuple):
         return other is not None and self.rows.equal(other.rows)
 
 
-@dataclass
+@dataclass(eq=False)
 class Call:
     module: nn.Module
     input: Traced | None
