@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves, tree_map
+from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 from transformers import PreTrainedModel
 
 from omni.media.processor import Piece
@@ -57,11 +57,10 @@ class ModelEncoder:
                 replace_forward(tower, partial(_by_tiles, size, 0))
 
     def on_device(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
-        def moved(value: Any) -> Any:
-            is_tensor = isinstance(value, Tensor)
-            return value.to(self._device, self._dtype if value.is_floating_point() else None) if is_tensor else value
+        def moved(value: Tensor) -> Tensor:
+            return value.to(self._device, self._dtype if value.is_floating_point() else None)
 
-        return dict(tree_map(moved, dict(inputs)))
+        return tree_map_only(Tensor, moved, dict(inputs))
 
     def replaced_ids(self, token_ids: Tensor, rows: Tensor) -> set[int]:
         """The ids whose embeddings the model put other `rows` in place of."""
@@ -125,13 +124,13 @@ def _by_tiles(size: int, axis: int, forward: Callable[..., Any], *args: Any, **k
     if len(tiled) < len(others) or any(each.shape[axis] != pixels.shape[axis] for each in tiled):
         return forward(*args, **kwargs)
 
-    def part(start: int, value: Any) -> Any:
-        return value.split(size, axis)[start // size] if isinstance(value, Tensor) else value
+    def part(start: int, tensor: Tensor) -> Tensor:
+        return tensor.split(size, axis)[start // size]
 
     outputs = []
     for start in range(0, pixels.shape[axis], size):
         _pause.get()()
-        own_args, own_kwargs = tree_map(partial(part, start), (args, kwargs))
+        own_args, own_kwargs = tree_map_only(Tensor, partial(part, start), (args, kwargs))
         output = forward(*own_args, **own_kwargs)
         # Of a model's image features, only the pooled ones go on. The tower's own are many times as large.
         outputs.append(type(output)(pooler_output=output.pooler_output) if axis else output)

@@ -99,6 +99,7 @@ class PretrainedProcessor:
         self.placeholders: dict[Kind, Placeholder] = {}
         self._processor = processor
         self._options = MediaOptions(processor)
+        self.check_options = self._options.check
         self._tokenizer_lock = threading.Lock()
         for kind in _PARTS:
             if self.part(kind) and (token := str(getattr(processor, f"{kind}_token", None) or "")):
@@ -106,9 +107,6 @@ class PretrainedProcessor:
                 self.placeholders[kind] = Placeholder({"type": kind} if is_known else _text(token), token)
         self.takes_strings = _WORD in self.render(_WORD)
         self._reads_clips = "video" in self.placeholders
-
-    def check_options(self, options: Mapping[str, Any]) -> None:
-        self._options.check(options)
 
     def part(self, kind: Kind) -> Any:
         return next(filter(None, (getattr(self._processor, name, None) for name in _PARTS[kind])), None)

@@ -45,10 +45,6 @@ def _is_linear(module: nn.Module) -> bool:
     return type(module) in (nn.Linear, Conv1D)  # a subclass may compute something else
 
 
-def _is_router(path: str) -> bool:
-    return _ROUTER.search(path) is not None
-
-
 def shape_of(weight: Tensor) -> Tensor:
     """In place of a weight that a product now holds, since models read its dtype and shape."""
     return torch.empty(weight.shape, dtype=weight.dtype, device="meta")
@@ -60,7 +56,7 @@ class KernelLinear(nn.Module):
         weight = Source(f"{path}.weight", original.weight)
         weight = weight._replace(part=Tensor.t) if isinstance(original, Conv1D) else weight
         biases = [] if original.bias is None else [Source(f"{path}.bias", original.bias)]
-        self.product = live.product(kind, [weight], biases, rounds=not _is_router(path))
+        self.product = live.product(kind, [weight], biases, rounds=not _ROUTER.search(path))
         self.weight = shape_of(original.weight)
 
     def forward(self, rows: Tensor) -> Tensor:
@@ -140,7 +136,7 @@ def round_weights(model: Any, body: nn.Module, rounding: Rounding) -> dict[str, 
     for path, module in (*body.named_modules(), *[("head", head)] * (head is not None and not is_tied)):
         if _is_experts(module):
             names, is_transposed = _expert_weights(module), module.is_transposed
-        elif (_is_linear(module) and not _is_router(path)) or module is table:
+        elif (_is_linear(module) and not _ROUTER.search(path)) or module is table:
             names, is_transposed = ("weight",), isinstance(module, Conv1D)
         else:
             continue
