@@ -1,7 +1,7 @@
 """Chooses the implementation that serves a checkpoint."""
 
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 
 from transformers import PreTrainedConfig
 
@@ -9,7 +9,6 @@ from omni.checkpoint import Checkpoint
 from omni.errors import LaunchError
 from omni.kernels.interface import Kernels
 from omni.models.config import (
-    LLAMA_LINE,
     architecture,
     checkpoint_dtype,
     context_length,
@@ -19,12 +18,11 @@ from omni.models.config import (
     refusing,
     short_context,
 )
-from omni.models.interface import Decoder, Model
+from omni.models.interface import Model
 from omni.models.live_weights import LiveWeights, Rounding
-from omni.models.pooling import Pooling, read_pooling
-from omni.models.tuned.bert import BertEncoder, check_bert, first_position
-from omni.models.tuned.bidirectional import DEFAULT_POSITIONS, BidirectionalEncoder
+from omni.models.pooling import read_pooling
 from omni.models.tuned.decoder import TunedDecoder
+from omni.models.tuned.encoders import load_encoder
 from omni.models.tuned.parts import PartLoader
 from omni.models.weights import DummyWeights, StoredWeights, Weights
 
@@ -49,7 +47,7 @@ def load_model(
         if implementation not in ("auto", "tuned"):
             raise LaunchError(f'--implementation {implementation}: {architecture(checkpoint)} runs only as "tuned"')
         with refusing(checkpoint, "loading it"):
-            encoder = _load_encoder(config, reading, max_model_len, pooling)
+            encoder = load_encoder(config, reading, max_model_len, pooling)
         return Model(encoder, live, pooling, causal=False, has_head=False)
     max_positions = context_length(config, max_model_len)
     is_tunable = built_in and TunedDecoder.supports(config) and short_context(config, max_positions) is None
@@ -83,20 +81,6 @@ def _reading(checkpoint: Checkpoint, live: LiveWeights, *, dummy: bool) -> Itera
         stored = StoredWeights(checkpoint, live.kernels.device)
         yield PartLoader(stored, live)
         stored.check_all_read(live.is_unused)
-
-
-def _load_encoder(
-    config: PreTrainedConfig, reading: AbstractContextManager[PartLoader], max_model_len: int | None, pooling: Pooling
-) -> Decoder:
-    if config.model_type in LLAMA_LINE:
-        limit = min(context_length(config, max_model_len), pooling.max_length or DEFAULT_POSITIONS)
-        with reading as parts:
-            parts.live.unused, parts.live.num_unused = ("lm_head.",), config.vocab_size * config.hidden_size
-            return BidirectionalEncoder(config, parts, max_model_len or limit)
-    check_bert(config)
-    limit = context_length(config, max_model_len, reserved=first_position(config))
-    with reading as parts:
-        return BertEncoder(config, parts, max_model_len or min(limit, pooling.max_length or limit))
 
 
 def _head_repeats_embeddings(stored: Weights, config: PreTrainedConfig) -> bool:

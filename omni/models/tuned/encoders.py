@@ -1,24 +1,30 @@
-"""The BERT line (BERT, RoBERTa, XLM-R) on packed rows. Every sequence comes whole, so nothing is cached."""
+"""Models whose rows see their whole prompt. Every sequence comes whole, so nothing is cached."""
 
+from contextlib import AbstractContextManager
 from functools import partial
 from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
+from msgspec.structs import replace
 from torch import Tensor
 from transformers import PreTrainedConfig
 from transformers.activations import ACT2FN
 
-from omni.kernels.interface import Linear, PagedBatch
+from omni.kernels.interface import AttentionSpec, Linear, PagedBatch, Rotary
 from omni.models.adapters import InputTable
-from omni.models.config import UnsupportedError, unknown_fields
-from omni.models.interface import Visitor, block_visitor
+from omni.models.config import LLAMA_LINE, UnsupportedError, context_length, unknown_fields
+from omni.models.interface import Decoder, Visitor, block_visitor
+from omni.models.pooling import Pooling
+from omni.models.tuned.decoder import TunedDecoder
 from omni.models.tuned.parts import PartLoader
+from omni.models.tuned.rotary import rotate
 from omni.program.attention import AttentionLayout
 from omni.program.sites import SiteTable, layer_site, residual_sites
 
+_DEFAULT_POSITIONS = 8192  # a step holds a whole prompt, and the Llama line states limits of 32,768 or more
 _WORDS = "embeddings.word_embeddings.weight"
-# The fields of its config that this code reads, or that change no state.
+# The fields of BERT's config that this code reads, or that change no state.
 _KNOWN_FIELDS = {
     *("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "hidden_act"),
     *("max_position_embeddings", "type_vocab_size", "layer_norm_eps", "tie_word_embeddings"),
@@ -35,22 +41,31 @@ class _Block(NamedTuple):
     mlp_norm: Linear
 
 
-def check_bert(config: PreTrainedConfig) -> None:
-    if config.is_decoder:
-        raise UnsupportedError("it is an encoder set up as a decoder; use a causal language model")
+def load_encoder(
+    config: PreTrainedConfig, reading: AbstractContextManager[PartLoader], max_model_len: int | None, pooling: Pooling
+) -> Decoder:
+    """`reading` fetches the weights, so it is entered last."""
+    if config.model_type in LLAMA_LINE:
+        limit = min(context_length(config, max_model_len), pooling.max_length or _DEFAULT_POSITIONS)
+        with reading as parts:
+            parts.live.unused, parts.live.num_unused = ("lm_head.",), config.vocab_size * config.hidden_size
+            return BidirectionalEncoder(config, parts, max_model_len or limit)
     if (kind := getattr(config, "position_embedding_type", "absolute")) != "absolute":
         raise UnsupportedError(f"it has {kind} position embeddings; only absolute ones run here")
     if unknown := unknown_fields(config, _KNOWN_FIELDS):
         raise UnsupportedError(f"its config.json sets {unknown[0]}, which the encoders here don't apply")
+    limit = context_length(config, max_model_len, reserved=_first_position(config))
+    with reading as parts:
+        return BertEncoder(config, parts, max_model_len or min(limit, pooling.max_length or limit))
 
 
-def first_position(config: PreTrainedConfig) -> int:
+def _first_position(config: PreTrainedConfig) -> int:
     """RoBERTa numbers positions from after its padding token's id."""
     return 0 if config.model_type == "bert" else config.pad_token_id + 1
 
 
 class BertEncoder:
-    """It has no final norm, so layer L + 1 is layer L, and no head."""
+    """The BERT line: BERT, RoBERTa and XLM-R. It has no final norm, so layer L + 1 is layer L, and no head."""
 
     graph_safe = False
     recurrent = None
@@ -62,7 +77,8 @@ class BertEncoder:
         self.final_size = self.hidden_size
         self.vocab_size: int = config.vocab_size
         self.max_positions = max_positions
-        self._num_heads: int = config.num_attention_heads
+        num_heads, head_dim = config.num_attention_heads, config.hidden_size // config.num_attention_heads
+        self._spec = AttentionSpec(num_heads, num_heads, head_dim, head_dim**-0.5)
         self._activation = ACT2FN[config.hidden_act]
         hidden, inner = config.hidden_size, config.intermediate_size
         body = next((name for name in ("bert.", "roberta.") if name + _WORDS in parts), "")  # if saved with a head
@@ -89,7 +105,7 @@ class BertEncoder:
             return lambda rows: live.normed(gain, run(rows), partial(run, rows))
 
         self._words = table("word", self.vocab_size)
-        self._positions = table("position", config.max_position_embeddings)[first_position(config) :]
+        self._positions = table("position", config.max_position_embeddings)[_first_position(config) :]
         self._token_type = table("token_type", config.type_vocab_size)[0]
         self._input_norm = norm("embeddings")
         self._blocks = [
@@ -109,9 +125,9 @@ class BertEncoder:
             for kind, width in ("attn_out", hidden), ("mlp_act", inner), ("mlp_out", hidden):
                 self.sites.add(f"{kind}.{layer}", width)
             for kind in "q", "k", "value", "z":
-                self.sites.add(f"{kind}.{layer}", hidden, self._num_heads)
+                self.sites.add(f"{kind}.{layer}", hidden, num_heads)
             self.sites.aliases |= {f"blocks.{layer}.attn.hook_{kind}": f"{kind}.{layer}" for kind in "qk"}  # no RoPE
-            self.sites.attention[layer] = AttentionLayout(f"k.{layer}", (hidden // self._num_heads) ** -0.5, False)
+            self.sites.attention[layer] = AttentionLayout(f"k.{layer}", self._spec.scale, False)
 
     def allocate_cache(self, num_blocks: int) -> None:
         """There is none."""
@@ -127,7 +143,7 @@ class BertEncoder:
             qkv = block.qkv(rows)
             for kind, heads in zip(("q", "k", "value"), qkv.chunk(3, dim=1), strict=True):
                 visit(kind, layer, heads)
-            update = block.attention_out(visit("z", layer, self._attend(qkv, lengths)))
+            update = block.attention_out(visit("z", layer, _attend(qkv, lengths, self._spec)))
             rows = block.attention_norm(visit("attn_out", layer, update).add_(rows))
             update = block.down(visit("mlp_act", layer, self._activation(block.up(rows))))
             rows = block.mlp_norm(visit("mlp_out", layer, update).add_(rows))
@@ -142,8 +158,36 @@ class BertEncoder:
 
     greedy_logits = logits
 
-    def _attend(self, qkv: Tensor, lengths: list[int]) -> Tensor:
-        """A sequence at a time: padding to the longest would cost more than the calls do."""
-        heads = qkv.view(1, len(qkv), 3, self._num_heads, -1).permute(2, 0, 3, 1, 4)
-        attended = [F.scaled_dot_product_attention(*each.unbind())[0] for each in heads.split(lengths, dim=3)]
-        return torch.cat([each.transpose(0, 1) for each in attended]).flatten(1)
+
+class BidirectionalEncoder(TunedDecoder):
+    """A model of the Llama line, as some embedding models are."""
+
+    def __init__(self, config: PreTrainedConfig, parts: PartLoader, max_positions: int) -> None:
+        if not self.supports(config) or getattr(config, "sliding_window", None):
+            raise UnsupportedError(
+                "its attention is bidirectional, which runs only for BERT, RoBERTa, XLM-R, and the Llama line with no "
+                "sliding window"
+            )
+        super().__init__(config, parts, max_positions, head="none")
+        self.graph_safe, self.kv_bytes_per_token = False, 0
+        self.sites.attention = {block: replace(each, causal=False) for block, each in self.sites.attention.items()}
+
+    def allocate_cache(self, num_blocks: int) -> None:
+        """There is none."""
+
+    def _attention(
+        self, layer: int, qkv: Tensor, batch: PagedBatch, spec: AttentionSpec, rotary: Rotary | None
+    ) -> Tensor:
+        if rotary is not None:
+            rotate(qkv, rotary.cos_sin.index_select(0, batch.positions), spec, rotary)
+        return _attend(qkv, batch.query_starts.diff().tolist(), spec)
+
+
+def _attend(qkv: Tensor, lengths: list[int], spec: AttentionSpec) -> Tensor:
+    """A sequence at a time: padding to the longest would cost more than the calls do."""
+    heads = qkv.view(1, qkv.shape[0], -1, spec.head_dim).transpose(1, 2)
+    counts, attended = (spec.num_heads, spec.num_kv_heads, spec.num_kv_heads), []
+    for prompt in heads.split_with_sizes(lengths, dim=2):
+        queries, keys, values = prompt.split_with_sizes(counts, dim=1)
+        attended.append(F.scaled_dot_product_attention(queries, keys, values, scale=spec.scale, enable_gqa=True))
+    return torch.cat([each.transpose(1, 2) for each in attended], dim=1).reshape(qkv.shape[0], -1)
