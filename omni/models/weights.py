@@ -2,7 +2,7 @@
 
 import re
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Protocol
 
 import torch
@@ -41,21 +41,14 @@ class StoredWeights:
         self._checkpoint = checkpoint
         self._device = device
         self._readers = tensor_readers(checkpoint)
-        self._read: set[str] = set()
+        self.unread = set(self._readers)
 
     def __contains__(self, name: str) -> bool:
         return name in self._readers
 
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._readers)
-
-    @property
-    def unread(self) -> list[str]:
-        return [name for name in self if name not in self._read]
-
     def tensor(self, name: str) -> Tensor:
         """In new memory on the host."""
-        self._read.add(name)
+        self.unread.discard(name)
         return self._readers[name]()
 
     def read(self, name: str, *shape: int) -> Tensor:
@@ -67,19 +60,23 @@ class StoredWeights:
             raise misshapen_tensor(self._checkpoint.name, name, tensor.shape, shape)
         return tensor.to(self._device)
 
-    def check_all_read(self, is_expected: Callable[[str], object] = lambda _: False) -> None:
+    def check_all_read(self, is_expected: Callable[[str], object]) -> None:
         """Once a model is built. A tensor that it passed over was probably meant to change its results."""
-        unknown = [
-            name
-            for name in self.unread
-            if not (is_expected(name) or _may_go_unread(self._checkpoint, name, self._readers[name]))
-        ]
+        unknown = [name for name in self.unread if not (is_expected(name) or self._may_go_unread(name))]
         if unknown:
             others = f" and {len(unknown) - 1} more" if len(unknown) > 1 else ""
             raise LaunchError(
                 f"model {self._checkpoint.name!r} holds the tensor {min(unknown)}{others}, which its config.json has "
                 "no use for: mend the config, or save the model again without what it doesn't need"
             )
+
+    def _may_go_unread(self, name: str) -> bool:
+        """Whether a checkpoint may hold this tensor although its model never reads it."""
+        if shapes_no_state(name) or _predicts_further_ahead(self._checkpoint, name):
+            return True
+        if self._checkpoint.quantization_config is not None and _ACTIVATION_SCALES.search(name):
+            return True
+        return name.endswith(".bias") and not self._readers[name]().any()  # AutoGPTQ gives every layer one
 
 
 class ModuleWeights:
@@ -136,15 +133,6 @@ def misshapen_tensor(model: str, name: str, stored: tuple[int, ...], expected: t
 def shapes_no_state(name: str) -> bool:
     """For a tensor that the model has no place for: whether its name alone shows that."""
     return bool(_DERIVED.search(name) or _OTHER_HEADS.search(name))
-
-
-def _may_go_unread(checkpoint: Checkpoint, name: str, read: Callable[[], Tensor]) -> bool:
-    """Whether a checkpoint may hold this tensor although its model never reads it."""
-    if shapes_no_state(name) or _predicts_further_ahead(checkpoint, name):
-        return True
-    if checkpoint.quantization_config is not None and _ACTIVATION_SCALES.search(name):
-        return True
-    return name.endswith(".bias") and not read().any()  # AutoGPTQ gives every layer one
 
 
 def _predicts_further_ahead(checkpoint: Checkpoint, name: str) -> bool:

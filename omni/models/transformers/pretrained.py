@@ -92,7 +92,7 @@ def _load_stored(
     model, report = type(empty).from_pretrained(
         None,
         config=empty.config,
-        state_dict={name: _StoredTensor(stored, name) for name in stored},
+        state_dict={name: _StoredTensor(stored, name) for name in sorted(stored.unread)},
         output_loading_info=True,
         ignore_mismatched_sizes=True,
         **options,
@@ -154,7 +154,7 @@ class _ScaledActivation(nn.Module):
 
 def _scale_activations(model: PreTrainedModel, stored: StoredWeights) -> None:
     modules = dict(model.named_modules(remove_duplicate=False))
-    for name in stored.unread:
+    for name in sorted(stored.unread):
         path = name.removesuffix(".scales")
         if path != name and path in modules and not list(modules[path].parameters()):
             model.set_submodule(path, _ScaledActivation(modules[path], stored.tensor(name).to(model.dtype)))
