@@ -1,6 +1,7 @@
 """What the formats that live in safetensors files share: their tensors, and the keys of their configs."""
 
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections import UserDict
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -48,29 +49,16 @@ def check_keys(settings: Mapping[str, Any], known: Collection[str], where: str =
             )
 
 
-class StoredTensors(Mapping[str, Tensor]):
+class StoredTensors(UserDict[str, Any]):
     """No file is mapped: a tensor on a mapping would change with its file, or crash the process if that shrank."""
 
     def __init__(self, paths: Sequence[Path]) -> None:
-        self._files: dict[str, Any] = {}
-        self.dtypes: dict[str, str] = {}  # as safetensors names them
-        for path in paths:
-            file = safe_open(path, "pt", backend="pread")
-            for name in file.offset_keys():
-                self._files[name], self.dtypes[name] = file, file.get_slice(name).get_dtype()
+        files = [safe_open(path, "pt", backend="pread") for path in paths]
+        self.data = {name: file for file in files for name in file.offset_keys()}  # what holds each tensor
+        self.dtypes = {name: file.get_slice(name).get_dtype() for name, file in self.data.items()}  # such as "F32"
 
     def __getitem__(self, name: str) -> Tensor:
-        tensor: Tensor = self._files[name].get_tensor(name)
-        return tensor
-
-    def __contains__(self, name: object) -> bool:
-        return name in self._files
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._files)
-
-    def __len__(self) -> int:
-        return len(self._files)
+        return self.data[name].get_tensor(name)
 
 
 class Format(Protocol):
