@@ -6,7 +6,7 @@ it is computed stops them from resuming.
 """
 
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
@@ -132,19 +132,14 @@ def _digest_of_stored(path: Path, name: str, dtype: torch.dtype) -> str:
 
 def _digest_of(tensor: Tensor, dtype: torch.dtype) -> str:
     digest = xxh3_128(repr(tuple(tensor.shape)).encode())
-    for piece in _canonical_pieces(tensor, dtype if tensor.ndim > 1 else torch.float32):
+    dtype = dtype if tensor.ndim > 1 else torch.float32
+    for piece in tensor.contiguous().view(-1).split(_PIECE_VALUES):
+        if piece.dtype in _FLOATS:
+            is_exact = dtype is torch.float32 and piece.itemsize == 2
+            piece = _narrowest(piece if is_exact else piece.to(dtype))
         digest.update(str(piece.dtype).encode())
         digest.update(piece.view(torch.uint8).numpy().data)
     return digest.hexdigest()
-
-
-def _canonical_pieces(tensor: Tensor, dtype: torch.dtype) -> Iterator[Tensor]:
-    for piece in tensor.contiguous().view(-1).split(_PIECE_VALUES):
-        if piece.dtype not in _FLOATS:
-            yield piece
-        else:
-            is_exact = dtype is torch.float32 and piece.itemsize == 2
-            yield _narrowest(piece if is_exact else piece.to(dtype))
 
 
 def _narrowest(values: Tensor) -> Tensor:
