@@ -20,10 +20,9 @@ class Speech:
 
     def __init__(self, utterance: Utterance, send: Callable[[Command], None]) -> None:
         self.finish_reason: str | None = None  # set by the `next_frames` that gives the last frames
+        self.news: asyncio.Queue[Progress] = asyncio.Queue()
         self._script = utterance.script
         self._send = send
-        self._news: list[Progress] = []
-        self._has_news = asyncio.Event()
 
     def hear(self, embeddings: np.ndarray, middle: np.ndarray) -> None:
         self._send(partial(self._script.hear, embeddings, middle))
@@ -33,17 +32,13 @@ class Speech:
 
     async def next_frames(self) -> list[np.ndarray]:
         """All that were made since the last call. Only the last call may give none."""
-        await self._has_news.wait()
-        self._has_news.clear()
-        news, self._news = self._news, []
+        news = [await self.news.get()]
+        while not self.news.empty():
+            news.append(self.news.get_nowait())
         self.finish_reason = news[-1].finish_reason
         if self.finish_reason == "error":
             raise ServerError(f"the step failed with {news[-1].error}")
         return [each.frame for each in news if each.frame is not None]
-
-    def deliver(self, progress: Progress) -> None:
-        self._news.append(progress)
-        self._has_news.set()
 
 
 class TalkerWorker:
@@ -86,4 +81,4 @@ class TalkerWorker:
     def _deliver(self, progress: Sequence[Progress]) -> None:
         for each in progress:
             if speech := self._speeches.get(each.utterance):
-                speech.deliver(each)
+                speech.news.put_nowait(each)
