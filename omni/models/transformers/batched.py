@@ -17,8 +17,7 @@ from omni.kernels.interface import PagedBatch
 from omni.models.config import UnsupportedError
 from omni.models.interface import Visitor, coordinates_of
 from omni.models.transformers.attention import PagedAttention
-from omni.models.transformers.decoder import GenericDecoder, site_hook
-from omni.models.transformers.hooked import HookedModel
+from omni.models.transformers.hooked import GenericDecoder, HookedModel, site_hook
 from omni.models.transformers.mixers import TRIAL_ROWS, Mixers, replace_scans
 
 

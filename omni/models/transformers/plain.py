@@ -12,8 +12,7 @@ from transformers import DynamicCache
 from omni.kernels.interface import PagedBatch, SequenceSpan
 from omni.models.config import UnsupportedError
 from omni.models.interface import MediaBatch, Visitor, coordinates_of
-from omni.models.transformers.decoder import GenericDecoder, site_hook
-from omni.models.transformers.hooked import HookedModel
+from omni.models.transformers.hooked import GenericDecoder, HookedModel, site_hook
 from omni.program.computation import InputRows
 from omni.program.executor import EarlyExit
 from omni.program.sites import layer_site
