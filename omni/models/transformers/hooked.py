@@ -9,12 +9,16 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_map
 from transformers import PreTrainedModel
 
+from omni.kernels.interface import PagedBatch, SequenceSpan
+from omni.kernels.upload import upload
 from omni.models.config import UnsupportedError
+from omni.models.interface import MediaBatch, Visitor
 from omni.models.live_weights import LiveWeights
 from omni.models.transformers.points import Point, input_of, with_input
-from omni.program.sites import layer_site
+from omni.program.sites import SiteTable, layer_site
 from omni.runtime.scopes import replacing
 
 SiteHook = Callable[[str, Tensor], Tensor]  # gets a site's `[rows, width]`, and gives the rows to go on from
@@ -27,17 +31,47 @@ class _BodyReturned(Exception):
     """Carries the body's output past the LM head."""
 
 
+class LongRope:
+    """Long RoPE has two sets of frequencies. transformers picks one for a whole batch, and we for each request.
+
+    A prompt longer than `short_context` gets the long set, as from transformers. Others may not outgrow it.
+    """
+
+    def __init__(self, body: nn.Module, short_context: int | None) -> None:
+        self.varies, self._short_context = short_context is not None, short_context
+        self._is_long: list[bool] = []  # for each row of the next run
+        if self.varies:
+            for module in body.modules():
+                if hasattr(module, "rope_type"):
+                    replace_forward(module, self._rotate)
+
+    def expect(self, spans: Sequence[SequenceSpan]) -> None:
+        if self._short_context is not None:
+            self._is_long = [span.prompt_length > self._short_context for span in spans for _ in range(span.num_rows)]
+
+    def _rotate(
+        self, forward: Callable[..., Any], rows: Tensor, position_ids: Tensor, *args: Any, **kwargs: Any
+    ) -> Any:
+        if self._short_context is None or not any(self._is_long):
+            return forward(rows, position_ids, *args, **kwargs)
+        # The module chooses by the largest position that it is given.
+        short = forward(rows, position_ids.clamp(max=self._short_context - 1), *args, **kwargs)
+        long = forward(rows, nn.functional.pad(position_ids, (0, 1), value=self._short_context), *args, **kwargs)
+        is_long = upload(self._is_long, rows.device)[:, None]
+        return tree_map(lambda shorter, longer: torch.where(is_long, longer[:, :-1], shorter), short, long)
+
+
 class HookedModel:
     """Everything goes through the model's own `forward`, so whatever it does around its blocks is done here too."""
 
     def __init__(
-        self, model: PreTrainedModel, blocks: Sequence[nn.Module], body: PreTrainedModel, live: LiveWeights
+        self, model: PreTrainedModel, blocks: list[nn.Module], body: PreTrainedModel, live: LiveWeights, rope: LongRope
     ) -> None:
-        self.model = model
+        self.model, self.blocks, self.body = model, blocks, body
         self.live = live
+        self.long_rope = rope
         self._arguments = inspect.signature(model.forward).parameters
         self.cache_name = cache_name(model)
-        self.body = body
         self.is_in_blocks = False
         self.points: dict[str, Point] = {}  # of its sites, in the order in which those on one module are visited
         self._stream = torch.empty(0)  # the rows that entered the running block
@@ -139,6 +173,43 @@ class HookedModel:
         rows = stream[0]
         self._stream = self._hook(layer_site(layer), rows)
         return stream if self._stream is rows else self._stream[None]
+
+
+class GenericDecoder:
+    """What the "batched" and the "plain" decoder share."""
+
+    graph_safe = False  # Python runs between its kernels
+
+    def __init__(self, model: HookedModel, max_positions: int) -> None:
+        self.num_layers = model.num_layers
+        self.hidden_size, self.final_size = model.hidden_size, model.final_size
+        self.max_positions = max_positions
+        self.embed, self.final_norm = model.embed, model.final_norm
+        self.logits = self.greedy_logits = model.logits
+        one_row = torch.zeros(1, self.final_size, dtype=model.model.dtype, device=model.model.device)
+        self.vocab_size = self.logits(one_row).shape[1]
+        self.sites = SiteTable()  # until they have been checked on this implementation
+        self._model = model
+
+    def allocate_cache(self, num_blocks: int) -> None:
+        """Only the batched one has pages."""
+
+
+def site_hook(visitor: Visitor, batch: PagedBatch, first_row: int = 0) -> SiteHook:
+    additions = batch.additions if isinstance(batch, MediaBatch) else {}
+
+    def call(site: str, rows: Tensor) -> Tensor:
+        if site in visitor.edited:
+            rows = rows.clone()  # a model may still use the tensor elsewhere, as some do their embeddings
+        rows = visitor.visit(site, rows, first_row)
+        if site in additions:
+            added = rows.new_zeros(len(batch.positions), rows.shape[1])
+            for index, values in additions[site]:
+                added[index] = values
+            rows = rows + added[first_row : first_row + len(rows)]
+        return rows
+
+    return call
 
 
 def cache_name(model: nn.Module) -> str | None:
