@@ -11,11 +11,14 @@ import tempfile
 import threading
 import traceback
 from collections.abc import Callable
+from itertools import count
 from typing import Any, NoReturn
 
 import msgspec
 import psutil
 
+from omni.guided.thoughts import Thought
+from omni.options.guide import Guide
 from omni.runtime.process import run_child
 
 _MAX_EXTRA_BYTES = 4 << 30
@@ -25,13 +28,14 @@ def main(settings: dict[str, Any], ready: Callable[[str], None]) -> None:
     # Slow, so not before `run_child` is following the server.
     from xgrammar import TokenizerInfo
 
-    from omni.guided.compiler import Compiler, Job
+    from omni.guided.compiler import Compiler
 
     compiler = Compiler(TokenizerInfo.deserialize_json(settings["tokens"]), settings["max_mask_s"])
 
     def answer(question: bytes) -> bytes:
         try:
-            return msgspec.msgpack.encode(compiler.build(msgspec.json.decode(question, type=Job)))
+            guide, thought = msgspec.json.decode(question, type=tuple[Guide, Thought | None])
+            return msgspec.msgpack.encode(compiler.build(guide, thought))
         except (ValueError, MemoryError) as error:
             return msgspec.msgpack.encode(str(error) or "compiling the guide ran out of memory: simplify it")
 
@@ -40,15 +44,12 @@ def main(settings: dict[str, Any], ready: Callable[[str], None]) -> None:
         listener.bind(f"{folder}/socket")
         listener.listen()
         ready(listener.getsockname())
-        num_workers = 0
-        while True:
-            if num_workers == settings["num_workers"]:
-                os.wait()
-                num_workers -= 1
+        for num_started in count():
+            if num_started >= settings["num_workers"]:
+                os.wait()  # each further one replaces a worker that died
             if os.fork() == 0:
                 os.close(held_end)
                 _work(listener, answer, lifeline, settings["deadline_s"])
-            num_workers += 1
 
 
 def _work(listener: socket.socket, answer: Callable[[bytes], bytes], lifeline: int, deadline_s: float) -> NoReturn:

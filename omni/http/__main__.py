@@ -6,7 +6,7 @@ import gc
 import logging
 import signal
 import socket
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import msgspec
@@ -27,9 +27,7 @@ _KEEP_ALIVE_SECONDS = 120  # longer than clients and proxies keep theirs, so tha
 class _WebServer(uvicorn.Server):
     """SIGTERM lets running replies finish. SIGINT, which the parent's exit sends, only lets them say why they end."""
 
-    @contextlib.contextmanager
-    def capture_signals(self) -> Iterator[None]:
-        yield
+    capture_signals: Any = contextlib.nullcontext  # our own handlers stay in place
 
     def drain(self) -> None:
         self.should_exit = True
@@ -79,14 +77,12 @@ def main(settings: dict[str, Any], ready: Callable[[None], None]) -> None:
             await client.close()
 
     logging.getLogger("omni").setLevel(logging.INFO)
-    with socket.socket(socket.AF_UNIX) as link:
-        link.connect(settings["handover"])
-        _, descriptors, *_ = socket.recv_fds(link, 1, 1)
-        if not descriptors:  # the parent gave up
+    with socket.socket(fileno=settings["handover"]) as link:
+        if not (line := link.makefile("rb").readline()):  # the parent gave up
             return
-        address, info = msgspec.json.decode(link.makefile("rb").read(), type=tuple[str, Info])
+    address, info = msgspec.json.decode(line, type=tuple[str, Info])
     config = ServerConfig.from_options(settings["config"])
-    uvloop.run(serve(config, address, info, socket.socket(fileno=descriptors[0])))
+    uvloop.run(serve(config, address, info, socket.socket(fileno=settings["port"])))
 
 
 run_child(main)

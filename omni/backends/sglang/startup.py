@@ -16,7 +16,7 @@ from omni.backends.sglang.relay_client import RelayClient
 from omni.backends.sglang.relay_messages import Launch, Limits, StartRequest, StepRows, Wanted
 from omni.checkpoint import Checkpoint
 from omni.config import ServerConfig
-from omni.errors import LaunchError, ServerError
+from omni.errors import LaunchError, ServerError, reraising
 from omni.tokenizer.pretrained import PretrainedTokenizer
 from scheduling.capture import layer_index
 
@@ -48,9 +48,8 @@ def load(context: BackendContext) -> SGLangBackend:
     shared = msgspec.structs.replace(config, api_key=None, max_model_len=max_model_len)
     launch = Launch(shared, str(checkpoint.folder), model.architecture, tokenizer.has_text, layers, tapped, folder)
     relay = RelayClient(launch, context.wake)
-    pool = ThreadPoolExecutor(1)
     try:
-        reading = pool.submit(_weights_id, config, checkpoint)  # while SGLang reads the same files
+        reading = ThreadPoolExecutor(1).submit(_weights_id, config, checkpoint)  # while SGLang reads the same files
         limits = relay.wait_ready()
         if limits is None:
             _lend_devices(relay)
@@ -62,8 +61,6 @@ def load(context: BackendContext) -> SGLangBackend:
         if isinstance(error, ServerError):
             raise LaunchError(str(error)) from None
         raise
-    finally:
-        pool.shutdown(wait=False)
     revision = "dummy" if config.load_format == "dummy" else checkpoint.revision
     backend = SGLangBackend(context, relay, limits, layers, tokenizer, revision)
     backend.info = msgspec.structs.replace(backend.info, weights_id=weights_id, config_id=config_id(checkpoint))
@@ -85,10 +82,8 @@ def _weights_id(config: ServerConfig, checkpoint: Checkpoint) -> str:
 
 def _capture_layers(config: ServerConfig, num_layers: int) -> list[int]:
     names = [each for name in config.capture_layers for each in (range(num_layers + 1) if name == "all" else [name])]
-    try:
+    with reraising(ValueError, LaunchError, "--capture-layers"):
         return sorted({layer_index(name, num_layers) for name in names})
-    except ValueError as error:
-        raise LaunchError(f"--capture-layers: {error}") from None
 
 
 def _lend_devices(relay: RelayClient) -> NoReturn:
