@@ -62,7 +62,11 @@ class Child:
     def wait_ready(self) -> Any:
         """What the child passed to `ready`. If it can't start, stops it and raises its `LaunchError`."""
         try:
-            with self._link.makefile("rb") as lines:
+            line = b""
+            with (
+                self._link.makefile("rb") as lines,
+                suppress(ConnectionResetError),
+            ):  # if it died with its settings unread
                 line = lines.readline()
             if not line:
                 raise LaunchError(f"{self._module} exited with status {self._process.wait()} while starting")

@@ -10,6 +10,8 @@ from typer.testing import CliRunner
 from omni import Client, ServerError
 from omni.cli import app
 from omni.config import ServerConfig, read_config_file
+from omni.errors import LaunchError
+from omni.runtime.process import Child
 from tests.servers import ANY_PORT, ROOT, launch, wait_until
 from tests.transport.results import ALL, assert_same
 
@@ -131,3 +133,8 @@ def test_the_drain_deadline_and_ctrl_c_fail_what_is_left(sockets, sent, drain_s)
 def test_the_shipped_server_configs_are_valid():
     files = [read_config_file(path) for path in (ROOT / "configs").glob("*.yaml")]
     assert len([ServerConfig.from_options(each) for each in files if "stages" not in each]) >= 2
+
+
+def test_a_child_that_dies_before_it_reads_its_settings_is_a_launch_error():
+    with pytest.raises(LaunchError, match="no_such_module exited with status 1 while starting"):
+        Child("no_such_module", {}).wait_ready()
