@@ -55,6 +55,7 @@ nav:
   - Hidden states:
       - Sites and features: sites.md
       - Steering and the lens: steering.md
+      - Programs: programs.md
       - Monitors: monitors.md
       - Harvests: harvest.md
   - Requests:

@@ -10,6 +10,7 @@ import omni
 import omni.pipeline
 import omni.testing
 import scheduling
+from omni.program.traced import FUNCTIONS
 from tests.servers import ROOT
 from tests.tiny_models import assert_rows_match
 
@@ -47,6 +48,16 @@ def test_the_interpretability_guide_runs(shared_engine, capsys):
     exec("".join(python_blocks("docs/guides/interpretability.md")), names)
     assert len(set(names["effects"])) == names["num_heads"]
     assert capsys.readouterr().out == " Paris\n"
+
+
+def test_the_page_on_programs_runs_and_lists_every_function_that_can_be_traced(shared_engine):
+    exec("".join(python_blocks("docs/programs.md")), {})
+    spelled_otherwise = {"negative", "positive", "absolute", "subtract", "divide", "floor_divide", "remainder", "power"}
+    spelled_otherwise |= {"float_power", "matmul", "invert", "amax", "amin", "vector_norm", "ndim"}
+    named = {
+        name.partition(".")[0] for name in FUNCTIONS if not re.match("greater|less|(not_)?equal|logical|bitwise", name)
+    }
+    assert named - set(re.findall(r"\w+", (ROOT / "docs/programs.md").read_text())) <= spelled_otherwise
 
 
 def test_the_reference_lists_every_public_name_and_each_has_a_docstring():
