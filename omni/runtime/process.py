@@ -63,10 +63,7 @@ class Child:
         """What the child passed to `ready`. If it can't start, stops it and raises its `LaunchError`."""
         try:
             line = b""
-            with (
-                self._link.makefile("rb") as lines,
-                suppress(ConnectionResetError),
-            ):  # if it died with its settings unread
+            with self._link.makefile("rb") as lines, contextlib.suppress(ConnectionResetError):  # it died early
                 line = lines.readline()
             if not line:
                 raise LaunchError(f"{self._module} exited with status {self._process.wait()} while starting")
