@@ -105,10 +105,12 @@ class Collector:
         recipe = self._recipe
         request = {"prompt": row.prompt, "capture": self._capture, "max_tokens": recipe.max_tokens}
         request |= {"program": self._program, **self._media_options(row.prompt)}
-        if recipe.positions == "assistant" and row.loss_mask is not None:  # the server gets a chat as its token ids
-            length = len(row.loss_mask)
-            positions = [*np.flatnonzero(row.loss_mask).tolist(), *range(length, length + recipe.max_tokens)]
-            request["capture"] = replace(self._capture, positions=positions)
+        for name, option in ("capture", self._capture), ("program", self._program):
+            wants_turns = isinstance(option, Capture | Program) and option.positions == "assistant"
+            if wants_turns and row.loss_mask is not None:  # the server gets a chat as its token ids
+                length, feeds_last = len(row.loss_mask), self._capture.include_last
+                reply = range(length, length + recipe.max_tokens - (not feeds_last))
+                request[name] = replace(request[name], positions=[*np.flatnonzero(row.loss_mask).tolist(), *reply])
         if recipe.temperature:  # a seed for each row, so that a resumed run draws the same replies
             request |= {"temperature": recipe.temperature, "seed": recipe.seed + row.number}
         return request

@@ -49,6 +49,8 @@ def harvest(
     observer = observer or Observer()
     with reraising(ValueError, HarvestError):
         info = client.info().with_program(program)
+    if isinstance(program, str) and not info.programs[program].applies_everywhere:
+        raise HarvestError(f"--program: {program!r} has positions, which a harvest must read: give the program's file")
     recipe = replace(_recipe(settings, info, corpus), program_digest=info.digest_of(program))
     writer = format_named(recipe.format)(out, recipe, info)
     capture = writer.capture()

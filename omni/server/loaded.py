@@ -57,7 +57,7 @@ class Loaded:
     def programs(self) -> dict[str, LoadedProgram]:
         bound = {name: found for name, (kind, found) in list(self._by_name.items()) if kind is Program}
         return {
-            name: LoadedProgram(each.program.digest, each.widths, bool(each.program.edited))
+            name: LoadedProgram(each.program.digest, each.widths, each.program.positions == "all")
             for name, each in bound.items()
         }
 

@@ -12,7 +12,7 @@ from omni.program.program import Program
 class LoadedProgram(msgspec.Struct, frozen=True):
     digest: str
     sites: dict[str, int]  # the width of each new one
-    edits: bool
+    applies_everywhere: bool  # whether its positions are "all"
 
 
 class Info(ModelSites, frozen=True, kw_only=True):
