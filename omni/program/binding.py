@@ -8,7 +8,7 @@ import msgspec
 import numpy as np
 
 from omni.program.computation import Edit
-from omni.program.formula import Formula, check_size
+from omni.program.formula import Formula, check_size, num_calls
 from omni.program.model_operations import Rows, Unembed
 from omni.program.model_sites import ModelSites
 from omni.program.operations import MAX_VALUES, Constant, MatMul, Operation, Read, Reshape, Shape, Write
@@ -32,6 +32,7 @@ class BoundProgram:
         self._sites: dict[Layer, Site] = {}  # the model's own, by the program's names for them
         self._shapes: list[Shape] = []
         self._writes: dict[Layer, int] = {}  # the last of each site
+        _check_calls(sum(map(num_calls, program.operations)))
         num_values = 0
         for index, operation in enumerate(program.operations):
             with self._blaming(index):
@@ -56,7 +57,9 @@ class BoundProgram:
     @property
     def matrices(self) -> list[Constant]:
         """Its large ones that a device multiplies by."""
-        return [each for formula in self.formulas for part in formula.split_at_scans()[0] for each in part.matrices]
+        return [
+            each for formula in self.formulas for each in (formula.halves[0] if formula.scans else formula).matrices
+        ]
 
     def edits(self, positions: Sequence[int]) -> list[Edit]:
         return [Edit(site, formula, positions) for site, formula in self._edits.items()]
@@ -156,13 +159,11 @@ class BoundProgram:
             return self._checked(formula) if counts else formula
 
     def _checked(self, formula: Formula) -> Formula:
-        self._num_run += len(formula.operations)
-        if self._num_run > _MAX_RUN:
-            raise ValueError(f"each site computes all that it needs, and that is over {_MAX_RUN} operations in all")
-        if not formula.reads or any(not each.reads for each in formula.split_at_scans()[0]):
+        self._num_run += formula.num_calls
+        _check_calls(self._num_run)
+        if not formula.reads or not all(half.reads for half in (formula.halves if formula.scans else ())):
             raise ValueError("its value must be computed from the model's sites")
-        if formula.num_held > MAX_HELD:
-            raise ValueError(f"it holds {formula.num_held} values of a position at once, and the limit is {MAX_HELD}")
+        _check_held(max(each.num_held for each in (formula.halves if formula.scans else [formula])))
         return formula
 
     def _unkept_edit_under(self, index: int) -> Layer | None:
@@ -185,6 +186,23 @@ class BoundProgram:
             name += f" of {operation.site!r:.200}" if isinstance(operation, Read | Write) else ""
             line = f", from line {lines[index]}" if index < len(lines) else ""
             raise ValueError(f"the program's operation {index} ({name}{line}): {error}") from None
+
+
+def check_captured(formulas: Sequence[Formula]) -> None:
+    """A capture may name a site many times."""
+    _check_cost(sum(each.cost for each in formulas))
+    _check_calls(sum(each.num_calls for each in formulas))
+    _check_held(sum(max(each.width, each.halves[0].width if each.scans else 0) for each in formulas))
+
+
+def _check_calls(count: int) -> None:
+    if count > _MAX_RUN:
+        raise ValueError(f"each site computes all that it needs, and that is over {_MAX_RUN} operations in all")
+
+
+def _check_held(count: int) -> None:
+    if count > MAX_HELD:
+        raise ValueError(f"it holds {count} values of a position at once, and the limit is {MAX_HELD}")
 
 
 def _check_cost(cost: int) -> None:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from omni.program.autoencoder import Autoencoder
-from omni.program.binding import BoundProgram
+from omni.program.binding import BoundProgram, check_captured
 from omni.program.computation import Edit
 from omni.program.device import DTYPES
 from omni.program.formula import Formula
@@ -38,6 +38,7 @@ def compile_capture(
         _check_features(model, capture, autoencoder, selections)
     projection = None if capture.project is None else Constant((), capture.project)
     computed = {site: own for site, _ in selections if (own := _formula_for(model, site, capture, program))}
+    check_captured([computed[site] for site, _ in selections if site in computed])
     scans = any(each.scans for each in computed.values())
 
     def kind(selection: Selection) -> tuple[Site | None, int, list[int] | None, bool]:

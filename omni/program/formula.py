@@ -12,7 +12,19 @@ import numpy as np
 
 from omni.program.device import Array, Device
 from omni.program.model_operations import Product, Rows, VectorEdit
-from omni.program.operations import MAX_AXES, MAX_VALUES, Constant, MatMul, Operation, Reshape, Scan, Shape
+from omni.program.operations import (
+    MAX_AXES,
+    MAX_VALUES,
+    Concatenate,
+    Constant,
+    MatMul,
+    Operation,
+    Reshape,
+    Scan,
+    Shape,
+    Slice,
+    Take,
+)
 from omni.program.sites import Site
 
 # A constant up to this size is multiplied row by row, so requests that each have their own can still run as one.
@@ -33,6 +45,7 @@ class Formula:
         self.scans = any(isinstance(each, Scan) for each in operations)
         self.keeps_dtype = all(each.keeps_dtype for each in operations)
         self.uses_head = any(each.uses_head for each in operations)
+        self.num_calls = sum(map(num_calls, operations))
         self._last_uses = {at: index for index, operation in enumerate(operations) for at in operation.inputs}
 
     @classmethod
@@ -133,23 +146,27 @@ class Formula:
             device.copy(result[start : start + size], part)
         return result
 
-    def split_at_scans(self) -> tuple[list["Formula"], "Formula"]:
-        """Those that a device computes, and the one that the host then computes from their results, in that order."""
+    @cached_property
+    def halves(self) -> tuple["Formula", "Formula"]:
+        """What a device computes before any scan, as one row; and what the host then computes from that."""
+        operations, last = list(self.operations), len(self.operations) - 1
         is_late: list[bool] = []
-        for operation in self.operations:
+        for operation in operations:
             is_late.append(isinstance(operation, Scan) or any(is_late[at] for at in operation.inputs))
-        used = {at for each, late in zip(self.operations, is_late, strict=True) if late for at in each.inputs}
-        early, operations, places = [], list[Operation](), dict[int, int]()
-        for index, (operation, shape) in enumerate(zip(self.operations, self.shapes, strict=True)):
-            if is_late[index]:
-                operations.append(with_inputs(operation, [places[at] for at in operation.inputs]))
-            elif index in used and isinstance(operation, Constant):
-                operations.append(operation)
-            elif index in used or index == len(is_late) - 1:
-                early.append(Formula.of(self.operations, index))
-                operations += [Rows((), (Site("", math.prod(shape), 0),)), Reshape((len(operations),), 1, 2, shape)]
-            places[index] = len(operations) - 1
-        return early, Formula(operations)
+        used = {last, *(at for each, late in zip(operations, is_late, strict=True) if late for at in each.inputs)}
+        late: list[Operation] = []
+        places, flattened, width = dict[int, int](), [], 0
+        for index in sorted(used.union(index for index, each in enumerate(is_late) if each)):
+            operation, shape = operations[index], self.shapes[index]
+            if is_late[index] or isinstance(operation, Constant):
+                late.append(with_inputs(operation, [places[at] for at in operation.inputs]))
+            else:
+                flattened.append(Reshape((index,), 1, len(shape) + 1, (-1,)))
+                columns = Slice(width, width := width + math.prod(shape))
+                late += [Take((0,), 1, columns), Reshape((len(late) + 1,), 1, 2, shape)]
+            places[index] = len(late)  # after the row that it reads
+        operations += [*flattened, Concatenate(tuple(range(last + 1, last + 1 + len(flattened))), 1)]
+        return Formula.of(operations, len(operations) - 1), Formula([Rows((), (Site("", width, 0),)), *late])
 
     def _evaluate(self, device: Device, given: Mapping[int, Array], num_rows: int, states: ScanStates | None) -> Array:
         values = {index: rows if self.keeps_dtype else device.floats(rows) for index, rows in given.items()}
@@ -169,6 +186,11 @@ class Formula:
                     if self._last_uses[at] == index:
                         values.pop(at, None)
         return values[len(self.operations) - 1].reshape(num_rows, self.width)
+
+
+def num_calls(operation: Operation) -> int:
+    """A concatenation's time grows with its inputs, however small they are."""
+    return max(1, len(operation.inputs) - 2)
 
 
 def with_inputs(operation: Operation, inputs: Sequence[int]) -> Operation:

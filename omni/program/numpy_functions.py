@@ -1,7 +1,9 @@
 """numpy's functions on traced values, each in terms of operations."""
 
 from collections.abc import Callable, Sequence
+from copy import copy as _copy
 from functools import partial
+from itertools import pairwise
 from typing import Any, TypeVar, get_args
 
 import numpy as np
@@ -14,6 +16,7 @@ from scheduling.capture import as_floats
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
+_LARGEST = float(np.finfo(np.float32).max)
 _GIVE_TRUTHS = ("greater", "less", "equal", "not_equal", "logical", "is")
 # What numpy does in place of these, when every operand is a truth.
 _ON_TRUTHS = {
@@ -47,9 +50,9 @@ def _elementwise(name: str, *values: Any) -> Traced:
     if name in _ON_TRUTHS and all(each.is_bool for each in operands):
         name = _ON_TRUTHS[name]
     if name not in (*get_args(op.UnaryName), *get_args(op.BinaryName)):
-        raise refusal("&, |, ^ and ~ take the results of comparisons: put each comparison in parentheses")
+        raise refusal("&, |, ^ and ~ take only truths: put each comparison in parentheses, or use astype(bool)")
     result = first.apply(op.Binary if others else op.Unary, *others, function=name)
-    return _as_truth(result, name.startswith(_GIVE_TRUTHS))
+    return _as_truth(result, name.startswith(_GIVE_TRUTHS) or (first.is_bool and name == "absolute"))
 
 
 @_traces("power")
@@ -59,15 +62,10 @@ def _power(x: Any, exponent: Any) -> Traced:
     return _elementwise("float_power", x, exponent)
 
 
-@_traces("copy", "positive")
-def _copy(x: Traced) -> Traced:
-    return Traced(x.tape, x.index, x.ndim, is_bool=x.is_bool)
-
-
 @_traces("astype")
-def _astype(x: Traced, dtype: Any) -> Any:
-    if (kind := np.dtype(dtype)).kind == "f" and kind.itemsize < 4:
-        raise refusal("a program computes in float32: to get 16 bits, give its capture a dtype")
+def _astype(x: Traced, dtype: Any, *, copy: bool = True) -> Any:
+    if (kind := np.dtype(dtype)).kind != "b" and (kind.itemsize < 4 or kind.kind not in "fi") and not x.is_bool:
+        raise refusal(f"a program computes in float32, and can't round as {kind} does. A capture has its own dtype")
     return x != 0 if kind.kind == "b" else _as_truth(_copy(x) if kind.kind == "f" else _elementwise("trunc", x), False)
 
 
@@ -81,7 +79,7 @@ def _where(condition: Any, if_true: Any, if_false: Any) -> Traced:
 def _clip(x: Any, a_min: Any = None, a_max: Any = None, *, min: Any = None, max: Any = None) -> Any:
     for function, bound in (np.maximum, a_min), (np.maximum, min), (np.minimum, a_max), (np.minimum, max):
         x = x if bound is None else function(x, bound)
-    return x
+    return _copy(x)
 
 
 @_traces("full_like")
@@ -89,7 +87,49 @@ def _full_like(x: Traced, fill_value: Any) -> Traced:
     return x.filled_with(fill_value)
 
 
-@_traces("matmul", "dot")
+@_traces("nan_to_num")
+def _nan_to_num(x: Any, nan: float = 0.0, posinf: float = _LARGEST, neginf: float = -_LARGEST) -> Any:
+    return np.where(np.isnan(x), nan, np.where(x == np.inf, posinf, np.where(x == -np.inf, neginf, x)))
+
+
+@_traces("dot")
+def _dot(x: Any, matrix: Any) -> Traced:
+    if isinstance(matrix, Traced):
+        raise refusal("np.dot of two traced values would mix positions: write (x * y).sum(-1) for each row's own")
+    return _matmul(x, matrix)
+
+
+@_traces("outer")
+def _outer(x: Any, vector: Any) -> Any:
+    if not isinstance(x, Traced) or x.ndim != 1 or isinstance(vector, Traced):
+        raise refusal("np.outer takes a traced value with one number for each position, and then an array")
+    return x[:, None] * as_floats(vector).ravel()
+
+
+@_traces("einsum")
+def _einsum(subscripts: str, *operands: Any) -> Any:
+    """It multiplies all the operands out, and then sums."""
+    sources, _, result = subscripts.replace(" ", "").partition("->")
+    terms, letters = sources.split(","), result + "".join(sorted(set(sources) - {",", *result}))
+    if not (result and letters.isalpha() and len(terms) == len(operands)):
+        raise refusal('np.einsum needs a letter for each axis, and its result spelled out, as in "rhd,hdk->rhk"')
+    product: Any = 1
+    for term, operand in zip(terms, operands, strict=True):
+        operand = operand if isinstance(operand, Traced) else as_floats(operand)
+        if (
+            not len(set(term)) == len(term) == operand.ndim
+            or isinstance(operand, Traced) != (term.find(result[0]) == 0)
+            or result[0] in term[1:]
+        ):
+            raise refusal(
+                f"{term!r} must name each axis once, and only traced values have the positions' {result[0]!r} first"
+            )
+        ordered = operand.transpose([term.index(letter) for letter in letters if letter in term])
+        product = product * ordered[tuple(slice(None) if letter in term else None for letter in letters)]
+    return product.sum(tuple(range(len(result), len(letters))))
+
+
+@_traces("matmul")
 def _matmul(x: Any, matrix: Any) -> Traced:
     if not isinstance(x, Traced) or x.ndim < 2 or (isinstance(matrix, Traced) and not x.ndim == matrix.ndim == 3):
         raise refusal("this product would mix positions: write x @ array, or (x * y).sum(-1) for each row's own")
@@ -108,10 +148,11 @@ def _along(x: Traced, axis: Any, function: Callable[[Traced], Traced]) -> Traced
 
 
 def _reduce(name: str, x: Traced, axis: Any = None, *, keepdims: bool = False) -> Traced:
+    is_bool = x.is_bool and name in ("amax", "amin")
     for each in sorted(map(x.axis, axis if isinstance(axis, tuple) else [axis]), reverse=True):
         x = _along(x, each, lambda last: last.apply(op.Reduce, function=name))
         x = x if keepdims else x.with_axes(each, each + 1, [])
-    return x
+    return _as_truth(_copy(x), is_bool)
 
 
 @_traces("var")
@@ -153,7 +194,8 @@ def _argsort(x: Any, axis: int = -1, kind: str | None = None, *, stable: bool | 
 @_traces("take_along_axis")
 def _take_along_axis(x: Any, indices: Any, axis: int = -1) -> Traced:
     x, indices = _operands(x, indices)
-    return _along(x, axis, lambda last: last.apply(op.TakeAlong, indices.swapped(x.axis(axis), x.ndim - 1)))
+    taken = _along(x, axis, lambda last: last.apply(op.TakeAlong, indices.swapped(x.axis(axis), x.ndim - 1)))
+    return _as_truth(taken, x.is_bool)
 
 
 @_traces("sort")
@@ -168,6 +210,8 @@ def _take(x: Traced, indices: Any, axis: int | None = None) -> Traced:
 
 @_traces("squeeze")
 def _squeeze(x: Traced, axis: int | None = None) -> Traced:
+    if axis is None:
+        raise refusal("sizes are unknown while a program is traced, so squeeze needs its axis")
     return x.with_axes(x.axis(axis), x.axis(axis) + 1, [])
 
 
@@ -188,6 +232,22 @@ def _stack(arrays: Sequence[Any], axis: int = 0) -> Traced:
     return _concatenate([_expand_dims(each, axis) for each in _operands(*arrays)], axis)
 
 
+@_traces("split")
+def _split(x: Traced, indices_or_sections: Any, axis: int = 0) -> list[Traced]:
+    before = [slice(None)] * (axis := x.axis(axis))
+    if np.ndim(indices_or_sections):
+        return [x[(*before, slice(*ends))] for ends in pairwise([None, *indices_or_sections, None])]
+    sections = x.with_axes(axis, axis + 1, [int(indices_or_sections), -1])
+    return [sections[(*before, index)] for index in range(indices_or_sections)]
+
+
+@_traces("cumsum")
+def _cumsum(x: Traced, axis: int | None = None) -> Traced:
+    if axis is None or axis % x.ndim == 0:
+        return _accumulate("add", x, axis)
+    return _along(x, axis, lambda last: last.apply(op.RunningSum))
+
+
 @_traces("column_stack")
 def _column_stack(arrays: Sequence[Any]) -> Traced:
     return _concatenate([each[:, None] if np.ndim(each) == 1 else each for each in arrays], 1)
@@ -195,7 +255,7 @@ def _column_stack(arrays: Sequence[Any]) -> Traced:
 
 def _accumulate(name: str, x: Traced, axis: int | None = 0) -> Traced:
     if not (axis in (0, -x.ndim) or (axis is None and x.ndim == 1)):
-        raise refusal("an accumulation runs along the positions: give it axis=0")
+        raise refusal(f"this accumulation can run only along the positions, with axis=0, and it has axis={axis}")
     return _as_truth(x.apply(op.Accumulate, function=name), x.is_bool and name in ("maximum", "minimum"))
 
 
@@ -209,7 +269,10 @@ FUNCTIONS.update(
     all=lambda x, axis=None, **options: _reduce("amin", x != 0, axis, **options) > 0,
     std=lambda x, axis=None, **options: np.sqrt(_var(x, axis, **options)),
     argmin=lambda x, axis=None, **options: _argmax(-x, axis, **options),
-    cumsum=lambda x, axis=None: _accumulate("add", x, axis),
+    count_nonzero=lambda x, axis=None, **options: _reduce("sum", x != 0, axis, **options),
+    round=lambda x, decimals=0: _elementwise("round", x * 10.0**decimals) / 10.0**decimals,
+    copy=_copy,
+    positive=_copy,
     cumprod=lambda x, axis=None: _accumulate("multiply", x, axis),
     zeros_like=lambda x: x.filled_with(0),
     ones_like=lambda x: x.filled_with(1),

@@ -26,8 +26,8 @@ Count = Annotated[int, msgspec.Meta(ge=1, le=MAX_VALUES)]
 Place = Annotated[int, msgspec.Meta(ge=-(2**31), lt=2**31)]
 
 UnaryName = Literal[
-    "negative", "absolute", "sign", "square", "reciprocal", "sqrt", "floor", "ceil", "trunc", "sin", "cos", "tanh",
-    "exp", "exp2", "expm1", "log", "log2", "log10", "log1p", "isnan", "isinf", "isfinite", "logical_not",
+    "negative", "absolute", "sign", "square", "reciprocal", "sqrt", "floor", "ceil", "trunc", "round", "sin", "cos",
+    "tanh", "exp", "exp2", "expm1", "log", "log2", "log10", "log1p", "isnan", "isinf", "isfinite", "logical_not",
 ]  # fmt: skip
 BinaryName = Literal[
     "add", "subtract", "multiply", "divide", "floor_divide", "remainder", "float_power", "maximum", "minimum",
@@ -142,6 +142,16 @@ class Reduce(Operation):
     def run(self, device: Device, rows: Array) -> Array:
         _check_has_columns(rows)
         return getattr(device.xp, self.function)(device.contiguous(rows), axis=-1, keepdims=True)
+
+
+class RunningSum(Operation):
+    """On the last axis."""
+
+    cost_of_a_value = 200
+
+    def run(self, device: Device, rows: Array) -> Array:
+        _check_has_columns(rows)
+        return rows.cumsum(-1)
 
 
 class MatMul(Operation):
@@ -317,13 +327,12 @@ class MovingAverage(Scan):
         return (self.cost_of_a_value + 40 * self.window) * math.prod(result)
 
     def advance(self, state: np.ndarray | None, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The state is the running totals of the window, after that of the position before it."""
-        earlier = np.zeros((1, *rows.shape[1:])) if state is None else state
-        totals = np.concatenate([earlier[:-1], np.concatenate([earlier[-1:], rows]).cumsum(axis=0)])
-        ends = np.arange(len(earlier), len(totals))
-        starts = np.maximum(ends - self.window, 0)
-        counts = (ends - starts).reshape(-1, *[1] * (rows.ndim - 1))
-        return ((totals[ends] - totals[starts]) / counts).astype(np.float32), totals[-self.window :].copy()
+        """Each window is summed anew, since a running total would never recover from a huge value."""
+        joined = rows if state is None else np.concatenate([state, rows])
+        means = np.empty_like(rows)
+        for index, last in enumerate(range(len(joined) - len(rows), len(joined))):
+            means[index] = joined[max(0, last + 1 - self.window) : last + 1].mean(axis=0, dtype=np.float64)
+        return means, joined[-self.window :].copy()
 
 
 class Recurrence(Scan):

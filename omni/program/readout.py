@@ -34,14 +34,16 @@ class Readout:
         """Without a `dtype`, the rows are not for a client, and so share their read with no client's."""
         self.scans = any(each.scans for each in formulas)
         self._sums_first = is_linear
-        halves = [each.split_at_scans() for each in formulas] if self.scans else []
-        self._on_device = [each for early, _ in halves for each in early] or formulas
-        self._on_host = [late for _, late in halves]
+        self._on_device = [each.halves[0] if self.scans else each for each in formulas]
+        self._on_host = [each.halves[1] for each in formulas if self.scans]
         self.sites: list[Site] = [site for each in self._on_device for site in each.sites]
         self.uses_head = any(each.uses_head for each in formulas)
         # Of one position. If pooled rows are summed first, the formulas see only a few.
         self.cost = 0 if pools and is_linear else sum(each.cost for each in (*self._on_device, *self._on_host))
-        self.num_operations = sum(len(each.operations) for each in (*self._on_device, *self._on_host))
+        self.num_calls = sum(each.num_calls for each in (*self._on_device, *self._on_host))
+        # Credit bounds the rows that a reader is sent, and not those that are pooled or scanned first.
+        is_unsent = self.scans or (pools and not is_linear)
+        self._num_unsent_planes = sum(each.width for each in self._on_device) // plane_width if is_unsent else 0
         self.format = NO_ROWS
         if formulas:
             widths = [each.width for each in formulas for _ in range(each.depth)]
@@ -60,10 +62,10 @@ class Readout:
             )
 
     @cached_property
-    def num_inner_planes(self) -> int:
-        """Those that are no layer's."""
+    def num_extra_planes(self) -> int:
+        """The memory that a row takes beyond the layers'."""
         layers = {site.name for site in self.sites if site.layer is not None}
-        return sum(name not in layers for name, _ in self.format.planes)
+        return self._num_unsent_planes + sum(name not in layers for name, _ in self.format.planes)
 
     def reader(self, channel: Channel, positions: Sequence[int], **options: Any) -> Reader:
         """A scan needs every position up to the last that is wanted."""
@@ -109,10 +111,8 @@ class _Scanner:
     def __call__(self, positions: Sequence[int], rows: np.ndarray) -> tuple[list[int], np.ndarray]:
         start, results = 0, []
         for formula, states in zip(self._formulas, self._states, strict=True):
-            given = {}
-            for index, read in formula.reads.items():
-                given[index] = np.ascontiguousarray(rows[0, :, start : (start := start + read.sites[0].width)])
-            results.append(formula.run(HOST, given, states))
+            own = rows[0, :, start : (start := start + formula.sites[0].width)]
+            results.append(formula.run(HOST, {0: own}, states))
         kept = [index for index, position in enumerate(positions) if position in self._wanted]
         joined = np.concatenate(results, axis=1)[kept]
         by_site = joined.reshape(len(kept), self._depth, joined.shape[1] // self._depth).swapaxes(0, 1)

@@ -137,7 +137,7 @@ def is_layer(name: Layer) -> bool:
 
 def is_new_name(name: Layer) -> bool:
     """Whether a program that assigns to this name makes a site of its own, and doesn't edit the model."""
-    is_models = is_layer(name) or name == LOGITS or split_site(name) or str(name).startswith("hook_")
+    is_models = is_layer(name) or name == LOGITS or split_site(name) or str(name).startswith(("hook_", "layer."))
     return not is_models and bool(_NEW_NAME.fullmatch(str(name)))
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 
@@ -42,6 +42,9 @@ class Sites:
         if name in self._held:
             self._held[name].on_change = None
         self._hold(name, Traced(self._tape, self._write(name, value.index), value.ndim, is_bool=value.is_bool))
+
+    def __iter__(self) -> NoReturn:
+        raise refusal("the client doesn't know a model's sites while it traces: client.info().sites lists them")
 
     def _hold(self, name: Layer, value: Traced) -> None:
         value.on_change = partial(self._write, name)

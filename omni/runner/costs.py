@@ -30,11 +30,11 @@ def row_costs(request: RequestState, computation: Computation, model: Decoder, m
     for edit in computation.edits:
         num_kept = sum(site.width for site in edit.formula.sites if site.name in edit.earlier_sites) // width
         memory_cost = max(0, num_kept - model.num_layers) * plane_cost
-        extras.append((edit.formula.cost + len(edit.formula.operations) * call_cost + memory_cost, edit.positions))
+        extras.append((edit.formula.cost + edit.formula.num_calls * call_cost + memory_cost, edit.positions))
     for reader in request.readers:
         readout = computation.readouts[reader.format.key]
-        memory_cost = max(0, readout.num_inner_planes - model.num_layers) * plane_cost
-        extras.append((readout.cost + readout.num_operations * call_cost + memory_cost, reader.positions))
+        memory_cost = max(0, readout.num_extra_planes - model.num_layers) * plane_cost
+        extras.append((readout.cost + readout.num_calls * call_cost + memory_cost, reader.positions))
     if computation.adapter is not None:
         extras.append((computation.adapter.num_weights, range(ENDLESS)))
     of_prompt = sum(cost * bisect_left(positions, length) for cost, positions in extras)

@@ -307,6 +307,17 @@ class Intake:
     def _program(self, options: Options) -> BoundProgram | None:
         """A loaded one takes the place of its name in the options."""
         if (program := self.loaded.program(options.program)) is not None:
+            captured = options.capture.layer_names(self._info.num_layers) if options.capture else ()
+            # A pipeline's stage may have a loaded one for only some of its requests.
+            if (
+                options.program is program.program
+                and not options.edited_sites
+                and program.widths.keys().isdisjoint(captured)
+            ):
+                raise ValueError(
+                    f"the program would do nothing: it edits no site of the model, and the capture names none of its "
+                    f"new sites, which are {list(program.widths)[:8]}"
+                )
             options.program = program.program
         if options.edited_sites and (reason := self._denied.get("steer")):
             raise ValueError(f"a program that edits counts as a steer, and steer is denied on this server: {reason}")

@@ -232,7 +232,8 @@ def test_nan_from_a_program_fails_only_its_own_request(client, site, options, re
 def test_a_bad_program_is_refused_by_the_server(client):
     for program, options, reason in [
         (programs.cap(2, np.ones(63), high=1), {}, r"\(MatMul, from line \d+\).*a matrix of 64 rows"),
-        (SQUARES, {"capture": Capture("squarez")}, "did you mean 'squares'"),
+        (SQUARES, {"capture": Capture(2)}, r"would do nothing.*\['squares', 'total'\]"),
+        (SQUARES, {"capture": Capture(["total", "squarez"])}, "did you mean 'squares'"),
         (Program(squares, "prompt"), {}, "positions are those of its edits"),
         (Program(doubling, [999]), {}, r"the program's positions \[999\] are never reached"),
         (doubling, {}, r"no code travels: trace it with Program\(function\)"),
@@ -336,6 +337,19 @@ def test_a_harvest_stores_a_programs_sites_and_resumes_only_with_it(client, tmp_
     for row in (states := load_states(tmp_path / "out")):
         np.testing.assert_allclose(row.hidden["total"][:, 0], np.cumsum((row.hidden[2][:, :3] ** 2).sum(1)), rtol=1e-5)
     assert len(states) == 2
+
+
+def test_a_harvest_finds_the_assistants_turns_for_a_program(client, tmp_path):
+    chat = [*CHAT, {"role": "assistant", "content": "Fine"}, {"role": "user", "content": "Good"}]
+    (tmp_path / "rows.jsonl").write_text(json.dumps({"messages": chat}))
+    (program := Program(doubling, "assistant")).save(tmp_path / "p.safetensors")
+    client.load("turns", program)
+    command = ["harvest", tmp_path / "rows.jsonl", "--out", tmp_path / "out", "--connect", client.address]
+    for given, outcome in ("turns", "give the program's file"), (tmp_path / "p.safetensors", "None|0"):
+        with pytest.raises(SystemExit, match=outcome):
+            main(list(map(str, [*command, "--layers", 1, "--max-tokens", 3, "--program", given])))
+    expected = client.generate(chat, program=program, capture=Capture(1), max_tokens=3)
+    np.testing.assert_equal(load_states(tmp_path / "out")[0].hidden[1], expected.hidden[1])
 
 
 def test_deny_tells_a_program_that_edits_from_one_that_reads(tiny_llama, tmp_path):

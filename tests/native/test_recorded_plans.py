@@ -65,7 +65,7 @@ def test_recorded_plans_give_the_same_tokens_and_rows_on_a_fresh_runner(tiny_lla
     assert stats.preemptions and stats.cached_tokens and stats.accepted_tokens >= ("draft" in settings)
 
     runner, steps, num_tokens = native.load(context_for(ServerConfig(**settings)))._runner, {}, 0
-    own_adapter = runner.load(adapter)
+    own_adapter = runner.load_adapter(adapter)
     for name, *arguments in calls:
         if name == "add":
             arguments[1].adapter = arguments[1].adapter and own_adapter

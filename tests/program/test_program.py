@@ -1,5 +1,6 @@
 """Traced functions against numpy's own results, on each kind of device, and what formulas derive."""
 
+import copy
 import re
 from typing import get_args
 
@@ -40,6 +41,16 @@ def _changed_in_place(x, y):
     return np.column_stack([column, picked, x])
 
 
+def _changed_under_masks(x, y):
+    x, other, truths = copy.copy(x), copy.deepcopy(y), np.zeros_like(x > 0)
+    x[y[:, 0] > 0] += Y[0]
+    x[y[:, 1] > 0, :] = 2
+    x[x < -1] *= 3
+    truths |= y > 1
+    truths[:, 0] = 5
+    return np.clip(other, -1, 1, out=other) + x + truths + y
+
+
 # Each takes the rows of two sites.
 FUNCTIONS = {
     **{name: lambda x, y, f=name: getattr(np, f)(3 * x * (y < 1) / (y > -1)) for name in get_args(op.UnaryName)},
@@ -59,6 +70,18 @@ FUNCTIONS = {
     "vector": lambda x, y: np.dot(x, Y[0]) + y.dot(MATRIX)[:, 1],
     "a large matrix": lambda x, y: x @ np.resize(Y, (12, 2000)),
     "in place": _changed_in_place,
+    "masks": _changed_under_masks,
+    "einsum": lambda x, y: (
+        np.einsum("rhd,kdh->rkh", x.reshape(-1, 3, 4), Y[:2].reshape(2, 4, 3))
+        + np.einsum("ra,ra->r", x, y)[:, None, None]
+    ),
+    "outer": lambda x, y: np.outer(x @ Y[0], Y[1]) + np.cumsum(y, -1) + x.round(1),
+    "split": lambda x, y: np.hstack([np.split(x, 3, axis=1)[2], *np.split(y, [2, 5], -1)[::-1], x[:, Y[0] > 0]]),
+    "kept truths": lambda x, y: ((x > 1).max(-1) + abs(y > 1).max(-1)) * np.count_nonzero(x > 0, 1) + ~(x > 2).max(1),
+    "keywords": lambda x, y: (
+        np.nan_to_num(x / (y > 0), posinf=3, neginf=-4).sum(1, dtype=float) + (x > 0).astype("u1", copy=False)[:, 0]
+    ),
+    "another's shape": lambda x, y: x.reshape(x.shape[0], -1, 4).swapaxes(1, 2).reshape(-1, y.shape[1]),
     "kept features": lambda x, y: programs.encode(Features(Y[:12], top_k=3), x),
 }
 SCANS = {
@@ -109,6 +132,11 @@ def test_a_scan_has_the_same_bits_however_its_positions_are_cut(name):
         "exponential": weights @ X / weights.sum(1, keepdims=True),
     }
     np.testing.assert_allclose(whole, expected.get(name, SCANS[name](X, Y)), rtol=1e-4, atol=1e-5)
+
+
+def test_a_moving_average_recovers_from_a_huge_value():
+    averages = programs.moving_average([1, 1e20, 1, 1, -np.inf, 1, 3], 2)
+    np.testing.assert_allclose(averages, [1, 5e19, 5e19, 1, -np.inf, -np.inf, 2], rtol=1e-6)
 
 
 def test_every_operation_has_a_case():

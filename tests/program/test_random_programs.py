@@ -43,6 +43,7 @@ def random_requests(seed, info, count):
         positions = rng.choice(["all", "all", "prompt", "generated", [1, len(prompt) - 1]]) if edited else "all"
         readable = [name for name in widths if name != "logits" or positions == "all" or name not in edited]
         layers = rng.sample(["before", "after", "scanned", *rng.sample(readable, 2), *edited[:-1]], rng.randint(1, 4))
+        layers += [] if edited or {"before", "after", "scanned"} & set(layers) else ["after"]
         wanted = rng.choice(["all", "all", "generated", "last_prompt", [2, len(prompt) + 1]])
         capture = Capture(list(dict.fromkeys(layers)), wanted, pool=rng.choice([None, None, None, "mean"]))
         request = {"prompt": prompt, "program": Program(function, positions), "capture": capture}

@@ -52,20 +52,26 @@ def program_of(code, **options):
         ("s['a'] = ONES @ x", "would mix positions"),
         ("s['a'] = x.reshape(4, -1)", "one row for each position"),
         ("s['a'] = x + np.ones((5, 8))", "would give each position its own values"),
-        ("s['a'] = np.cumsum(x, axis=1)", "give it axis=0"),
+        ("s['a'] = np.cumprod(x, axis=1)", "only along the positions"),
+        ("h = x.reshape(-1, 2, 4); s['a'] = h.reshape(-1, h.shape[-1])", "must keep one row for each position"),
+        ("h = x.reshape(-1, 2, 4).swapaxes(1, 2).reshape(-1, 8); h += 1", "a change in place is unclear"),
+        ("s['a'] = np.einsum('ra,sa->rs', x, x)", "only traced values have the positions"),
+        ("s['a'] = x[:, True]", "an index must be"),
+        ("s['a'] = x.astype(np.uint8)", "can't round as uint8 does"),
         ("s[1] = x if (x > 0).any(1) else -x", "Python can't branch"),
         ("s[1] = max(x, 0)", "Python can't branch"),
         ("s['a'] = [row for row in x]", "can't count or loop"),
         ("s['a'] = x / np.sqrt(x.shape[-1])", "a width is unknown"),
         ("s['a'] = np.array(x)", "has no numbers yet"),
         ("s['a'] = ONES[x.argmax(1)]", "has no numbers yet"),
-        ("s['a'] = x[x > 0]", "use np.where"),
+        ("s['a'] = x[x > 0] + 1", "use np.where"),
         ("s['a'] = x.reshape(-1, 2, 4)[:, [0], [1]]", "take them in turn"),
         ("s['a'] = np.fft.fft(x)", "np.fft can't be traced"),
-        ("s['a'] = x.sum(-1, dtype=np.float64)", "unexpected keyword argument 'dtype'"),
+        ("s['a'] = x.sum(-1, initial=3)", "it got an unexpected keyword argument 'initial'"),
         ("s['a'] = x.softmax(-1)", "has no 'softmax'"),
-        ("s['a'] = x & x", "take the results of comparisons"),
+        ("s['a'] = x & x", "take only truths"),
         ("total = np.zeros(8); total += x", "an array can't hold a traced value"),
+        ("s['a'] = x * ('b' in s)", "doesn't know a model's sites"),
         ("s['a'] = 3", "must be computed from the model's sites"),
         ("s[2] = x.sum(1)", "this value has 1 axes"),
         ("[x := x + 1 for _ in range(3000)]", "more than 2048 operations"),
@@ -111,6 +117,9 @@ def test_an_array_that_changes_after_tracing_does_not_change_the_program():
         ("s['mlp_act.2'] = x", "'mlp_act.2' is 20 wide"),
         ("s['a'] = s[5]", "layer 5 is out of range"),
         ("s['a'] = s['mlp_outt.1']", "did you mean 'mlp_out.1'"),
+        ("s['layer.2'] = x * 0", "'layer.2' is unknown"),
+        ("s['a'] = np.concatenate([x[:, :1]] * 9000, 1)", "over 8192 operations"),
+        ("y = x @ np.ones((8, 10**5)); s['a'] = sum((y + n) * np.cumsum(x[:, :1], 0) for n in range(50))", "at once"),
         ("s['model'] = x", "one of this model's modules"),
         ("s[1] = s[-1]", "needs 4, which this model computes later"),
         ("s[4] = s['model.norm']", "needs 'model.norm', which this model computes later"),
@@ -126,6 +135,22 @@ def test_an_array_that_changes_after_tracing_does_not_change_the_program():
 def test_what_does_not_fit_the_model_or_the_limits_is_refused_with_its_cause(code, reason):
     with pytest.raises(ValueError, match=reason):
         BoundProgram(program_of(code), MODEL)
+
+
+def test_a_capture_pays_once_for_what_scans_share_and_each_time_for_a_repeated_site():
+    code = "y = np.tanh(x @ np.ones((8, 10**6))); s['a'] = sum(np.cumsum(y[:, n : n + 1], 0) for n in range(20))"
+    program = BoundProgram(program_of(code), MODEL)
+    assert compile_capture(MODEL, Capture("a"), program=program).cost < 1.1 * program.formulas[0].cost
+    with pytest.raises(ValueError, match="multiply-adds a position"):
+        compile_capture(MODEL, Capture(["a"] * 20), program=program)
+
+
+def test_a_wide_site_that_is_pooled_is_charged_for_its_memory():
+    program = BoundProgram(program_of("s['a'] = x[:, None] * x[:, :, None]"), MODEL)
+    planes = [
+        compile_capture(MODEL, Capture("a", pool=pool), program=program).num_extra_planes for pool in (None, "mean")
+    ]
+    assert planes == [0, 8]
 
 
 READ = op.Read((), 1)

@@ -119,6 +119,8 @@ class Choices:
             return least_bytes(info, options, length) + (self._n - 1) * least_bytes(info, later_options, length)
 
         with reraising(ValueError, RequestError):
+            if "program" in options and "capture" in options:
+                info = await asyncio.to_thread(info.with_program, options["program"])
             # Most replies are too small to be worth tokenizing for, however long their prompts.
             if len(self._prompts) * (least(1) + least(info.max_model_len)) <= _MAX_HELD_BYTES:
                 return

@@ -76,9 +76,7 @@ def least_bytes(info: Info, options: Mapping[str, Any], num_prompt_tokens: int) 
         # A list may be far longer than the context, and other streams wait while it is sorted.
         positions = capture.positions if isinstance(capture.positions, str) else capture.positions[:_MOST_LISTED]
         num_rows = bisect_left(select_positions(positions, num_prompt_tokens, (), ()), end_position)
-        total += (min(num_rows, 1) if capture.pool else num_rows) * _row_bytes(
-            info.with_program(options.get("program")), capture
-        )
+        total += (min(num_rows, 1) if capture.pool else num_rows) * _row_bytes(info, capture)
     return total
 
 
