@@ -8,7 +8,7 @@ import torch
 
 from omni import Capture, RequestError, Steer
 from omni.kernels.cpu import CpuKernels
-from omni.program.sites import layer_site
+from omni.program.sites import layer_site, visited_as
 from omni.runner.graphs import Graphs
 from tests.servers import serve_in_thread
 from tests.tiny_models import assert_rows_match
@@ -77,7 +77,7 @@ def test_steering_runs_from_static_buffers(tiny_llama, tiny_reference, monkeypat
     with serve_in_thread(model=str(tiny_llama), device="cpu", overlap=True, static_decode=True) as client:
         for steer_lists in (STEERS[:3], STEERS, STEERS[3:4], [[]]):
             assert_steered_like_transformers(client, tiny_reference, steer_lists)
-    assert steered == set(map(layer_site, [0, 1, 2, 4, 5]))
+    assert set(map(visited_as, steered)) == set(map(layer_site, [0, 1, 2, 4, 5]))
 
 
 @pytest.mark.parametrize("depth", [0, 2])

@@ -209,7 +209,7 @@ def test_a_client_uses_only_the_replicas_that_took_its_update(tiny_llama):
             stuck.load("a", adapter(2))
             trainer.stats()  # whose reply comes after the news of that
             assert answering_ids(trainer, lora="a") == loaded and len(loaded) == 1
-            with pytest.raises(ServerError, match="different adapters named 'a'"):
+            with pytest.raises(ServerError, match="different adapters or programs named 'a'"):
                 Client(addresses)
 
 
@@ -250,7 +250,7 @@ def test_a_client_notices_that_a_pipelines_restart_lost_its_adapter(tiny_llama, 
         model.load("a", adapter(2))
         with client, Pipeline(stages, zmq=address):
             wait_until(lambda: client.info().adapter_ids == model.info().adapter_ids)
-            with pytest.raises(UnavailableError, match=r"adapter 'a'.*this client pushed"):
+            with pytest.raises(UnavailableError, match=r"adapter or program 'a'.*this client pushed"):
                 client.generate([5], lora="a")
 
 
