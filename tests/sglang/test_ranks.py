@@ -41,7 +41,6 @@ def test_second_node_joins_with_the_same_command_and_ends_with_the_first(
     monkeypatch.setenv("SGLANG_CPU_OMP_THREADS_BIND", "|".join(two_cores()))
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
-    # No layer that enters a block, so SGLang's own taps stay off.
     flags = [*TWO_RANKS, "--capture-layers", "4,final", "--sglang-arg", "nnodes=2"]
     flags += ["--sglang-arg", f"dist_init_addr=127.0.0.1:{port}"]
     with (

@@ -18,7 +18,6 @@ class Architecture(msgspec.Struct, frozen=True, kw_only=True):
     decoder: str = "model"
     blocks: str = "layers"
     final_norm: str = "norm"
-    has_taps: bool = False  # its EAGLE-3 taps give the residual stream. Gemma 3's give only the last MLP's output.
     ignores_window: bool = False  # it attends to the whole context, whatever `sliding_window` says
 
 
@@ -28,20 +27,20 @@ ARCHITECTURES = {
     "Gemma3ForCausalLM": Architecture(),
     "Gemma3ForConditionalGeneration": Architecture(decoder="language_model.model"),
     "Glm4ForCausalLM": Architecture(),
-    "Glm4MoeForCausalLM": Architecture(has_taps=True),
+    "Glm4MoeForCausalLM": Architecture(),
     "GPT2LMHeadModel": Architecture(decoder="transformer", blocks="h", final_norm="ln_f"),
     "GraniteForCausalLM": Architecture(),
     "GraniteMoeForCausalLM": Architecture(),
-    "LlamaForCausalLM": Architecture(has_taps=True),
-    "Ministral3ForCausalLM": Architecture(has_taps=True, ignores_window=True),
-    "MistralForCausalLM": Architecture(has_taps=True, ignores_window=True),
+    "LlamaForCausalLM": Architecture(),
+    "Ministral3ForCausalLM": Architecture(ignores_window=True),
+    "MistralForCausalLM": Architecture(ignores_window=True),
     "MixtralForCausalLM": Architecture(ignores_window=True),
     "Olmo2ForCausalLM": Architecture(),
     "OlmoeForCausalLM": Architecture(),
-    "Phi3ForCausalLM": Architecture(has_taps=True, ignores_window=True),
-    "Qwen2ForCausalLM": Architecture(has_taps=True, ignores_window=True),
-    "Qwen3ForCausalLM": Architecture(has_taps=True, ignores_window=True),
-    "Qwen3MoeForCausalLM": Architecture(has_taps=True, ignores_window=True),
+    "Phi3ForCausalLM": Architecture(ignores_window=True),
+    "Qwen2ForCausalLM": Architecture(ignores_window=True),
+    "Qwen3ForCausalLM": Architecture(ignores_window=True),
+    "Qwen3MoeForCausalLM": Architecture(ignores_window=True),
     "Starcoder2ForCausalLM": Architecture(ignores_window=True),
 }
 # Not "dynamic": SGLang stretches its frequencies for the longest context, even in a short one.

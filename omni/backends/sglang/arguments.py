@@ -123,8 +123,6 @@ def _our_settings(launch: Launch, device: str) -> dict[str, object]:
         "incremental_streaming_output": True,
         # The model then returns states on every step. No request asks SGLang for them, so it never copies them.
         "return_hidden_states_mode": "full" if launch.layers else None,
-        "enable_return_aux_hidden_states": bool(launch.tapped_layers),
-        "speculative_algorithm": "EAGLE3" if launch.tapped_layers else None,  # names a way to tap; loads no draft
     }
 
 

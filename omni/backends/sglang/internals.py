@@ -184,17 +184,6 @@ def is_first_rank() -> bool:
     return bool(get_parallel().tp_rank == 0)
 
 
-def tap_blocks(runner: Any, architecture: Architecture, layers: Sequence[int]) -> None:
-    """Have the model return the stream entering these blocks, in place of those that SGLang chose at its start.
-
-    Not by the model's own setter: Qwen3-MoE's adds to the earlier choice.
-    """
-    decoder = runner.model.get_submodule(architecture.decoder)
-    decoder.layers_to_capture = list(layers)
-    for layer, block in enumerate(decoder.get_submodule(architecture.blocks)):
-        block._is_layer_to_capture = layer in layers
-
-
 def hook_layer(runner: Any, architecture: Architecture, layer: int, keep: Callable[[Any], None]) -> None:
     """Call `keep` with the stream that enters a block, or the final norm, inside the forward pass and so any graph."""
     from sglang.srt.layers.layer_boundary.residual.batch import snapshot
@@ -243,8 +232,6 @@ def spans_of(batch: Any) -> Iterator[tuple[Computed, Wanted | None]]:
         yield computed, Wanted(tuple(params["layers"]), *params["rows"]) if params else None
 
 
-def states_of(output: Any, num_tapped_blocks: int) -> tuple[Sequence[Any], Any]:
-    """The tapped blocks' rows, and the final ones. They are outputs of the model, which a replayed graph fills too."""
-    if not num_tapped_blocks:
-        return (), output.hidden_states
-    return output.hidden_states.chunk(num_tapped_blocks, dim=1), output.last_hidden_states
+def final_states(output: Any) -> Any:
+    """They are an output of the model, which a replayed graph fills too."""
+    return output.hidden_states

@@ -37,7 +37,7 @@ class Plugin:
     def __init__(self, launch: Launch) -> None:
         self._launch = launch
         self._sender: _Sender | None = None  # on the first rank alone: every rank has the same rows
-        self._hooked: set[int] = set()  # the layers that no tap gives, each once its hook has run
+        self._hooked: set[int] = set()  # each layer, once its hook has run
         # Of the running step.
         self._peak_logits: list[Tensor] = []
         self._ranks: Sequence[Tensor] = ()  # of each span, if it scores any prompt
@@ -48,11 +48,7 @@ class Plugin:
         self._sites = {layer: Site(layer_site(layer), width, layer) for layer in launch.layers}
         if internals.is_first_rank():
             self._sender = _Sender(launch.events_address)
-        if launch.tapped_layers:
-            internals.tap_blocks(runner, launch.architecture, launch.tapped_layers)
-        hooked = [
-            self._sites[each] for each in launch.layers if each <= self._num_layers and each not in launch.tapped_layers
-        ]
+        hooked = [site for layer, site in self._sites.items() if layer <= self._num_layers]
         # Its memory never moves, so a graph that recorded the visits refills it on every replay.
         memory = self._device.empty((len(hooked) * max_rows, width), runner.dtype)
         self._store = Store.of_whole_sites(self._device, hooked, max_rows, memory)
@@ -103,10 +99,8 @@ class Plugin:
         self._sender.send(message)
 
     def _states(self, sender: "_Sender", output: Any, num_rows: int) -> dict[int, Tensor]:
-        tapped_layers = self._launch.tapped_layers
-        tapped, final = internals.states_of(output, len(tapped_layers))
         states = {layer: self._store.rows_of(self._sites[layer], num_rows) for layer in self._hooked}
-        states |= dict(zip(tapped_layers, tapped, strict=True)) | {self._num_layers + 1: final}
+        states[self._num_layers + 1] = internals.final_states(output)
         for layer in self._launch.layers:
             if states.get(layer) is None or len(states[layer]) < num_rows:
                 name = '"final"' if layer > self._num_layers else layer

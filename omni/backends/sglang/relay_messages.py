@@ -22,7 +22,6 @@ class Launch(msgspec.Struct, frozen=True):
     architecture: Architecture
     has_tokenizer: bool
     layers: list[int]  # those that can be captured, ascending
-    tapped_layers: list[int]  # of those, the ones that SGLang's own taps give
     socket_folder: str
 
     @classmethod
@@ -114,7 +113,7 @@ class StepRows(Message):
 
 
 class Refusal(Message):
-    """Why the plugin can't tap this model."""
+    """Why the plugin can't read this model."""
 
     reason: str
 

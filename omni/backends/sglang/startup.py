@@ -39,14 +39,13 @@ def load(context: BackendContext) -> SGLangBackend:
     model = Model(checkpoint, arguments.passed_settings(config))
     max_model_len = model.max_model_len(config.max_model_len)
     layers = _capture_layers(config, model.num_layers)
-    tapped = [layer for layer in layers if layer < model.num_layers and model.architecture.has_taps]
     tokenizer = PretrainedTokenizer(checkpoint, trust_remote_code=config.trust_remote_code)
     if config.load_format != "dummy":
         checkpoint.weight_files()
     folder = tempfile.mkdtemp(prefix="omni-sglang-")
     # The settings reach SGLang's environment, which its crash reports may show.
     shared = msgspec.structs.replace(config, api_key=None, max_model_len=max_model_len)
-    launch = Launch(shared, str(checkpoint.folder), model.architecture, tokenizer.has_text, layers, tapped, folder)
+    launch = Launch(shared, str(checkpoint.folder), model.architecture, tokenizer.has_text, layers, folder)
     relay = RelayClient(launch, context.wake)
     try:
         reading = ThreadPoolExecutor(1).submit(_weights_id, config, checkpoint)  # while SGLang reads the same files
