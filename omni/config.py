@@ -12,7 +12,7 @@ import msgspec
 import yaml
 from msgspec import Meta
 
-from omni.errors import LaunchError
+from omni.errors import LaunchError, reraising
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DEFAULT_ADDRESS = "tcp://127.0.0.1:5555"
@@ -206,10 +206,8 @@ class ServerConfig(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fie
                 close = difflib.get_close_matches(str(key), cls.__struct_fields__, n=1)
                 hint = f"did you mean {close[0]!r}?" if close else "`omni serve --help` lists the settings"
                 raise LaunchError(f"unknown setting {key!r}: {hint}")
-        try:
+        with reraising(msgspec.ValidationError, LaunchError, "bad setting"):
             return msgspec.convert(options, cls, strict=False)
-        except msgspec.ValidationError as error:
-            raise LaunchError(f"bad setting: {error}") from None
 
 
 def api_key_or_default(given: str | None) -> str | None:

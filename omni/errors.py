@@ -42,7 +42,7 @@ class LaunchError(ServerError):
 
 @contextmanager
 def reraising(
-    caught: type[Exception] | tuple[type[Exception], ...], kind: type[OmniError], about: str = ""
+    caught: type[Exception] | tuple[type[Exception], ...], kind: type[Exception], about: str = ""
 ) -> Iterator[None]:
     """Turns an error of the `caught` types into a `kind`, whose message begins with `about`."""
     try:

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from omni.client.chunks import Chunk, content_of
 from omni.client.exchange import Queued
 from omni.client.stream import AsyncStream, Stream
-from omni.errors import OmniError, RequestError
+from omni.errors import OmniError, RequestError, reraising
 from omni.transport import framing
 from omni.transport.messages import INPUT_WINDOW_BYTES, Input
 from scheduling.delivery.chunks import ChunkBatch
@@ -87,11 +87,9 @@ class Live(Queued):
         self._stop_sending()
 
     def _encoded(self, chunk: Chunk, seq: int) -> list[bytes]:
-        try:
+        with reraising((TypeError, ValueError, OverflowError), RequestError, "the chunk can't be sent"):
             frames = framing.encode(Input(self.request_id, seq, content_of(replace(chunk, stage=None))))
             framing.decode(frames, Input, share=True)  # so that a bad chunk fails this call, and not the request
-        except (TypeError, ValueError, OverflowError) as error:
-            raise RequestError(f"the chunk can't be sent: {error}") from None
         return frames
 
     def _has_credit(self, piece: _Piece) -> bool:

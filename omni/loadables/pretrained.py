@@ -7,6 +7,7 @@ from pathlib import Path, PurePosixPath
 
 from safetensors import SafetensorError
 
+from omni.errors import reraising
 from omni.loadables.gemma_scope import read_gemma_scope, read_gemma_scope_2
 from omni.loadables.saelens import read_saelens
 from omni.loadables.source import Folder, Reading, Source
@@ -28,7 +29,7 @@ _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*(/.*)?")
 
 
 def read_pretrained(name_or_path: str | os.PathLike[str], subfolder: str | None) -> Reading:
-    try:
+    with reraising((OSError, SafetensorError), ValueError):
         source, file = _open(name_or_path, subfolder or "")
         if file is None or file in _CONFIGS:
             file = _weights_in(source)
@@ -39,8 +40,6 @@ def read_pretrained(name_or_path: str | os.PathLike[str], subfolder: str | None)
         if not source.which_of([file]) or (weights := source.find(file)) is None:
             raise ValueError(f"there is no {file}{_contents(source)}")
         return read(source, weights)
-    except (OSError, SafetensorError) as error:
-        raise ValueError(str(error)) from None
 
 
 def _open(name_or_path: str | os.PathLike[str], subfolder: str) -> tuple[Source, str | None]:

@@ -13,6 +13,7 @@ from av.container import InputContainer
 from PIL import Image, ImageOps
 
 from omni.config import ServerConfig
+from omni.errors import reraising
 from omni.media.container import check_length, check_whole, opened
 from omni.media.image import check_pixels, decode_image
 from omni.media.parts import FRAME_LIST, from_base64
@@ -57,10 +58,8 @@ def _listed_frames(data: bytes, choose: Choose, config: ServerConfig) -> Iterato
     _, *texts = data.split(b",")
 
     def frame(index: int) -> Image.Image:
-        try:
+        with reraising(ValueError, ValueError, f"frame {index} of the video"):
             return decode_image(from_base64("video", texts[index]), config)
-        except ValueError as error:
-            raise ValueError(f"frame {index} of the video: {error}") from None
 
     indices = choose(Timeline(len(texts), len(texts) * _LISTED_SECONDS, *frame(0).size))
     return ((frame(index), len(indices)) for index in indices)

@@ -11,7 +11,7 @@ import transformers
 from transformers import CONFIG_MAPPING, AutoConfig, PreTrainedConfig
 
 from omni.checkpoint import Checkpoint
-from omni.errors import LaunchError
+from omni.errors import LaunchError, reraising
 from omni.models.formats import format_of
 
 _DTYPES = {"float32": torch.float32, "float16": torch.float16, "bfloat16": torch.bfloat16}
@@ -64,10 +64,8 @@ def read_config(checkpoint: Checkpoint, trust_remote_code: bool) -> PreTrainedCo
         _check_origin(checkpoint, trust_remote_code)
         config = AutoConfig.from_pretrained(checkpoint.folder, trust_remote_code=trust_remote_code)
         text = config.get_text_config()
-        try:
+        with reraising(ValueError, UnsupportedError):
             format_of(checkpoint)
-        except ValueError as error:
-            raise UnsupportedError(str(error)) from None
         for each in config, text:  # we read the codes ourselves, and transformers sees plain weights
             vars(each).pop("quantization_config", None)
         if config.is_encoder_decoder:

@@ -10,6 +10,7 @@ import msgspec
 from tokenizers import Tokenizer, normalizers
 
 from omni.checkpoint import Checkpoint
+from omni.errors import reraising
 from omni.models.config import UnsupportedError, refusing
 
 Mode = Literal["mean", "first", "last"]
@@ -141,10 +142,8 @@ def add_lower_casing(tokenizer: Tokenizer) -> None:
 
 
 def _read(checkpoint: Checkpoint, name: str, shape: type[File], container: Any = dict) -> File:
-    try:
+    with reraising(msgspec.ValidationError, UnsupportedError, f"its {name} has a setting that isn't followed here"):
         return msgspec.convert(checkpoint.read_json(name, container), shape)
-    except msgspec.ValidationError as error:
-        raise UnsupportedError(f"its {name} has a setting that isn't followed here: {error}") from None
 
 
 def _name_of(module: _Module) -> str:

@@ -10,7 +10,7 @@ import msgspec
 import numpy as np
 
 from omni.config import Count
-from omni.errors import LaunchError, RequestError, ServerError
+from omni.errors import LaunchError, RequestError, ServerError, reraising
 from omni.pipeline import Chunk, Request, Stage
 from omni.qwen3_omni.talker_script import Voice
 from omni.transport.messages import Stats
@@ -72,10 +72,8 @@ class Talker(_SpeechStage):
         parts = SpeechParts(options.model, options.device, options.dtype)
         self._config = parts.config
         self._layers = [0, parts.config.talker_config.accept_hidden_layer]
-        try:
+        with reraising(RequestError, LaunchError):
             speaker_code(parts.config, options.voice.speaker)
-        except RequestError as error:
-            raise LaunchError(str(error)) from None
         with out_of_memory("loading the talker", _MORE_MEMORY):
             budgets = options.max_num_seqs, options.max_num_batched_tokens, options.kv_cache_tokens
             self._engine = TalkerEngine(parts, *budgets)

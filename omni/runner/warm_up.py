@@ -6,7 +6,7 @@ import sys
 import torch
 
 from omni.config import ServerConfig
-from omni.errors import LaunchError
+from omni.errors import LaunchError, reraising
 from omni.kernels.interface import BLOCK_SIZE
 from omni.models.interface import Model
 from omni.options.sampling import Sampling
@@ -87,11 +87,9 @@ class GraphSettings:
             logger.warning("--static-decode is passed over: %s", runs_python)
         if LOGITS in config.graph_sites:
             raise LaunchError("--graph-sites: the logits are computed after a graph has run, so leave them out")
-        try:
+        with reraising(ValueError, LaunchError, "--graph-sites"):
             names = [*_every_layer(sites), *(each for name in config.graph_sites for each in _expanded(name, sites))]
             self._sites = list(dict.fromkeys(map(sites.site, names)))
-        except ValueError as error:
-            raise LaunchError(f"--graph-sites: {error}") from None
 
     @property
     def num_bytes(self) -> int:

@@ -14,7 +14,7 @@ from typing import Any
 
 import msgspec
 
-from omni.errors import LaunchError
+from omni.errors import LaunchError, reraising
 
 _STOP_SECONDS = 5
 
@@ -34,10 +34,8 @@ class Child:
     """Runs `python -m module`, whose main calls `run_child`. It inherits `descriptors`, under the same numbers."""
 
     def __init__(self, module: str, settings: Any, descriptors: Iterable[int] = ()) -> None:
-        try:
+        with reraising(TypeError, LaunchError, "a setting is not plain data"):
             line = msgspec.json.encode(settings, enc_hook=os.fspath) + b"\n"
-        except TypeError as error:
-            raise LaunchError(f"a setting is not plain data: {error}") from None
         self._module = module
         self._link, theirs = socket.socketpair()
         _links.add(self._link)

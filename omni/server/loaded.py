@@ -5,7 +5,7 @@ from typing import Any
 
 from omni.backends.interface import Backend
 from omni.config import ServerConfig
-from omni.errors import LaunchError
+from omni.errors import LaunchError, reraising
 from omni.loadables.features import Features
 from omni.loadables.lora import Lora
 from omni.program.autoencoder import Autoencoder
@@ -21,10 +21,8 @@ _FLAGS = {Features: "features", Lora: "lora", Program: "programs"}
 def read_things(config: ServerConfig) -> dict[str, Thing]:
     things: dict[str, Thing] = {}
     for flag, read in ("features", Features.from_pretrained), ("lora", Lora.from_peft), ("programs", Program.load):
-        try:
+        with reraising(ValueError, LaunchError, f"--{flag}"):
             things |= {name: read(folder) for name, folder in config.folders(flag).items()}
-        except ValueError as error:
-            raise LaunchError(f"--{flag}: {error}") from None
     return things
 
 
@@ -35,10 +33,8 @@ class Loaded:
         self._backend = backend
         self._by_name: dict[str, tuple[type, Any]] = {}
         for name, thing in at_launch.items():
-            try:
+            with reraising(ValueError, LaunchError, f"--{_FLAGS[type(thing)]}"):
                 self.load(name, thing)
-            except ValueError as error:
-                raise LaunchError(f"--{_FLAGS[type(thing)]}: {error}") from None
 
     def features(self, name: str | None) -> Autoencoder | None:
         return None if name is None else self._find(Features, name, "features are", "no features named {} are loaded")

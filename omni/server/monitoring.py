@@ -59,15 +59,13 @@ class Probes:
         monitors = []
         for config, compile_for in self._compilers:
             capture = Capture([], config.positions)
-            try:
+            with reraising(ValueError, LaunchError, f"monitor {config.name!r}"):
                 reached = capture.select(info.max_model_len - 1, [0] if info.media else [])
                 if not reached or reached[0] >= info.max_model_len:
                     raise ValueError(f"no request to this model has the positions {config.positions!r}")
                 if (readout := compile_for(info)).uses_head and not (info.generates and info.backend == "native"):
                     raise ValueError('the site "logits" needs an LM head, and this model has none')
                 monitors.append(Monitor(config, readout, capture))
-            except ValueError as error:
-                raise LaunchError(f"monitor {config.name!r}: {error}") from None
         return monitors
 
 
@@ -192,10 +190,8 @@ def _read_monitor(config: MonitorConfig) -> Callable[[Info], Readout]:
 
 
 def _read_probe(path: str) -> tuple[np.ndarray, float]:
-    try:
+    with reraising((OSError, SafetensorError), ValueError, f"can't read {path} as safetensors"):
         tensors = read_floats(Path(path).expanduser())
-    except (OSError, SafetensorError) as error:
-        raise ValueError(f"can't read {path} as safetensors: {error}") from None
     if not tensors.keys() >= {"weight", "bias"}:
         raise ValueError(f"{path} must hold `weight` and `bias`, and it has {list(tensors)}")
     weight, bias = tensors["weight"], tensors["bias"]

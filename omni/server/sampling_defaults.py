@@ -5,7 +5,7 @@ import logging
 import msgspec
 
 from omni.config import ServerConfig
-from omni.errors import LaunchError
+from omni.errors import LaunchError, reraising
 from omni.options.sampling import Sampling
 
 logger = logging.getLogger(__name__)
@@ -28,9 +28,7 @@ def sampling_defaults(config: ServerConfig) -> dict[str, float]:
         if any(value != getattr(Sampling(), name) for name, value in suggested.items()):
             logger.info("generation_config.json sets %s, which only --generation-config applies", listed)
         return {}
-    try:
+    with reraising(ValueError, LaunchError, "--generation-config can't apply generation_config.json"):
         msgspec.convert(suggested, Sampling).check(vocab_size=0)
-    except ValueError as error:
-        raise LaunchError(f"--generation-config can't apply generation_config.json: {error}") from None
     logger.info("sampling defaults from generation_config.json: %s", listed or "it sets none")
     return suggested

@@ -16,7 +16,7 @@ from cachetools import TTLCache
 
 from omni.client.chunks import Chunk, batch_of, chunk_from
 from omni.config import ServerConfig
-from omni.errors import LaunchError, OmniError, RequestError, ServerError
+from omni.errors import LaunchError, OmniError, RequestError, ServerError, reraising
 from omni.pipeline.config import StageConfig, import_stage
 from omni.pipeline.serving.handler import CLIENT, AsyncHandler, ChunkWriter
 from omni.pipeline.serving.sources import Source, StageClient, StageInputs
@@ -136,10 +136,8 @@ def _owned(chunk: Chunk, stage: str) -> Chunk:
     """A trip through the wire format copies the stage's buffers, and keeps a bad chunk from reaching a reader."""
     if not isinstance(chunk, Chunk):
         raise ServerError(f"process yielded a {type(chunk).__name__}: it must yield Chunk objects")
-    try:
+    with reraising((TypeError, ValueError), ServerError, "process yielded a chunk that can't be sent"):
         sent: Delivery = framing.decode(framing.encode(Delivery([], [], [], batch_of(chunk))), Delivery, share=True)
-    except (TypeError, ValueError) as error:
-        raise ServerError(f"process yielded a chunk that can't be sent: {error}") from None
     return replace(chunk_from(sent.chunks, 0, ""), stage=stage)
 
 
