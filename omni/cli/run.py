@@ -16,6 +16,7 @@ def run(
     prompt: Annotated[str, typer.Argument(help="May be left out with --image, --audio or --video.")] = "",
     layers: options.Layers = None,
     positions: options.Positions = "all",
+    program: options.ProgramName = None,
     chat: Annotated[bool, typer.Option(help="Send the prompt as a user's turn. Media imply it.")] = False,
     image: Annotated[list[str] | None, typer.Option(help="An image's path or URL. Repeatable.")] = None,
     audio: Annotated[list[str] | None, typer.Option(help="A recording's path or URL. Repeatable.")] = None,
@@ -33,7 +34,7 @@ def run(
     api_key: options.ApiKey = None,
 ) -> None:
     """Run one request, and show its text and each array's shape."""
-    capture = options.parse_capture(layers, positions)
+    capture, given_program = options.parse_capture(layers, positions), options.read_program(program)
     if out is not None and (out.is_dir() or not out.parent.is_dir()):
         raise typer.BadParameter(f"--out {out} must name a file in a folder that exists")
     sources, media_options = {"image": image, "audio": audio, "video": video}, options.parse_media_options(media_option)
@@ -51,6 +52,7 @@ def run(
             temperature=temperature,
             seed=seed,
             capture=capture,
+            program=given_program,
             speaker=speaker,
             media_options=media_options or None,
             modalities=["text", "audio"] if as_wav else None,

@@ -85,7 +85,7 @@ def keygen(folder: Annotated[Path, typer.Argument(help="Where to put the keys.")
 
 def _split_at_commas(name: str, values: list[str]) -> list[Any]:
     """A list's flag may be repeated, or hold several items."""
-    if name in ("sglang_arg", "features", "lora"):  # their values may have commas of their own
+    if name in ("sglang_arg", "features", "lora", "programs"):  # their values may have commas of their own
         return values
     if name.endswith("_layers"):
         return parse_layers(",".join(values))

@@ -7,11 +7,11 @@ import pytest
 import safetensors.numpy
 from typer.testing import CliRunner
 
-from omni import Engine, LaunchError, __version__
+from omni import Engine, LaunchError, Program, __version__
 from omni.cli import app
 from omni.config import read_config_file
 from tests.model_types import save_tiny_type
-from tests.servers import ROOT
+from tests.servers import ROOT, launch
 from tests.tiny_models import assert_rows_match
 
 OMNI = [sys.executable, "-m", "omni"]
@@ -29,6 +29,20 @@ def test_run_shows_shapes_and_saves_states(tiny, tiny_reference, tmp_path):
     assert saved["token_ids"].tolist() == tiny_reference.greedy(list(b"Hello"), 3)
     assert saved["positions"].tolist() == list(range(7))
     assert_rows_match(saved["hidden.final"], tiny_reference.states([*b"Hello", *saved["token_ids"][:2]])["final"])
+
+
+def test_run_takes_a_programs_file_or_its_name(tmp_path):
+    def doubling(sites):
+        sites["twice"] = 2 * sites[1]
+
+    path, out = tmp_path / "twice, layer 1.safetensors", tmp_path / "states.safetensors"
+    Program(doubling).save(path)
+    with launch("--backend", "fake", "--no-http", "--programs", f"doubling={path}") as server:
+        for given in (path, "doubling"):
+            omni("run", "Hi", "--program", given, "--layers", "twice,1", "--out", out, "--connect", server.address)
+            saved = safetensors.numpy.load_file(out)
+            assert len(saved["hidden.1"]) == 33 and (saved["hidden.twice"] == 2 * saved["hidden.1"]).all()
+            out.unlink()
 
 
 def test_bench_runs_the_five_workloads():
