@@ -180,8 +180,8 @@ class _GuidedText:
     def push(self, token_id: int) -> str:
         if not self._constraint.accept(token_id):
             raise ValueError(
-                f"token {token_id} breaks the guide: no token could go on with it, logit_bias banned all that could, "
-                "or it is a special token or ill-formed UTF-8, which the SGLang backend doesn't mask"
+                f"token {token_id} breaks the guide: no token could go on with it, logit_bias or a program banned all "
+                "that could, or it is a special token or ill-formed UTF-8, which the SGLang backend doesn't mask"
             )
         piece = "" if self._constraint.has_ended else self._text.push(token_id)
         self.stopped = self._text.stopped
