@@ -72,9 +72,15 @@ def test_a_refused_prompt_does_not_wait_for_the_others(fake_http, fake_zmq):
 
 
 def test_a_slow_reader_is_parked_and_loses_nothing(fake_http, fake_zmq):
+    def all_are_parked():  # the choice that computes the shared prompt may have ended before the others began
+        metrics = fake_http.metrics()
+        return (
+            0 < metrics["omni_requests_parked"] == metrics["omni_requests_running"] + metrics["omni_requests_waiting"]
+        )
+
     with fake_http.begin(COMPLETIONS, HEAVY) as connection:
         response = connection.getresponse()
-        wait_until(lambda: fake_http.metrics()["omni_requests_parked"] == 16)
+        wait_until(all_are_parked)
         assert fake_http.post(COMPLETIONS, prompt="a")["usage"]["completion_tokens"] == 16
         choices = [event["choices"][0] for event in events_in(response.read().decode())[:-1]]
     for index in range(16):
