@@ -26,7 +26,7 @@ def parse():
 
     def parse(device="cuda", **settings):
         config = ServerConfig.from_options({"backend": "sglang", **settings})
-        launch = Launch(config, "model", Architecture(), True, [], [], "")
+        launch = Launch(config, "model", Architecture(), True, [], "")
         return parser.parse_args(arguments.command_line(launch, device, flags))
 
     return parse

@@ -31,9 +31,8 @@ class Joining:
         (self.order,) = orders
 
     def hear(self, event, sent=()):
-        groups = (
-            [RowGroup([("r", sent.start, len(sent))], np.array(sent, np.float32).reshape(1, -1, 1))] if sent else []
-        )
+        rows = np.array(sent, np.float32)[None, :, None].repeat(LIMITS.hidden_size, axis=2)
+        groups = [RowGroup([("r", sent.start, len(sent))], rows)] if sent else []
         self._events.append(Updates([event]) if isinstance(event, Update) else StepRows([event], groups))
         self._backend.step()
 
@@ -69,7 +68,7 @@ def test_each_row_and_token_comes_once_in_any_order_of_arrival(seed):
     batches = [output.chunks for output in joining.outputs if output.readers]
     expected = [position for position in asked if position < length + max(0, max_tokens - 1 + include_last)]
     assert [position for each in batches for position in each.positions[0]] == expected
-    assert [row for each in batches if each.positions[0] for row in each.rows(0).ravel()] == expected
+    assert [row for each in batches if each.positions[0] for row in each.rows(0)[0, :, 0]] == expected
     assert [token for each in batches for token in each.token_ids[0]] == list(range(100, 100 + max_tokens))
 
 
