@@ -102,10 +102,13 @@ class StateCache:
 
     def read(self, store: Store, tap: Tap, readout: Readout) -> Array:
         """What the tap's readers are owed, in a new array."""
-        parts = [store.read(readout.format.planes, tap.rows)] if len(tap.rows) else []
-        if tap.cache_rows is not None:
-            parts.append(self._device.take(self._rows, tap.cache_rows.ravel()).reshape(*tap.cache_rows.shape, -1))
-        planes = parts[0] if len(parts) == 1 else self._device.xp.concatenate(parts, axis=1)
+        if tap.cache_rows is None:
+            planes = store.read(readout.format.planes, tap.rows)
+        else:  # gathered with room for the step's own rows, since to join the two would copy a whole prefix again
+            places = np.pad(tap.cache_rows, ((0, 0), (len(tap.rows), 0)))
+            planes = self._device.take(self._rows, places.ravel()).reshape(*places.shape, -1)
+            if len(tap.rows):
+                self._device.copy(planes[:, : len(tap.rows)], store.read(readout.format.planes, tap.rows))
         return readout.run(self._device, planes, tap.sum_indices)
 
     def write(self, store: Store, writes: Sequence[CacheWrite]) -> None:
