@@ -75,7 +75,7 @@ def test_steering_runs_from_static_buffers(tiny_llama, tiny_reference, monkeypat
     steered, replay = set(), Graphs.replay
     monkeypatch.setattr(Graphs, "replay", lambda *args: steered.update(args[1].kind.edited) or replay(*args))
     with serve_in_thread(model=str(tiny_llama), device="cpu", overlap=True, static_decode=True) as client:
-        for steer_lists in (STEERS[:3], STEERS, STEERS[3:4], [[]]):
+        for steer_lists in (STEERS[:3], STEERS, STEERS[3:4], STEERS[4:5], [[]]):
             assert_steered_like_transformers(client, tiny_reference, steer_lists)
     assert set(map(visited_as, steered)) == set(map(layer_site, [0, 1, 2, 4, 5]))
 

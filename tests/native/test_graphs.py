@@ -43,6 +43,8 @@ def test_steering_at_any_layer_is_replayed_and_captures_nothing(rig, tiny_llama,
         assert (info.replayed_sizes, info.fallbacks) == ([1, 2, 4], [])
         assert info.kernels["paged_attention"] == info.kernels["steer"] == info.kernels["mask_logits"] == "simulated"
         assert_steered_like_transformers(client, tiny_reference, STEERS)
+        for steers in STEERS:  # alone too, since a step that holds another's prompt is never replayed
+            assert_steered_like_transformers(client, tiny_reference, [steers])
         num_replayed = len(rig.replayed)
         client.generate([1, 2], capture=Capture(["mlp_out.1"]), steer=[Steer("attn_out.0", np.ones(64))], **GREEDY)
         assert len(rig.replayed) == num_replayed
