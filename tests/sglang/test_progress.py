@@ -68,7 +68,8 @@ def test_each_row_and_token_comes_once_in_any_order_of_arrival(seed):
     batches = [output.chunks for output in joining.outputs if output.readers]
     expected = [position for position in asked if position < length + max(0, max_tokens - 1 + include_last)]
     assert [position for each in batches for position in each.positions[0]] == expected
-    assert [row for each in batches if each.positions[0] for row in each.rows(0)[0, :, 0]] == expected
+    rows = [row for each in batches if each.positions[0] for row in each.rows(0)[0].tolist()]
+    assert rows == [[position] * LIMITS.hidden_size for position in expected]
     assert [token for each in batches for token in each.token_ids[0]] == list(range(100, 100 + max_tokens))
 
 
