@@ -33,7 +33,7 @@ _BACKENDS_OF = {
     **dict.fromkeys(("device", "dtype", "load_format"), ("native", "sglang")),
     **dict.fromkeys(("generation_config", "gpu_memory_utilization"), ("native", "sglang")),
 }
-_LOADED = {"features": "FOLDER", "lora": "FOLDER", "programs": "FILE"}
+LOADING_FLAGS = {"features": "FOLDER", "lora": "FOLDER", "programs": "FILE"}
 HTTP_SETTINGS = (
     *("http", "host", "port", "max_body_mb", "log_interval_s"),
     *("allowed_origins", "allowed_hosts", "states_dir", "states_layers", "tool_call_parser"),
@@ -175,10 +175,10 @@ class ServerConfig(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fie
             raise LaunchError("--allow names what a monitor would deny, and the config has no `monitors`")
         if self.states_dir and (reason := self.denied().get("capture")):
             raise LaunchError(f"--states-dir saves a capture of each completion, and capture is denied: {reason}")
-        for flag, place in _LOADED.items():
+        for flag, place in LOADING_FLAGS.items():
             if len(self.folders(flag)) < len(getattr(self, flag)) or not all(map(all, self.folders(flag).items())):
                 raise LaunchError(f"--{flag} takes NAME={place}, with each name once, and got {getattr(self, flag)}")
-        for flag, other in combinations(_LOADED, 2):
+        for flag, other in combinations(LOADING_FLAGS, 2):
             if shared := self.folders(flag).keys() & self.folders(other):
                 raise LaunchError(f"--{flag} and --{other} both have the name {min(shared)!r}: give each its own")
 

@@ -13,7 +13,7 @@ import msgspec
 import typer
 
 from omni.cli.options import ConfigFile, parse_layers, split_list
-from omni.config import ServerConfig, api_key_or_default, read_config_file
+from omni.config import LOADING_FLAGS, ServerConfig, api_key_or_default, read_config_file
 from omni.errors import OmniError
 from omni.http.gateway import Gateway
 from omni.pipeline.config import pipeline_config
@@ -85,7 +85,7 @@ def keygen(folder: Annotated[Path, typer.Argument(help="Where to put the keys.")
 
 def _split_at_commas(name: str, values: list[str]) -> list[Any]:
     """A list's flag may be repeated, or hold several items."""
-    if name in ("sglang_arg", "features", "lora", "programs"):  # their values may have commas of their own
+    if name in ("sglang_arg", *LOADING_FLAGS):  # their values may have commas of their own
         return values
     if name.endswith("_layers"):
         return parse_layers(",".join(values))
