@@ -27,10 +27,9 @@ NonNegative = Annotated[float, Meta(ge=0)]
 _BACKENDS_OF = {
     **dict.fromkeys(("tp", "capture_layers", "sglang_arg"), ("sglang",)),
     **dict.fromkeys(("static_decode", "encoder_cache_mb", "implementation", "snapshot_cache_mb"), ("native",)),
-    **dict.fromkeys(("features", "lora", "allow_load", "quantize", "int8_activations"), ("native",)),
-    **dict.fromkeys(("draft", "graph_sites"), ("native",)),
-    **dict.fromkeys(("draft_tokens", "state_cache_mb", "monitors"), ("native", "fake")),
-    **dict.fromkeys(("device", "dtype", "load_format"), ("native", "sglang")),
+    **dict.fromkeys(("quantize", "int8_activations", "draft", "graph_sites"), ("native",)),
+    "draft_tokens": ("native", "fake"),
+    **dict.fromkeys(("device", "dtype", "load_format", "features", "lora", "allow_load"), ("native", "sglang")),
     **dict.fromkeys(("generation_config", "gpu_memory_utilization"), ("native", "sglang")),
 }
 LOADING_FLAGS = {"features": "FOLDER", "lora": "FOLDER", "programs": "FILE"}
@@ -147,7 +146,7 @@ class ServerConfig(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fie
     encoder_cache_mb: Annotated[NonNegative, "Memory for encoded media."] = 256.0
 
     tp: Annotated[Count, "Tensor-parallel size, on SGLang."] = 1
-    capture_layers: Annotated[list[int | str], "Layers that requests may capture, on SGLang."] = []
+    capture_layers: Annotated[list[int | str], "Layers and sites that requests may read or edit, on SGLang."] = []
     sglang_arg: Annotated[list[str], "KEY=VALUE for SGLang's own launcher. Repeatable."] = []
 
     def __post_init__(self) -> None:

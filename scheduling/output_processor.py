@@ -11,6 +11,7 @@ from scheduling.batch import Batch, Logprobs, Span, StepResult
 from scheduling.capture import Capture, Layer
 from scheduling.delivery.outbox import Channel, Outbox
 from scheduling.delivery.reader import Reader, RowFormat
+from scheduling.delivery.reader_table import Claims
 from scheduling.plan import Tap
 from scheduling.request import RequestState, RequestTable
 from scheduling.splitter import OutputSplitter, StepOutput
@@ -46,8 +47,8 @@ class PackedSplitter(OutputSplitter):
             raise ValueError(f"{span} skips position {min(firsts)}, whose row is still owed")
         return bool(firsts)
 
-    def split_packed(self, batch: Batch, result: StepResult, read: Callable[[str, Tap], np.ndarray]) -> StepOutput:
-        """Each span must have passed `check_span`. `read` gets the id of one of a tap's requests, and the tap."""
+    def split_packed(self, batch: Batch, result: StepResult, read: Callable[[Claims], list[np.ndarray]]) -> StepOutput:
+        """Each span must have passed `check_span`. `read` gives the rows of the claims' taps."""
         table = self.table
         columns = [
             (self.requests[span.request_id].slot, span.first_position, span.end_position, span.offset)
@@ -59,8 +60,7 @@ class PackedSplitter(OutputSplitter):
         is_kept = spans.samples | (table.num_tokens[spans.slots] == table.num_prompt_tokens[spans.slots])
         requests, claims = table.member[spans.slots], table.claim(spans._replace(samples=samples & is_kept))
         token_ids = np.asarray(result.token_ids, np.int64)[is_kept[samples]]
-        tapped = [read(batch.spans[tap.span_indices[0]].request_id, tap) for tap, _ in claims.to_read()]
-        output = self.split(requests, claims, msgspec.structs.replace(result, token_ids=token_ids, tapped=tapped))
+        output = self.split(requests, claims, msgspec.structs.replace(result, token_ids=token_ids, tapped=read(claims)))
         for request in requests[table.serial[spans.slots] == 0]:
             del self.requests[request.request_id]
         return output
@@ -127,8 +127,8 @@ class OutputProcessor:
         If `result` doesn't fit `batch`, this raises `ValueError` and changes nothing.
         """
 
-        def read(request_id: str, tap: Tap) -> np.ndarray:
-            capture = self._captures[request_id]
+        def read(tap: Tap) -> np.ndarray:
+            capture = self._captures[batch.spans[tap.span_indices[0]].request_id]
             rows = np.stack([result.hidden[layer][tap.rows] for layer in capture.layer_names()])
             if capture.pool:
                 rows = rows.sum(axis=1, keepdims=True, dtype=np.float32)
@@ -141,7 +141,8 @@ class OutputProcessor:
             if self._splitter.check_span(span):
                 _check_layers(self._captures[span.request_id], batch.num_rows, result)
         requests = [self.requests[span.request_id] for span in batch.spans]
-        return self._outputs_of(requests, self._splitter.split_packed(batch, result, read))
+        output = self._splitter.split_packed(batch, result, lambda claims: [read(tap) for tap, _ in claims.to_read()])
+        return self._outputs_of(requests, output)
 
     def finish(self, request_id: str, reason: str = "abort", error: str | None = None) -> list[Output]:
         """End a request early, and return a list with its last `Output`."""

@@ -21,6 +21,14 @@ def pytest_runtest_setup(item):
 
 
 @pytest.fixture(scope="session")
+def serve():
+    """Starts a server. The tests that use it run on SGLang too, where `tests/sglang/conftest.py` replaces it."""
+    from tests.servers import serve_in_thread
+
+    return serve_in_thread
+
+
+@pytest.fixture(scope="session")
 def tiny_llama(tmp_path_factory):
     from tests.tiny_models import save_tiny_model
 

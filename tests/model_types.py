@@ -172,22 +172,27 @@ CRAMPED = {"device": "cpu", "max_num_batched_tokens": 24, "kv_cache_tokens": 160
 _UNTRAINED = re.compile("vision|visual|image|audio|whisper|vqmodel|multi_modal|adaptor|_decay$|slope_rate")
 
 
-def try_in_server(folder, **settings):
+def try_in_server(folder, serve=serve_in_thread, **settings):
     """Six requests at once on a shared prefix, in chunks, in a small cache. Raises `AssertionError` if one is wrong."""
     rng = random.Random(0)
     shared = rng.choices(range(3, 250), k=35)
     prompts = [shared + rng.choices(range(3, 250), k=count) for count in (1, 4, 9, 12, 14, 27)]
     reference = load_reference(folder)
-    with serve_in_thread(model=str(folder), allow_load=True, **CRAMPED | settings) as client:
+    with serve(model=str(folder), allow_load=True, **CRAMPED | settings) as client:
         info = client.info()
-        layers, options = list(range(info.num_layers)), {"max_tokens": 20, "ignore_eos": True}
-        results = list(client.map(prompts, capture=Capture([*layers, "final"]), **options))
+        results = list(client.map(prompts, capture=_every_layer(info), max_tokens=20, ignore_eos=True))
         stats = client.stats()
         for result in results:
             assert_like_transformers(result, reference)
         site_kinds = check_sites(client, reference, prompts[0])
         check_updates(client, folder, prompts[0])
     return Trial(info.implementation, stats.preemptions, stats.cached_tokens, site_kinds)
+
+
+def _every_layer(info):
+    """That `hidden_states` has, and the server offers."""
+    offered = info.layers or range(info.num_layers + 2)
+    return Capture(["final" if each > info.num_layers else each for each in offered if each != info.num_layers])
 
 
 def check_sites(client, model, prompt):
@@ -227,7 +232,7 @@ def _is_close(actual, expected):
 
 def check_updates(client, folder, prompt):
     """An update with the served folder changes nothing, and one with another folder equals loading that folder."""
-    asked = {"max_tokens": 3, "ignore_eos": True, "capture": Capture([*range(client.info().num_layers), "final"])}
+    asked = {"max_tokens": 3, "ignore_eos": True, "capture": _every_layer(client.info())}
     before = client.generate(prompt, cache_salt="before", **asked)
     client.update_weights(folder)
     after = client.generate(prompt, cache_salt="after", **asked)

@@ -32,7 +32,12 @@ def serve_in_thread(**options):
     on_sigterm = signal.getsignal(signal.SIGTERM)
     with ModelServer(ServerConfig.from_options({"zmq": PRIVATE, "drain_s": 0} | options)) as server:
         signal.signal(signal.SIGTERM, on_sigterm)
-        thread = threading.Thread(target=server.run)
+
+        def run():
+            with server:  # so that a fault reaches the clients at once
+                server.run()
+
+        thread = threading.Thread(target=run)
         thread.start()
         try:
             with Client(server.local_address) as client:

@@ -35,6 +35,13 @@ Value = TypeVar("Value")
 MAX_OLD_VERSIONS = 4  # of the weights, each of which may take as much memory as the model
 
 
+def check_old_versions(oldest: int, latest: int) -> None:
+    """Before one more is added."""
+    if latest - oldest >= MAX_OLD_VERSIONS:
+        reason = f"a request still runs on version {oldest} of the weights"
+        raise RequestError(f"{reason}, and only {MAX_OLD_VERSIONS} old ones are kept: try again", retryable=True)
+
+
 class Runner(Protocol):
     """Knows a request only by its slot and its `Computation`, and a step only by its `Plan`."""
 
@@ -153,11 +160,7 @@ class StepLoop:
 
         def commit() -> int:
             self._drop_unused_versions()
-            if self.info.weights_version - self._oldest_version >= MAX_OLD_VERSIONS:
-                reason = f"a request still runs on version {self._oldest_version} of the weights"
-                raise RequestError(
-                    f"{reason}, and only {MAX_OLD_VERSIONS} old ones are kept: try again", retryable=True
-                )
+            check_old_versions(self._oldest_version, self.info.weights_version)
             version = self.info.weights_version + 1
             self.info = msgspec.structs.replace(self.info, weights_version=version, weights_id=add_version())
             return version
@@ -165,6 +168,7 @@ class StepLoop:
         return commit
 
     def add(self, request: RequestState, computation: Computation) -> None:
+        request.extra_keys = [*request.extra_keys, *computation.cache_keys()]
         request.row_cost, request.scoring_cost = self._runner.row_costs(request, computation)
         self.scheduler.add(request)
         self._runner.computations.add(request.slot, computation)

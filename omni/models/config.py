@@ -58,14 +58,15 @@ def checkpoint_dtype(checkpoint: Checkpoint) -> torch.dtype:
     return _DTYPES[name]
 
 
-def read_config(checkpoint: Checkpoint, trust_remote_code: bool) -> PreTrainedConfig:
+def read_config(checkpoint: Checkpoint, trust_remote_code: bool, *, checks_format: bool = True) -> PreTrainedConfig:
     """Parse the config, and refuse what no implementation here can run."""
     with refusing(checkpoint, "reading config.json"):
         _check_origin(checkpoint, trust_remote_code)
         config = AutoConfig.from_pretrained(checkpoint.folder, trust_remote_code=trust_remote_code)
         text = config.get_text_config()
-        with reraising(ValueError, UnsupportedError):
-            format_of(checkpoint)
+        if checks_format:
+            with reraising(ValueError, UnsupportedError):
+                format_of(checkpoint)
         for each in config, text:  # we read the codes ourselves, and transformers sees plain weights
             vars(each).pop("quantization_config", None)
         if config.is_encoder_decoder:

@@ -30,6 +30,7 @@ class ModelSites(msgspec.Struct, frozen=True, kw_only=True):
     hidden_size: int
     final_size: int | None = None  # the width of "final", if it is not `hidden_size`
     vocab_size: int
+    layers: list[int] | None = None  # on SGLang, the only ones that requests may use. The last may be "final"
     sites: dict[str, int] = {}  # each one's width, in the order in which the model reaches them
     heads: dict[str, int] = {}  # how many, for each site that has them
     attention: dict[int, AttentionLayout] = {}  # of each block whose weights can be rebuilt from its sites
@@ -41,6 +42,8 @@ class ModelSites(msgspec.Struct, frozen=True, kw_only=True):
         name = own_name(name, self.aliases)
         if is_layer(name):
             layer = layer_index(name, self.num_layers)
+            if self.layers is not None and layer not in self.layers:
+                raise ValueError(self._why_not_listed(f"layer {self._label(layer)}"))
             return Site(layer_site(layer), (name == FINAL and self.final_size) or self.hidden_size, layer)
         if name == LOGITS:
             return Site(LOGITS, self.vocab_size, self.num_layers + 1)
@@ -59,7 +62,7 @@ class ModelSites(msgspec.Struct, frozen=True, kw_only=True):
             if isinstance(label, int):
                 ends = {self.num_layers: f"resid_post.{label - 1}", self.num_layers + 1: FINAL}
                 label = ends.get(label, f"resid_pre.{label}")
-            return names.index(label) if label in names else -1  # a layer that SGLang doesn't capture
+            return names.index(label) if label in names else -1  # a model may change the stream between blocks
 
         return rank(first.label) <= rank(second.label)
 
@@ -96,13 +99,24 @@ class ModelSites(msgspec.Struct, frozen=True, kw_only=True):
         capture.check(widths[0])
         return selections
 
+    def _label(self, layer: int) -> str:
+        return '"final"' if layer > self.num_layers else str(layer)
+
+    def _why_not_listed(self, subject: str) -> str:
+        inner = (name for name in self.sites if not name.startswith(("resid_pre", "resid_post")))
+        listed = ", ".join([*map(self._label, self.layers or ()), *inner]) or "none"
+        return (
+            f"{subject} is not captured: on the SGLang backend layers and sites are chosen at launch, and this server "
+            f"has {listed:.300}; add it to --capture-layers"
+        )
+
     def _why_no_site(self, name: str) -> str:
         start = f"this model has no site {name!r:.200}"
         if parts := split_site(name):
             if parts[1] >= self.num_layers:
                 return f"{start}: its blocks are 0 to {self.num_layers - 1}"
-            if self.backend == "sglang" and parts[0] in ("resid_pre", "resid_post"):
-                return f"the site {name!r} is not captured: add its layer to --capture-layers"
+            if self.layers is not None:
+                return self._why_not_listed(f"the site {name!r}")
             if self.backend == "native":
                 kinds = [own[0] for own in map(split_site, self.sites) if own and own[1] == parts[1]]
                 return f"{start}: the ones that were found and verified in that block are {', '.join(kinds)}"

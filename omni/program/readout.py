@@ -32,6 +32,7 @@ class Readout:
         refuses_nan: bool = False,
     ) -> None:
         """Without a `dtype`, the rows are not for a client, and so share their read with no client's."""
+        self.formulas, self.options = formulas, {"pools": pools, "is_linear": is_linear, "refuses_nan": refuses_nan}
         self.scans = any(each.scans for each in formulas)
         self._sums_first = is_linear
         self._on_device = [each.halves[0] if self.scans else each for each in formulas]

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
-from typing import Any, Self
+from typing import Any, Protocol, Self
 
 import numpy as np
 
@@ -13,6 +13,16 @@ from scheduling.plan import CacheWrite, Plan, Plane, Tap
 from scheduling.table import ranges
 
 _FEW_PLANES = 4  # to copy so few whole is quicker than to pick out their rows
+
+
+class Reading(Protocol):
+    """What a step reads of its batch, as a `Plan` says."""
+
+    taps: list[Tap]
+    cache_writes: list[CacheWrite]
+
+    @property
+    def num_rows(self) -> int: ...
 
 
 class Store:
@@ -82,7 +92,7 @@ class StateCache:
         self._device = device
         self._rows = device.empty((num_rows, plane_width), dtype)
 
-    def store_for(self, plan: Plan, readouts: Sequence[Readout], whole: Sequence[Plane] = ()) -> Store:
+    def store_for(self, plan: Reading, readouts: Sequence[Readout], whole: Sequence[Plane] = ()) -> Store:
         """One that keeps what the plan reads or caches, and every row of the `whole` planes."""
         wanted: dict[Plane, list[np.ndarray | slice]] = defaultdict(list, {plane: [slice(None)] for plane in whole})
         for tap, readout in zip(plan.taps, readouts, strict=True):

@@ -36,7 +36,7 @@ def load_adapter(lora: Lora, live: LiveWeights) -> DeviceAdapter:
         exchanges,
         _table_change(factors, saved, live),
         changes_logits=bool(exchanges) or any(each in changes for each in heads),
-        digest=_digest(factors, saved),
+        digest=adapter_digest(factors, saved),
         num_weights=sum(each.numel() for each in multiplied),
     )
 
@@ -125,7 +125,7 @@ def _check_sizes(name: str, down: Tensor, up: Tensor, inputs: int, outputs: int)
         raise ValueError(f"the adapter of {name.removesuffix('.weight')} goes from {sizes}: is it for another model?")
 
 
-def _digest(factors: _Factors, saved: Mapping[str, Tensor]) -> bytes:
+def adapter_digest(factors: _Factors, saved: Mapping[str, Tensor]) -> bytes:
     digest = blake2b(person=b"lora")
     for name in sorted({*factors, *saved}):
         tensors = [*factors.get(name, ()), *([saved[name]] if name in saved else ())]

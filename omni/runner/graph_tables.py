@@ -1,6 +1,6 @@
 """A step's edits and adapters in fixed tables, so that one graph serves any of them on any rows."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Self, cast
@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from omni.kernels.interface import AcceleratorKernels, Addend, DenseLowRank, HostKernels
+from omni.kernels.interface import Addend, DenseLowRank, HostKernels
 from omni.models.adapters import AdaptedRows, DeviceAdapter, ProductChange
 from omni.models.live_weights import LiveProduct, LiveWeights
 from omni.program.executor import Editor, StepEdits, VectorChange
@@ -28,7 +28,7 @@ class CalledEdits:
     def __init__(self, kernels: HostKernels, device: TorchDevice) -> None:
         self._kernels, self._device = kernels, device
 
-    def editor(self, stage: str, num_rows: int) -> Editor:
+    def editor(self, stage: str) -> Editor:
         """What applies whatever is loaded when it runs."""
         return lambda rows, _: self._kernels.record_call(lambda: self._edits.edit_run(self._device, stage, rows))
 
@@ -38,20 +38,23 @@ class CalledEdits:
 
 
 class SteeringTable:
-    def __init__(self, kernels: AcceleratorKernels, device: TorchDevice, sites: Sequence[Site], max_rows: int) -> None:
-        self._kernels, self._device = kernels, device
+    def __init__(self, steer: Callable[..., None], device: TorchDevice, sites: Sequence[Site], max_rows: int) -> None:
+        """`steer` is as `AcceleratorKernels.steer`."""
+        self._steer, self._device = steer, device
         self._site_indices = {steered(site).name: index for index, site in enumerate(sites)}
         shape = len(sites), _MAX_ROUNDS, max_rows
-        self._weights = torch.zeros(*shape, 3, dtype=torch.float32, device=kernels.device)
-        self._choices = torch.zeros(shape, dtype=torch.int64, device=kernels.device)
+        self._weights = torch.zeros(*shape, 3, dtype=torch.float32, device=device.location)
+        self._choices = torch.zeros(shape, dtype=torch.int64, device=device.location)
         num_vectors, width = 1 + max(_MIN_VECTORS, _MAX_ROUNDS * max_rows), max(site.width for site in sites)
         self._vectors, self._spared = self._weights.new_zeros(2, num_vectors, width)
         self._clear()
 
-    def editor(self, stage: str, num_rows: int) -> Editor:
+    def editor(self, stage: str) -> Editor:
         """What applies whatever is loaded when it runs."""
-        weights, choices = (each[self._site_indices[stage], :, :num_rows] for each in (self._weights, self._choices))
-        return lambda rows, _: self._kernels.steer(rows, weights, choices, self._vectors, self._spared)
+        weights, choices = self._weights[self._site_indices[stage]], self._choices[self._site_indices[stage]]
+        return lambda rows, _: self._steer(
+            rows, weights[:, : len(rows)], choices[:, : len(rows)], self._vectors, self._spared
+        )
 
     def load(self, edits: StepEdits) -> bool:
         """False if they are more than vector edits, or more than the table holds."""

@@ -69,7 +69,7 @@ class Graphs:
         self.kinds = [GraphKind("plain", layers)]
         self._edits: SteeringTable | CalledEdits
         if self._is_ahead:
-            self._edits = SteeringTable(cast(AcceleratorKernels, kernels), device, sites, largest)
+            self._edits = SteeringTable(cast(AcceleratorKernels, kernels).steer, device, sites, largest)
             steers = frozenset(steered(site).name for site in sites)
             layers_steers = frozenset(steered(self.sites[name]).name for name in layers)
             self.kinds.append(GraphKind("steered", layers, layers_steers))
@@ -157,7 +157,7 @@ class Graphs:
     def _record(self, graph: Graph) -> tuple[Callable[[], object], Store]:
         (kind, size), model = graph, self._model
         store = Store.of_whole_sites(self._device, [self.sites[name] for name in kind.read], size, self.kept)
-        executor = Executor(store, {stage: self._edits.editor(stage, size) for stage in kind.edited})
+        executor = Executor(store, {stage: self._edits.editor(stage) for stage in kind.edited})
         inputs, batch = self._inputs[:size], self._batches[size]
         with model.weights.adapting(self.adapters.rows(size) if kind.adapts and self.adapters else None):
             return model.weights.kernels.record(lambda: model.decoder.forward(inputs, batch, executor)), store

@@ -112,7 +112,7 @@ class TorchDevice(Device):
     def download(self, tensors: Sequence[Tensor]) -> Download:
         """Start one copy of tensors that nothing will write again. The returned function waits, and gives arrays."""
         if self._copy_stream is None or not tensors:
-            return lambda: list(map(_as_array, tensors))
+            return lambda: list(map(as_array, tensors))
         return self._to_host(tensors, self._copy_stream)
 
     def _to_host(self, tensors: Sequence[Tensor], stream: torch.cuda.Stream) -> Download:
@@ -129,11 +129,16 @@ class TorchDevice(Device):
             copied.synchronize()
             # Out of pinned memory, which is scarce: rows are kept until their reader acknowledges them.
             pieces = zip(host.split(sizes), layouts, strict=True)
-            return [_as_array(piece.clone().view(dtype).view(shape)) for piece, (dtype, shape) in pieces]
+            return [as_array(piece.clone().view(dtype).view(shape)) for piece, (dtype, shape) in pieces]
 
         return wait
 
 
-def _as_array(tensor: Tensor) -> np.ndarray:
+def as_array(tensor: Tensor) -> np.ndarray:
     is_bfloat16 = tensor.dtype is torch.bfloat16
     return tensor.view(torch.int16).numpy().view(DTYPES["bfloat16"]) if is_bfloat16 else tensor.numpy()
+
+
+def as_tensor(array: np.ndarray) -> Tensor:
+    is_bfloat16 = array.dtype.name == "bfloat16"
+    return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16) if is_bfloat16 else torch.from_numpy(array)

@@ -14,6 +14,7 @@ from omni.models.config import architecture
 from omni.models.live_weights import Exchange, LiveWeights
 from omni.models.weights import shapes_no_state
 from omni.models.weights_id import WeightDigests, short_name
+from omni.runner.torch_device import as_tensor
 
 
 class WeightVersions:
@@ -34,7 +35,7 @@ class WeightVersions:
 
     def stage(self, arrays: Mapping[str, np.ndarray]) -> Callable[[], str]:
         """From any thread: check and pack an update. The result adds it as the next version, and gives its id."""
-        tensors = {name: _as_tensor(each) for name, each in arrays.items()}
+        tensors = {name: as_tensor(each) for name, each in arrays.items()}
         with torch.inference_mode():
             ready, prepare_rest = self._live.exchanges_for(tensors)
         changes = self._digests_of(tensors)
@@ -74,7 +75,7 @@ class WeightVersions:
         tensors = {name: tensor for name, tensor in update.items() if not shapes_no_state(name)}
         stored, others = self._by_stored_name(tensors)
         if others:
-            converted, unknown = self._by_stored_name(self._as_saved(others))
+            converted, unknown = self._by_stored_name(as_saved(self._checkpoint, others))
             if not unknown:
                 stored, others = stored | converted, {}
         overlaid = {self._own_name(name): tensor for name, tensor in others.items()}
@@ -93,18 +94,14 @@ class WeightVersions:
         stored = {match: tensor for name, tensor in tensors.items() for match in matches[name]}
         return stored, {name: tensor for name, tensor in tensors.items() if not matches[name]}
 
-    def _as_saved(self, tensors: dict[str, Tensor]) -> Mapping[str, Tensor]:
-        """As `save_pretrained` would write them: it renames the tensors of some models, and splits their experts."""
-        from transformers.core_model_loading import revert_weight_conversion  # it adds seconds to a launch
 
-        kind = getattr(transformers, architecture(self._checkpoint), None)
-        if kind is None or self._checkpoint.quantization_config:  # the checkpoint's own code, or coded tensors
-            return tensors
-        with torch.device("meta"):
-            empty = kind._from_config(kind.config_class.from_dict(copy.deepcopy(self._checkpoint.config)))
-        return revert_weight_conversion(empty, tensors)
+def as_saved(checkpoint: Checkpoint, tensors: dict[str, Tensor]) -> Mapping[str, Tensor]:
+    """As `save_pretrained` would write them: it renames the tensors of some models, and splits their experts."""
+    from transformers.core_model_loading import revert_weight_conversion  # it adds seconds to a launch
 
-
-def _as_tensor(array: np.ndarray) -> torch.Tensor:
-    is_bfloat16 = array.dtype.name == "bfloat16"
-    return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16) if is_bfloat16 else torch.from_numpy(array)
+    kind = getattr(transformers, architecture(checkpoint), None)
+    if kind is None or checkpoint.quantization_config:  # the checkpoint's own code, or coded tensors
+        return tensors
+    with torch.device("meta"):
+        empty = kind._from_config(kind.config_class.from_dict(copy.deepcopy(checkpoint.config)))
+    return revert_weight_conversion(empty, tensors)

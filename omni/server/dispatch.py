@@ -52,6 +52,8 @@ class Dispatcher:
         audit_log: AuditLog,
     ) -> None:
         self._monitors = probes.monitors(backend.info)
+        for monitor in self._monitors:
+            backend.hold([matrix for formula in monitor.readout.formulas for matrix in formula.matrices])
         self._audit_log = audit_log
         self.watches: dict[ServerStream, tuple[Watch, Readout]] = {}
         self._config = config
@@ -220,7 +222,7 @@ class Dispatcher:
             reasoning=None if accepted.thought is None else ThoughtSplitter(accepted.thought),
             scores_prompt=options.prompt_logprobs is not None,
             runs=computation.runs,
-            extra_keys=[*accepted.extra_keys, *computation.cache_keys()],
+            extra_keys=accepted.extra_keys,
             weights_version=self.info.weights_version,
         )
         if monitors:  # a flag is logged as it is found, so that no client knows of a stop that the log doesn't

@@ -90,6 +90,6 @@ class Loaded:
         own, found = self._by_name.get(name, (None, None))
         if own is kind:
             return found
-        if self._backend.info.backend != "native":
+        if self._backend.info.backend == "fake":
             raise ValueError(f"{subject} not supported on --backend {self._backend.info.backend}: use native")
         raise ValueError(f"{missing.format(f'{name!r:.100}')}: this server has {self.names(kind)}")

@@ -63,7 +63,7 @@ class Probes:
                 reached = capture.select(info.max_model_len - 1, [0] if info.media else [])
                 if not reached or reached[0] >= info.max_model_len:
                     raise ValueError(f"no request to this model has the positions {config.positions!r}")
-                if (readout := compile_for(info)).uses_head and not (info.generates and info.backend == "native"):
+                if (readout := compile_for(info)).uses_head and not (info.generates and info.backend != "fake"):
                     raise ValueError('the site "logits" needs an LM head, and this model has none')
                 monitors.append(Monitor(config, readout, capture))
         return monitors

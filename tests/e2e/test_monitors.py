@@ -50,11 +50,11 @@ def monitors(tiny_reference, tmp_path_factory):
 
 
 @pytest.fixture(scope="module", params=[False, True], ids=["in turn", "overlapped"])
-def served(request, tiny_llama, monitors, tmp_path_factory):
+def served(request, serve, tiny_llama, monitors, tmp_path_factory):
     log = tmp_path_factory.mktemp("audit") / "audit.jsonl"
     settings = {"monitors": monitors, "audit_log": str(log), "allow_watch": True, "overlap": request.param}
     settings["allow"] = ["capture", "logprobs", "prompt_logprobs"]
-    with serve_in_thread(model=str(tiny_llama), **CRAMPED | settings) as client:
+    with serve(model=str(tiny_llama), **CRAMPED | settings) as client:
         client.audit = lambda request_id: [
             entry for entry in map(json.loads, log.read_text().splitlines()) if entry["request_id"] == request_id
         ]
@@ -145,12 +145,12 @@ def test_a_harvest_fails_a_flagged_row(served, tmp_path):
     assert load_states(tmp_path / "out").failures == {1: "a monitor stopped it (content_filter)"}
 
 
-def test_a_monitor_that_stops_denies_what_could_blind_it(served, tiny_llama, monitors):
+def test_a_monitor_that_stops_denies_what_could_blind_it(served, serve, tiny_llama, monitors):
     steer, embeds = {"steer": Steer(0, np.ones(64))}, {"prompt_embeds": np.ones((2, 64))}
     for options in steer | {"prompt": "a"}, embeds:
         with pytest.raises(RequestError, match=f"{next(iter(options))} is denied"):
             served.generate(**options)
-    with serve_in_thread(model=str(tiny_llama), device="cpu", monitors=monitors, deny="none,capture") as client:
+    with serve(model=str(tiny_llama), device="cpu", monitors=monitors, deny="none,capture") as client:
         assert client.generate("a", max_tokens=1, **steer).token_ids
         with pytest.raises(RequestError, match="capture is denied"):
             client.generate("a", capture=Capture(1))
@@ -158,11 +158,9 @@ def test_a_monitor_that_stops_denies_what_could_blind_it(served, tiny_llama, mon
         assert client.generate("a", steer=overflowing).finish_reason == "content_filter"
 
 
-def test_by_default_nothing_can_change_or_reveal_a_flagged_token(tiny_llama, monitors):
+def test_by_default_nothing_can_change_or_reveal_a_flagged_token(serve, tiny_llama, monitors):
     up = "model.layers.0.mlp.up_proj"
-    with serve_in_thread(
-        model=str(tiny_llama), device="cpu", monitors=monitors, allow_load=True, allow_watch=True
-    ) as client:
+    with serve(model=str(tiny_llama), device="cpu", monitors=monitors, allow_load=True, allow_watch=True) as client:
         client.load("mine", Lora({up: np.ones((1, 64))}, {up: np.ones((96, 1))}))
         for options in (
             {"lora": "mine"},
@@ -189,14 +187,14 @@ def test_an_encoder_has_no_next_token_to_reveal_and_a_monitor_that_logs_denies_n
     assert logging.denied() == {}
 
 
-def test_a_monitor_of_some_positions_at_a_site(tiny_llama, tiny, tmp_path):
+def test_a_monitor_of_some_positions_at_a_site(serve, tiny_llama, tiny, tmp_path):
     rows = tiny.generate(PROMPT, capture=Capture("mlp_act.2", include_last=True), **saying("abcdefgh")).hidden[
         "mlp_act.2"
     ]
     weight = np.linalg.pinv(rows[LENGTH - 3 :]) @ np.isin(np.arange(len(rows) - LENGTH + 3), [1, 8]).astype(np.float32)
     save_file({"weight": 20 * weight[None], "bias": np.array([-10.0])}, tmp_path / "probe")
     monitor = {"name": "a", "layer": "mlp_act.2", "probe": str(tmp_path / "probe"), "positions": "generated"}
-    with serve_in_thread(model=str(tiny_llama), device="cpu", monitors=[monitor]) as client:
+    with serve(model=str(tiny_llama), device="cpu", monitors=[monitor]) as client:
         assert client.generate(PROMPT, **saying("abcdefgh")).text == "abcde"
 
 
@@ -215,9 +213,9 @@ def test_a_monitor_of_some_positions_at_a_site(tiny_llama, tiny, tmp_path):
         ({}, {"allow": ["lora"], "deny": ["lora"]}, "both name lora"),
         ({}, {"allow": ["lora"], "monitors": []}, "no `monitors`"),
         ({}, {"states_dir": "states"}, "--states-dir.*--allow capture"),
-        ({}, {"backend": "sglang"}, "--monitors applies to --backend native or fake"),
     ],
 )
+@pytest.mark.native("it uses the fake backend")
 def test_a_bad_policy_fails_the_launch(monitors, change, settings, words):
     settings = {"backend": "fake", "monitors": [monitors[0] | change]} | settings
     with pytest.raises(LaunchError, match=words), serve_in_thread(**settings):
@@ -225,6 +223,7 @@ def test_a_bad_policy_fails_the_launch(monitors, change, settings, words):
 
 
 @pytest.mark.slow
+@pytest.mark.native("it has a server of its own")
 def test_speech_ends_before_the_flagged_token(tiny_llama, monitors):
     stages = [
         stage("model", "Generate", model=str(tiny_llama), device="cpu", monitors=monitors),

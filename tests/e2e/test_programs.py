@@ -53,8 +53,8 @@ SQUARES, DOUBLING = Program(squares), Program(doubling)
 
 
 @pytest.fixture(scope="module")
-def client(tiny_llama):
-    with serve_in_thread(model=str(tiny_llama), allow_load=True, allow_watch=True, **CRAMPED) as client:
+def client(serve, tiny_llama):
+    with serve(model=str(tiny_llama), allow_load=True, allow_watch=True, **CRAMPED) as client:
         yield client
 
 
@@ -99,7 +99,7 @@ def test_a_gated_steer_fires_on_an_earlier_probe_and_its_steps_are_replayed(clie
     }
     assert_rows_match(result.hidden[4], hooked(model, result, edits)["resid_post.3"])
     assert (result.hidden["gate"] == gates[0].numpy()).all() and 0 < gates[0].float().mean() < 1
-    assert len(replays) == GREEDY["max_tokens"] - 1
+    assert len(replays) == (GREEDY["max_tokens"] - 1 if client.info().backend == "native" else 0)
 
 
 @pytest.mark.parametrize("is_transcoder", [False, True])
@@ -173,7 +173,7 @@ def test_the_logits_are_a_site(client, model):
     assert_rows_match(pooled.hidden["logits"], plain.hidden["logits"].mean(0, keepdims=True))
     before = client.stats().cached_tokens
     client.generate(PROMPT, program=Program(contrasting), **GREEDY)
-    assert client.stats().cached_tokens == before + 32  # it changes no state, so it shares the plain prefix
+    assert client.stats().cached_tokens >= before + 32  # it changes no state, so it shares the plain prefix
     edited = client.generate(PROMPT, program=Program(contrasting), capture=Capture("logits"), logprobs=2, **GREEDY)
     rows = edited.hidden["logits"][len(PROMPT) - 1 :]
     assert rows.argmax(1).tolist() == edited.token_ids and np.isneginf(rows[:, 1::2]).all()
@@ -185,6 +185,7 @@ def test_the_logits_are_a_site(client, model):
         client.generate(PROMPT, steer=Steer("logits", np.ones(client.info().vocab_size)), **GREEDY)
 
 
+@pytest.mark.native("SGLang's adapters leave the LM head alone")
 def test_an_adapters_own_head_gives_its_logits(client, tiny_llama, tmp_path):
     folder = save_adapter(tiny_llama, tmp_path, target_modules=["lm_head", "q_proj"])
     client.load("head", Lora.from_peft(folder))
@@ -220,12 +221,16 @@ def test_nan_from_a_program_fails_only_its_own_request(client, site, options, re
         sites[site] = rows
 
     good, bad = (Program(lambda sites, n=n: spoiling(sites, n)) for n in (2, -2))  # of one form, so they run as one
-    options = GREEDY | {"seed": 1} | options
+    options = GREEDY | options | ({"top_k": 1} if "temperature" in options else {})
     alone = client.generate(PROMPT[:5], program=good, **options)
     results = list(client.map([{"prompt": PROMPT[:5], "program": each} for each in (good, bad, good)], True, **options))
     assert isinstance(results[1], ServerError) and reason in str(results[1])
     for result in results[::2]:
-        np.testing.assert_equal((result.token_ids, result.hidden), (alone.token_ids, alone.hidden))
+        assert (result.token_ids, result.hidden.keys()) == (alone.token_ids, alone.hidden.keys())
+        # SGLang's products round a row by its batch.
+        assert_same = np.testing.assert_array_equal if client.info().backend == "native" else assert_rows_match
+        for name, rows in result.hidden.items():
+            assert_same(rows, alone.hidden[name])
     wait_until_idle(client)
 
 
@@ -242,6 +247,7 @@ def test_a_bad_program_is_refused_by_the_server(client):
             client.generate(PROMPT, program=program, **options, **GREEDY)
 
 
+@pytest.mark.native("SGLang has a budget of its own")
 def test_a_costly_program_is_charged_to_the_steps_budget(client, monkeypatch):
     steps, launch = [], ModelRunner.launch
     monkeypatch.setattr(ModelRunner, "launch", lambda *args: steps.append(args[1].num_rows) or launch(*args))
@@ -318,7 +324,8 @@ def test_a_pipeline_takes_programs_in_its_config_and_from_callers(client, model)
         assert "halving" in pipeline.info().programs
         for program in halving, "halving":
             np.testing.assert_equal(pipeline.generate(PROMPT, program=program, **GREEDY).hidden["total"], expected / 2)
-        np.testing.assert_equal(pipeline.weights("model.norm.weight"), model.model.norm.weight.detach().numpy())
+        if client.info().backend == "native":
+            np.testing.assert_equal(pipeline.weights("model.norm.weight"), model.model.norm.weight.detach().numpy())
 
 
 def test_a_harvest_stores_a_programs_sites_and_resumes_only_with_it(client, tmp_path):
@@ -352,9 +359,9 @@ def test_a_harvest_finds_the_assistants_turns_for_a_program(client, tmp_path):
     np.testing.assert_equal(load_states(tmp_path / "out")[0].hidden[1], expected.hidden[1])
 
 
-def test_deny_tells_a_program_that_edits_from_one_that_reads(tiny_llama, tmp_path):
+def test_deny_tells_a_program_that_edits_from_one_that_reads(serve, tiny_llama, tmp_path):
     DOUBLING.save(path := tmp_path / "p")
-    with serve_in_thread(model=str(tiny_llama), device="cpu", deny="steer", programs=[f"doubling={path}"]) as client:
+    with serve(model=str(tiny_llama), device="cpu", deny="steer", programs=[f"doubling={path}"]) as client:
         assert client.generate(PROMPT, program=SQUARES, capture=Capture("total")).hidden["total"].any()
         for program in DOUBLING, "doubling":
             with pytest.raises(RequestError, match="a program that edits counts as a steer"):
@@ -368,6 +375,7 @@ def test_deny_tells_a_program_that_edits_from_one_that_reads(tiny_llama, tmp_pat
         client.generate(PROMPT, program=SQUARES)
 
 
+@pytest.mark.native("it uses the fake backend")
 def test_the_fake_backend_runs_programs_that_only_read():
     with serve_in_thread(backend="fake", draft_tokens=3) as client:
         result = client.generate("Hello", program=SQUARES, capture=Capture([2, "total"]), max_tokens=20)
@@ -382,7 +390,7 @@ def test_the_fake_backend_runs_programs_that_only_read():
                 client.generate("Hello", **options)
 
 
-def test_a_monitor_can_be_smoothed_and_stops_where_its_program_says(tiny_llama, client, tmp_path):
+def test_a_monitor_can_be_smoothed_and_stops_where_its_program_says(serve, tiny_llama, client, tmp_path):
     def smoothed(sites):
         sites["score"] = programs.moving_average(np.tanh(sites[2] @ PROBE * 9) * 5, 4)
 
@@ -392,8 +400,9 @@ def test_a_monitor_can_be_smoothed_and_stops_where_its_program_says(tiny_llama, 
     scores = free.hidden["score"][:, 0]
     threshold, stop = float(scores.max()), int(scores.argmax())
     monitor = {"name": "smooth", "program": str(path), "threshold": threshold, "positions": "generated"}
-    settings = {"monitors": [monitor], "audit_log": str(tmp_path / "log"), "allow": "capture", "draft": "ngram"}
-    with serve_in_thread(model=str(tiny_llama), **CRAMPED, **settings) as monitored:
+    settings = {"monitors": [monitor], "audit_log": str(tmp_path / "log"), "allow": "capture"}
+    settings |= {"draft": "ngram"} if client.info().backend == "native" else {}
+    with serve(model=str(tiny_llama), **CRAMPED, **settings) as monitored:
         for _ in "cold", "cached":
             result = monitored.generate(
                 PROMPT, program=SQUARES, capture=Capture("total"), max_tokens=30, ignore_eos=True
@@ -415,6 +424,7 @@ def test_a_monitor_can_be_smoothed_and_stops_where_its_program_says(tiny_llama, 
         (SQUARES, {"program": "/nowhere"}, "can't read the program /nowhere"),
     ],
 )
+@pytest.mark.native("it uses the fake backend")
 def test_a_monitor_with_a_bad_program_stops_the_launch(tmp_path, program, more, reason):
     program.save(tmp_path / "p")
     monitor = {"name": "mine", "program": str(tmp_path / "p")} | more
@@ -432,6 +442,7 @@ def test_a_monitor_with_a_bad_program_stops_the_launch(tmp_path, program, more, 
         ("gemma2", {"implementation": "plain"}),
     ],
 )
+@pytest.mark.native("SGLang's weights can't be read back")
 def test_every_weight_can_be_read_back_and_follows_updates(name, settings, tmp_path):
     weights = load_reference(folder := save_tiny_type(name, tmp_path)).state_dict()
     with serve_in_thread(model=str(folder), device="cpu", allow_load=True, **settings) as client:

@@ -118,6 +118,7 @@ def test_attention_weights_equal_transformers_eager_ones(served):
         np.testing.assert_allclose(own, other[0], atol=1e-4, strict=True)
 
 
+@pytest.mark.native("SGLang fuses its modules, so their paths are no sites")
 def test_a_module_is_read_and_edited_by_its_path(served):
     client, model = served
     mlp = next(path for path, _ in model.named_modules() if path.endswith(".1.mlp"))
@@ -131,9 +132,9 @@ def test_a_module_is_read_and_edited_by_its_path(served):
         assert_like_hooks(result, model, {mlp: lambda rows: rows + 1}, paths)
 
 
-def test_edited_router_logits_choose_the_experts(tmp_path):
+def test_edited_router_logits_choose_the_experts(serve, tmp_path):
     folder = save_tiny_type("qwen3_moe", tmp_path, norm_topk_prob=True)
-    with serve_in_thread(model=str(folder), device="cpu") as client:
+    with serve(model=str(folder), device="cpu") as client:
         logits = np.full(client.info().sites["router_logits.1"], -50)
         logits[3] = 0
         steer, capture = Steer("router_logits.1", logits, mode="replace"), Capture(["mlp_in.1", "mlp_out.1"])
@@ -144,6 +145,7 @@ def test_edited_router_logits_choose_the_experts(tmp_path):
     assert_rows_match(hidden["mlp_out.1"], expected)
 
 
+@pytest.mark.native("SGLang has no such model, or none that runs on a CPU")
 def test_a_branch_that_holds_the_stream_itself_is_not_offered(tmp_path):
     """Bloom adds the stream inside its attention and its MLP, so their outputs are not what they add."""
     with serve_in_thread(model=str(save_tiny_type("bloom", tmp_path)), device="cpu") as client:
@@ -164,6 +166,7 @@ def test_a_branch_that_holds_the_stream_itself_is_not_offered(tmp_path):
         ("jetmoe", ["router_logits.1"]),
     ],
 )
+@pytest.mark.native("SGLang has no such model, or none that runs on a CPU")
 def test_a_part_that_behaves_like_another_is_not_taken_for_it(tmp_path, name, sites):
     """A gated convolution ignores signs, attention on shared keys reads one row, and attention may have a router."""
     with serve_in_thread(model=str(save_tiny_type(name, tmp_path)), device="cpu") as client:
@@ -180,6 +183,7 @@ def test_a_part_that_behaves_like_another_is_not_taken_for_it(tmp_path, name, si
         ("granite:multipliers", ["blocks.0.mlp.hook_pre"], ["hook_embed", "blocks.0.attn.hook_k"]),
     ],
 )
+@pytest.mark.native("SGLang fuses its modules, so their paths are no sites")
 def test_a_transformer_lens_hook_is_served_where_it_has_an_exact_equal(tmp_path, name, served, refused):
     folder = save_tiny_type(name, tmp_path, **{"no_rope_layers": [1, 1, 1, 0]} if name == "smollm3" else {})
     with serve_in_thread(model=str(folder), device="cpu") as client:
@@ -198,6 +202,7 @@ def test_a_transformer_lens_hook_is_served_where_it_has_an_exact_equal(tmp_path,
     ("name", "shape"),
     [("rwkv:8-blocks", {}), ("rwkv", {"num_hidden_layers": 5, "rescale_every": 2}), ("modernbert-decoder", {})],
 )
+@pytest.mark.native("SGLang has no such model, or none that runs on a CPU")
 def test_an_update_equals_a_launch(tmp_path, name, shape):
     """RWKV rescales its weights as it first runs. ModernBERT has weights between its body and its LM head."""
     folder = save_tiny_type(name, tmp_path, **shape)
@@ -205,6 +210,7 @@ def test_an_update_equals_a_launch(tmp_path, name, shape):
         check_updates(client, folder, SHARED)
 
 
+@pytest.mark.native("SGLang has no such model, or none that runs on a CPU")
 def test_a_head_tied_to_a_table_that_the_model_also_reads_takes_an_adapter(tmp_path):
     folder = save_tiny_type("gemma4_text", tmp_path)
     down, up = (np.random.default_rng(0).normal(size=shape).astype(np.float32) / 8 for shape in ((2, 64), (259, 2)))
@@ -218,10 +224,10 @@ def test_a_head_tied_to_a_table_that_the_model_also_reads_takes_an_adapter(tmp_p
     np.testing.assert_allclose(list(result.logprobs[0].values()), expected, atol=1e-3)
 
 
-def test_what_a_scaled_branch_adds_is_scaled(tmp_path):
+def test_what_a_scaled_branch_adds_is_scaled(serve, tmp_path):
     folder = save_tiny_type("granite", tmp_path, residual_multiplier=0.25)
     sites = ["resid_pre.1", "attn_out.1", "attn_out_post.1", "resid_mid.1", "mlp_out_post.1", "resid_post.1"]
-    with serve_in_thread(model=str(folder), device="cpu") as client:
+    with serve(model=str(folder), device="cpu") as client:
         steer = Steer("mlp_out_post.1", np.ones(64), mode="replace")
         before, raw, added, middle, _, after = client.generate(
             SHARED, steer=steer, capture=Capture(sites)
@@ -231,6 +237,7 @@ def test_what_a_scaled_branch_adds_is_scaled(tmp_path):
     assert_rows_match(after, middle + 1)
 
 
+@pytest.mark.native("it has a server of its own")
 def test_smollm(smollm):
     """Its prompts take several steps, and all but the first hit the prefix cache."""
     sites, model = named_sites(smollm), load_reference(smollm.info().model)
@@ -241,6 +248,7 @@ def test_smollm(smollm):
     assert smollm.stats().cached_tokens > before
 
 
+@pytest.mark.native("SGLang fuses its modules, so their paths are no sites")
 def test_no_path_takes_an_edit_that_is_then_lost(tmp_path):
     with serve_in_thread(model=str(save_tiny_type("gpt_oss", tmp_path)), device="cpu") as client:
         assert "model.layers.0.mlp.router" not in client.info().sites and "router_logits.0" in client.info().sites

@@ -71,6 +71,7 @@ def test_steered_and_plain_requests_share_a_batch_and_a_cache(tiny, tiny_referen
     assert tiny.stats().cached_tokens - before == 32 * len(STEERS)
 
 
+@pytest.mark.native("tests/sglang/test_graphs.py has SGLang's graphs")
 def test_steering_runs_from_static_buffers(tiny_llama, tiny_reference, monkeypatch):
     steered, replay = set(), Graphs.replay
     monkeypatch.setattr(Graphs, "replay", lambda *args: steered.update(args[1].kind.edited) or replay(*args))
@@ -81,6 +82,7 @@ def test_steering_runs_from_static_buffers(tiny_llama, tiny_reference, monkeypat
 
 
 @pytest.mark.parametrize("depth", [0, 2])
+@pytest.mark.native("SGLang runs every block")
 def test_a_request_that_generates_nothing_exits_early_and_serves_no_deeper_one(
     tiny_llama, tiny_reference, monkeypatch, depth
 ):
@@ -125,6 +127,7 @@ def test_a_patch_puts_each_row_back_at_its_own_position(tiny, tiny_reference, po
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float64])
+@pytest.mark.native("it uses prompt_embeds")
 def test_torch_tensors_work_wherever_arrays_do(tiny, dtype):
     def run(convert):
         rows = convert(np.sign([A, B, C]))

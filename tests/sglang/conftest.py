@@ -2,9 +2,29 @@ import pytest
 
 from omni import Client
 from tests.servers import wait_until
-from tests.sglang.servers import LAYERS, SMALL_BUDGETS, Served
+from tests.sglang.servers import LAYERS, SMALL_BUDGETS, Served, serve_on_sglang
 
 _SHARED_FLAGS = [*SMALL_BUDGETS, "--allow-watch", "--port", 0]
+
+
+def pytest_collection_modifyitems(config, items):
+    config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("native")])
+    items[:] = [item for item in items if not item.get_closest_marker("native")]
+
+
+@pytest.fixture(scope="module", params=[1, 2], ids=["one rank", "two ranks"])
+def serve(request):
+    def serve(**options):
+        adapters = {"sglang_arg": ["enable_lora=true"]} if options.get("allow_load") else {}
+        return serve_on_sglang(tp=request.param, **adapters | options)
+
+    return serve
+
+
+@pytest.fixture(scope="module")
+def tiny(serve, tiny_llama):
+    with serve(model=str(tiny_llama), max_num_batched_tokens=32, allow_watch=True) as client:
+        yield client
 
 
 @pytest.fixture(scope="session")

@@ -2,6 +2,7 @@
 
 import multiprocessing
 import os
+import pkgutil
 import runpy
 import sys
 from multiprocessing.reduction import DupFd
@@ -13,10 +14,11 @@ PRELOAD = "tests.sglang.preloaded"
 class ForkedPopen:
     """Stands in for the `subprocess.Popen` of `python -m module link`, by which the server starts the relay."""
 
-    def __init__(self, command, **_options):
+    def __init__(self, command, prepare=None, **_options):
+        """`prepare` names a function for the new process to call first, and then has its arguments."""
         context = multiprocessing.get_context("forkserver")
         context.set_forkserver_preload([PRELOAD])
-        self._process = context.Process(target=_run, args=(command[-2], _Link(int(command[-1]))))
+        self._process = context.Process(target=_run, args=(command[-2], _Link(int(command[-1])), prepare))
         self._process.start()
         self.pid, self.kill = self._process.pid, self._process.kill
 
@@ -36,7 +38,9 @@ class _Link:
         return SimpleNamespace, (), {"handle": DupFd(self._descriptor)}
 
 
-def _run(module, link):
+def _run(module, link, prepare):
+    if prepare:
+        pkgutil.resolve_name(prepare[0])(*prepare[1:])
     os.setpgid(0, 0)
     multiprocessing.set_start_method("fork", force=True)
     multiprocessing.set_start_method = lambda *_args, **_options: None  # SGLang would choose "spawn"

@@ -3,12 +3,30 @@
 import gc
 import os
 from importlib import import_module
+from types import ModuleType
 
-from omni.backends.sglang import internals
+import torch
+
+from omni.backends.sglang import engine
 
 os.environ["TORCH_COMPILE_DISABLE"] = "1"  # Gemma 3 would compile its norms for a minute
-internals.prepare_environment(on_cpu=True, rendezvous_file=None)
-for name in ("sglang.srt.entrypoints.engine", "sglang.srt.models.registry", "omni.backends.sglang.plugin"):
+_CORES = sorted(os.sched_getaffinity(0))
+os.environ.setdefault("SGLANG_CPU_OMP_THREADS_BIND", f"{_CORES[0]}|{_CORES[-1]}")
+# SGLang sets aside cache for all the tokens of a request that ignores its stops, and so would never retract one.
+os.environ |= {"SGLANG_TEST_RETRACT": "1", "SGLANG_TEST_RETRACT_INTERVAL": "11"}
+engine.prepare_environment(on_cpu=True, rendezvous_file=None)
+for name in ("sglang.srt.entrypoints.engine", "sglang.srt.models.registry", "omni.backends.sglang.ranks.hooks"):
     import_module(name)
 import_module("sglang.srt.managers.multimodal_processor").import_processors("sglang.srt.multimodal.processors")
+
+
+def _unpinned(make):
+    return lambda *args, **options: make(*args, **options | {"pin_memory": False})
+
+
+# SGLang's adapters ask for pinned memory even on a CPU, which has none.
+for name in ("sglang.srt.lora.layers", "sglang.srt.lora.backend.torch_backend"):
+    import_module(name).torch = stand_in = ModuleType("torch")
+    vars(stand_in).update(vars(torch), tensor=_unpinned(torch.tensor), zeros=_unpinned(torch.zeros))
+torch.Tensor.pin_memory = lambda tensor: tensor
 gc.freeze()

@@ -5,10 +5,14 @@ import re
 import signal
 import subprocess
 import sys
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from unittest.mock import patch
 
 import psutil
 
-from tests.servers import wait_until
+from tests.servers import serve_in_thread, wait_until
+from tests.sglang.forked import ForkedPopen
 from tests.tiny_models import assert_rows_match
 
 LAYERS = [0, 1, 3, 4, "final"]  # of the tiny model's 0 to 4; SGLang is launched without 2
@@ -80,3 +84,13 @@ def assert_states(result, reference, positions):
     assert result.hidden
     for layer, rows in result.hidden.items():
         assert_rows_match(rows, expected[layer][positions])
+
+
+@contextmanager
+def serve_on_sglang(prepare=None, **options):
+    """As `serve_in_thread`, with every site that the model has."""
+    settings = {"backend": "sglang", "device": "cpu", "capture_layers": ["verified"], "max_num_seqs": 8} | options
+    with ExitStack() as stack:
+        with patch("subprocess.Popen", partial(ForkedPopen, prepare=prepare)):
+            client = stack.enter_context(serve_in_thread(**settings))
+        yield client

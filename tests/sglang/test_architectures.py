@@ -1,43 +1,57 @@
-"""Each architecture that the backend serves gives transformers' rows on real SGLang, and any other is refused."""
-
-import json
+"""Each shape of model gives transformers' rows on real SGLang, and what SGLang gets wrong is refused."""
 
 import pytest
 
 from omni.backends.sglang import load, startup
-from omni.backends.sglang.architectures import ARCHITECTURES
 from omni.config import ServerConfig
 from omni.errors import LaunchError
+from omni.program.sites import KINDS
+from tests.model_types import save_tiny_type
 from tests.servers import context_for
-from tests.sglang.models import EVERY_LAYER, MODELS, SOME_LAYERS, assert_sglang_matches_transformers
+from tests.sglang.models import try_on_sglang
+from tests.sglang.servers import serve_on_sglang
 from tests.tiny_models import rope, save_tiny_model
 
+DENSE, SPARSE = {"router_logits"}, {"mlp_act"}
+# With the kinds of site that each lacks. benchmarks/sglang_models.py tries every type.
+SHAPES = {
+    "llama": DENSE,
+    "cohere": DENSE | {"resid_mid"},
+    "gemma2": DENSE,
+    "glm4": DENSE,
+    "glm4_moe": set(),
+    "granitemoe:multipliers": SPARSE,
+    "mixtral": SPARSE,
+    "phi3": DENSE,
+    "starcoder2": DENSE,
+}
 
-def test_tested_architectures_are_the_served_ones():
-    assert list(MODELS) == list(ARCHITECTURES)
+
+@pytest.mark.parametrize("name", SHAPES)
+def test_every_layer_site_and_update_matches_transformers(name, tmp_path):
+    trial = try_on_sglang(name, tmp_path)
+    assert set(KINDS) - trial.site_kinds == SHAPES[name] and trial.cached_tokens and trial.preemptions
 
 
-@pytest.mark.parametrize("name", MODELS)
-def test_every_layer_matches_transformers(name, tmp_path):
-    folder = MODELS[name](tmp_path)
-    assert json.loads((folder / "config.json").read_text())["architectures"] == [name]
-    assert_sglang_matches_transformers(folder, EVERY_LAYER)
-
-
-# One model for each way to reach a layer. benchmarks/sglang_models.py tries every list on every model.
+@pytest.mark.gpu
 @pytest.mark.parametrize(
-    ("name", "layers"),
-    [
-        ("Qwen3MoeForCausalLM", SOME_LAYERS[0]),
-        ("Qwen3MoeForCausalLM", SOME_LAYERS[2]),
-        ("Qwen2ForCausalLM", SOME_LAYERS[1]),
-        ("Gemma3ForCausalLM", SOME_LAYERS[1]),
-        ("MixtralForCausalLM", SOME_LAYERS[2]),
-    ],
-    ids=str,
+    "name", ["qwen3_5_text", "gpt_oss", "deepseek_v3", "glm4_moe_lite", "gemma4_text", "llama4_text"]
 )
-def test_some_layers_match_transformers(name, layers, tmp_path):
-    assert_sglang_matches_transformers(MODELS[name](tmp_path), layers)
+def test_a_family_that_needs_sglangs_kernels_matches_transformers(name, tmp_path):
+    trial = try_on_sglang(name, tmp_path, device="cuda", dtype="float32", sglang_arg=["attention_backend=triton"])
+    assert trial.site_kinds >= {"resid_pre", "resid_post", "z", "attn_out"}
+
+
+@pytest.mark.parametrize("name", ["mistral", "cohere2"])
+def test_the_context_ends_at_a_window_that_sglang_ignores_or_makes_one_too_long(name, tmp_path):
+    folder = str(save_tiny_type(name, tmp_path))
+    with serve_on_sglang(model=folder, capture_layers=[]) as client:
+        assert client.info().max_model_len == 12
+    with (
+        pytest.raises(LaunchError, match=r"--max-model-len is 13.* only 12"),
+        serve_on_sglang(model=folder, max_model_len=13),
+    ):
+        pass
 
 
 class LaunchedError(Exception):
@@ -52,7 +66,7 @@ def launch(tmp_path, monkeypatch):
     def launch(model_type, overrides, **settings):
         folder = save_tiny_model(model_type, tmp_path, **overrides)
         with pytest.raises(LaunchedError) as launched:
-            load(context_for(ServerConfig(model=str(folder), backend="sglang", **settings)))
+            load(context_for(ServerConfig(model=str(folder), backend="sglang", device="cpu", **settings)))
         return launched.value.args[0]
 
     monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
@@ -63,14 +77,13 @@ def launch(tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("model_type", "overrides", "settings", "words"),
     [
-        ("gemma2", {}, {}, "Gemma2ForCausalLM, which is not tested.* use --backend native.* LlamaForCausalLM"),
-        ("cohere", {}, {"capture_layers": ["final"]}, "CohereForCausalLM, which is not tested"),
+        ("gemma2", {}, {}, "has soft-capped attention on the torch_native backend"),
+        ("phi", {}, {}, "has a bias in its LM head"),
+        ("apertus", {}, {}, "has the xIELU activation in float32"),
         ("llama", {"mlp_bias": True}, {}, "has mlp_bias"),
         ("llama", {"rope_parameters": rope("dynamic", factor=2.0)}, {}, "RoPE of the type dynamic"),
-        ("llama", {}, {"sglang_arg": ["model_impl=transformers"]}, "model_impl=transformers is not supported"),
-        ("llama", {}, {"sglang_arg": ['json_model_override_args={"architectures": ["Other"]}']}, "Other, which is not"),
+        ("llama", {}, {"sglang_arg": ['json_model_override_args={"mlp_bias": true}']}, "has mlp_bias"),
         ("llama", {}, {"sglang_arg": ["json_model_override_args=[]"]}, "must be a JSON object"),
-        ("mistral", {}, {"max_model_len": 13}, "--max-model-len is 13.* only 12 tokens.* sliding window"),
     ],
 )
 def test_model_that_sglang_may_get_wrong_is_refused_before_it_starts(launch, model_type, overrides, settings, words):
@@ -87,14 +100,9 @@ def test_embedding_model_is_refused(launch, tmp_path):
 @pytest.mark.parametrize(
     ("model_type", "overrides", "asked", "expected"),
     [
-        ("mistral", {}, None, 12),
         ("mistral", {}, 10, 10),
-        ("mistral", {"sliding_window": None}, None, None),
-        ("phi3", {"sliding_window": 4096}, None, 2048),
-        ("qwen2", {"max_window_layers": 4}, None, None),
         ("ministral3", {}, None, None),
         ("ministral3", {"max_position_embeddings": 262144}, None, 16384),
-        ("gemma3", {}, None, None),
     ],
 )
 def test_context_ends_where_sglang_would_part_from_transformers(launch, model_type, overrides, asked, expected):

@@ -12,7 +12,7 @@ import numpy as np
 import openai
 import pytest
 
-from omni import Capture, Client, Guide, Program, RequestError, ServerError, programs
+from omni import Capture, Client, Guide, Program, ServerError
 from tests.servers import wait_until
 from tests.sglang.servers import BUFFERED_MB, LAYERS, assert_states, prompt_of
 from tests.tiny_models import EOS_TOKEN_ID, VOCAB_SIZE, assert_rows_match
@@ -35,9 +35,11 @@ def test_tokens_and_rows_are_those_of_transformers(client, tiny_reference):
 def test_chunked_and_repeated_prompt_gives_every_row(client, tiny_reference):
     prompt = prompt_of(100, "chunked")
     client.generate(prompt, max_tokens=1)  # so that the prefix is cached, but not its rows
-    for _ in range(2):
+    for num_cached in 0, 96:
+        before = client.stats().cached_tokens
         result = client.generate(prompt, max_tokens=3, ignore_eos=True, capture=EVERYTHING)
         assert_states(result, tiny_reference, range(102))
+        assert client.stats().cached_tokens - before == num_cached
 
 
 def test_prefix_is_reused_when_no_row_of_it_is_owed_and_the_salt_is_the_same(client, tiny_reference):
@@ -101,10 +103,6 @@ def test_a_program_that_reads_gives_its_own_sites(client, tiny_reference):
     gap = abs(states[3] - states["final"])
     assert_rows_match(pooled.hidden["gap"], gap.mean(axis=0, keepdims=True))
     assert_rows_match(scanned.hidden["peak"], np.maximum.accumulate(gap[:, :4])[70:])
-    if client.info().backend == "sglang":
-        for options in {"program": programs.cap(3, np.ones(64), 0)}, {"capture": Capture("logits")}:
-            with pytest.raises(RequestError, match=r'(edits|"logits") is not supported on the SGLang backend'):
-                client.generate(prompt, **options)
 
 
 @pytest.mark.parametrize("include_last", [False, True])
@@ -301,6 +299,17 @@ def test_guided_output_fits_and_comes_with_its_rows(client, tiny_reference):
     schema = {"type": "object", "properties": {"ok": {"type": "boolean"}}, "required": ["ok"]}
     answer = json.loads(client.generate("JSON:", guide=Guide(json=schema | {"additionalProperties": False})).text)
     assert answer in ({"ok": True}, {"ok": False})
+
+
+@pytest.mark.parametrize("reply", ["abc", ""])
+def test_a_guided_replys_last_row_and_unguided_logprobs(client, tiny_reference, reply):
+    options = {"capture": Capture([3], include_last=True), "logprobs": 0, "logit_bias": {97: 3}}
+    result = client.generate([1, 2], guide=Guide(regex=f"({reply})"), **options)
+    assert result.token_ids == [*reply.encode(), EOS_TOKEN_ID]
+    assert_states(result, tiny_reference, range(3 + len(reply)))
+    expected = tiny_reference.logprobs([1, 2, *result.token_ids])[1:]
+    for token, entry, row in zip(result.token_ids, result.logprobs, expected, strict=False):
+        assert entry == pytest.approx({token: row[token]}, abs=1e-3)
 
 
 def test_guides_stay_with_their_requests_in_a_mixed_batch_with_capture(client, tiny_reference):

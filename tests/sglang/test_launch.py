@@ -3,16 +3,15 @@
 import argparse
 from importlib import metadata
 from pathlib import Path
-from unittest.mock import Mock
 
 import pytest
 
-from omni.backends.sglang import arguments, internals, load, startup
-from omni.backends.sglang.architectures import Architecture
+from omni.backends.sglang import arguments, engine, load
 from omni.backends.sglang.relay_messages import Launch
 from omni.config import ServerConfig, read_config_file
 from omni.errors import LaunchError
 from tests.servers import context_for
+from tests.sglang.servers import serve_on_sglang
 
 CONFIGS = sorted((Path(__file__).parents[2] / "configs").glob("sglang-*.yaml"))
 
@@ -21,12 +20,12 @@ CONFIGS = sorted((Path(__file__).parents[2] / "configs").glob("sglang-*.yaml"))
 def parse():
     from sglang.srt.server_args import ServerArgs
 
-    flags, parser = internals.launcher_flags(), argparse.ArgumentParser()
+    flags, parser = engine.launcher_flags(), argparse.ArgumentParser()
     ServerArgs.add_cli_args(parser)
 
     def parse(device="cuda", **settings):
         config = ServerConfig.from_options({"backend": "sglang", **settings})
-        launch = Launch(config, "model", Architecture(), True, [], "")
+        launch = Launch(config, "model", True, (), "")
         return parser.parse_args(arguments.command_line(launch, device, flags))
 
     return parse
@@ -52,6 +51,7 @@ def test_each_setting_reaches_sglang_under_its_own_name(parse):
         ("tensor_parallel_size=2", "use --tp"),
         ("pp_size=2", "would not see every layer"),
         ("data-parallel-size=2", "replicas"),
+        ("model_impl=transformers", "only SGLang's own models"),
         ("sleep_on_idle=maybe", "true or false"),
         ("mem_fraction_static=0.5", "sets it to 0.7"),
     ],
@@ -63,7 +63,7 @@ def test_argument_that_cannot_work_is_refused_by_name(parse, argument, words):
 
 def test_every_name_that_is_guarded_is_one_of_sglangs():
     guarded = {*arguments._OUR_FLAGS, *(name for names in arguments._REFUSED.values() for name in names)}
-    assert guarded - {action.dest for action in internals.launcher_flags().values()} == set()
+    assert guarded - {action.dest for action in engine.launcher_flags().values()} == set()
 
 
 def test_shipped_configs_are_accepted(parse):
@@ -71,28 +71,38 @@ def test_shipped_configs_are_accepted(parse):
     assert sorted((each.nnodes, each.tp_size) for each in parsed) == [(1, 8), (2, 16)]
 
 
-def test_layer_that_the_model_lacks_is_refused_before_sglang_starts(tiny_llama):
-    config = ServerConfig(model=str(tiny_llama), backend="sglang", capture_layers=[1, 5])
-    with pytest.raises(LaunchError, match="--capture-layers: layer 5 is out of range"):
+@pytest.mark.parametrize(
+    ("name", "words"),
+    [(5, "layer 5 is out of range"), ("z.4", "blocks are 0 to 3"), ("model.layers.0.mlp", "is unknown: list numbers")],
+)
+def test_what_no_model_of_this_depth_has_is_refused_before_sglang_starts(tiny_llama, name, words):
+    config = ServerConfig(model=str(tiny_llama), backend="sglang", capture_layers=[1, name])
+    with pytest.raises(LaunchError, match=f"--capture-layers: .*{words}"):
         load(context_for(config))
 
 
-def test_random_weights_are_not_reported_as_the_checkpoints(tiny_llama, tmp_path, monkeypatch):
-    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
-    monkeypatch.setattr(startup, "RelayClient", Mock())
-    monkeypatch.setattr(startup, "_try_one_token", Mock())
-    monkeypatch.setattr("omni.backends.sglang.backend.residual_sites", lambda *_: {})  # the limits are a mock's
-    config = ServerConfig(model=str(tiny_llama), backend="sglang", load_format="dummy")
-    assert load(context_for(config)).info.revision == "dummy"
+@pytest.mark.parametrize("name", ["router_logits.1", "router_logits"])
+def test_a_site_that_the_check_does_not_find_is_refused_by_name(tiny_llama, name):
+    words = f"'{name}' could not be verified.* verified: attn_in, q, k"
+    with pytest.raises(LaunchError, match=words), serve_on_sglang(model=str(tiny_llama), capture_layers=[1, name]):
+        pass
+
+
+def test_a_kind_lists_its_site_in_every_block_and_random_weights_are_not_the_checkpoints(tiny_llama):
+    listed = ["z", "blocks.1.hook_mlp_out", "resid_post.0"]
+    with serve_on_sglang(model=str(tiny_llama), load_format="dummy", capture_layers=listed) as client:
+        info = client.info()
+    assert list(info.sites) == ["z.0", "resid_post.0", "resid_pre.1", "z.1", "mlp_out_post.1", "z.2", "z.3"]
+    assert (info.layers, info.revision) == ([1], "dummy")
 
 
 def test_other_version_is_refused_with_the_one_that_works(monkeypatch):
     monkeypatch.setattr(metadata, "version", lambda _: "0.5.23")
     with pytest.raises(LaunchError, match=r"0\.5\.23 is installed, but the plugin works with 1\.0\.1"):
-        internals.check_installation()
+        engine.check_installation()
 
 
 def test_missing_extra_gives_the_install_command(monkeypatch):
     monkeypatch.setattr(metadata, "version", lambda _: metadata.distribution("omni-serve-absent").version)
     with pytest.raises(LaunchError, match=r"pip install '\.\[sglang\]'"):
-        internals.check_installation()
+        engine.check_installation()

@@ -3,11 +3,15 @@
 import os
 import socket
 
-from omni import Capture, Client
-from tests.servers import wait_until
-from tests.sglang.servers import LAYERS, SMALL_BUDGETS, Served, assert_states, is_gone, prompt_of
+import numpy as np
 
-TWO_RANKS = ["--backend", "sglang", "--tp", 2, "--no-http", *SMALL_BUDGETS]
+from omni import Capture, Client, Steer
+from tests.e2e import test_sites
+from tests.model_types import load_reference, save_tiny_type
+from tests.servers import wait_until
+from tests.sglang.servers import LAYERS, SMALL_BUDGETS, Served, assert_states, is_gone, prompt_of, serve_on_sglang
+
+TWO_RANKS = ["--backend", "sglang", "--tp", 2, "--no-http", *SMALL_BUDGETS, "--max-buffered-mb", 64]
 
 
 def assert_rows_come_once(server, layers, reference):
@@ -41,7 +45,7 @@ def test_second_node_joins_with_the_same_command_and_ends_with_the_first(
     monkeypatch.setenv("SGLANG_CPU_OMP_THREADS_BIND", "|".join(two_cores()))
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
-    flags = [*TWO_RANKS, "--capture-layers", "4,final", "--sglang-arg", "nnodes=2"]
+    flags = [*TWO_RANKS, "--capture-layers", "verified", "--sglang-arg", "nnodes=2"]
     flags += ["--sglang-arg", f"dist_init_addr=127.0.0.1:{port}"]
     with (
         Served(tiny_llama, tmp_path / "0.log", *flags, "--sglang-arg", "node_rank=0") as first,
@@ -49,12 +53,34 @@ def test_second_node_joins_with_the_same_command_and_ends_with_the_first(
     ):
         second.wait_for_line("this node has joined")
         assert_rows_come_once(first.wait_ready(), [4, "final"], tiny_reference)
+        with Client(first.address, timeout=60) as client:
+            test_sites.test_an_edit_at_each_kind_of_site_equals_the_same_by_hooks((client, load_reference(tiny_llama)))
         assert len(first.schedulers()) == len(second.schedulers()) == 1
         processes = first.descendants() + second.descendants()
         first.process.terminate()
         assert first.process.wait(20) == 0
         second.process.wait(30)
         wait_until(lambda: all(map(is_gone, processes)), 10)
+
+
+def test_a_head_of_the_second_rank_is_ablated_and_split_neurons_come_back_whole(tiny_llama):
+    def ablate(rows):
+        rows[:, 48:] = 0
+        return rows
+
+    steer, capture = Steer("z.1", np.zeros(16), mode="replace", heads=[3]), Capture(["z.1", "mlp_act.1", "mlp_act.3"])
+    with serve_on_sglang(model=str(tiny_llama), tp=2, capture_layers=["z.1", "mlp_act"]) as client:
+        result = client.generate(prompt_of(40, 0), steer=steer, capture=capture, max_tokens=5, ignore_eos=True)
+    model = load_reference(tiny_llama)
+    assert result.hidden["mlp_act.1"].shape == (44, model.config.intermediate_size)
+    test_sites.assert_like_hooks(result, model, {"z.1": ablate})
+
+
+def test_keys_that_both_ranks_hold_are_one_head(tmp_path):
+    folder = save_tiny_type("llama", tmp_path, num_key_value_heads=1)
+    with serve_on_sglang(model=str(folder), tp=2) as client:
+        assert (client.info().heads["k.0"], client.info().heads["q.0"]) == (1, 4)
+        test_sites.test_an_edit_at_each_kind_of_site_equals_the_same_by_hooks((client, load_reference(folder)))
 
 
 def two_cores():

@@ -21,18 +21,14 @@ def server(sglang_server):
 @pytest.mark.parametrize(
     ("options", "words"),
     [
-        ({"capture": Capture("z.1")}, "'z.1' is not supported on --backend sglang"),
-        ({"capture": Capture("resid_pre.2")}, "add its layer to --capture-layers"),
-        ({"capture": Capture(1, features="mine")}, "features are not supported on --backend sglang"),
+        ({"capture": Capture("z.1")}, "the site 'z.1' is not captured.* add it to --capture-layers"),
+        ({"capture": Capture("resid_pre.2")}, "'resid_pre.2' is not captured"),
         ({"capture": Capture([2])}, 'layer 2 is not captured.* 0, 1, 3, 4, "final"; add it to --capture-layers'),
-        ({"capture": Capture([1], lens=4)}, "lens is not supported"),
-        ({"steer": [Steer(1, np.ones(64))]}, "steer is not supported"),
+        ({"steer": [Steer(2, np.ones(64))]}, "layer 2 is not captured"),
         ({"prompt": None, "prompt_embeds": np.ones((3, 64))}, "prompt_embeds is not supported"),
         ({"repetition_penalty": 1.2}, "repetition_penalty is not supported"),
         ({"seed": 1, "temperature": 1}, "seed is not supported"),
-        ({"logprobs": 1, "logit_bias": {3: 1}}, "logprobs with logit_bias is not supported"),
         ({"guide": Guide(regex="a"), "ignore_eos": True}, "ignore_eos with guide is not supported"),
-        ({"guide": Guide(regex="a"), "capture": Capture([1], include_last=True)}, "include_last with guide is not"),
         ({"prompt": [1] * 508, "max_tokens": 0}, "508 tokens, but SGLang's maximum context length for a prompt is 506"),
         (
             {"prompt": [1] * 400, "max_tokens": 1, "prompt_logprobs": 0, "logprobs": 400},

@@ -22,7 +22,8 @@ _FINAL_NORMS = ("model.norm", "model.embedding_norm", "transformer.ln_f")
 class Reference:
     """One tiny model, with every version of its weights. `folder` has the first."""
 
-    def __init__(self, name, root, bits, seed):
+    def __init__(self, name, root, bits, seed, adapts_all=True):
+        self._adapts_all = adapts_all  # or only the blocks' linear layers
         self._model = load_reference(save_tiny_type(name, root / "model")).requires_grad_(False)
         self._root, self._bits, self._count = root, bits, itertools.count()
         self._versions, self._models = [], {}
@@ -57,8 +58,8 @@ class Reference:
             r=rng.choice([1, 4, 9]),
             lora_alpha=rng.choice([2, 8]),
             target_modules=rng.sample(linears, rng.randint(1, len(linears)))
-            + rng.sample(tables, rng.choice([0, 0, 1, 2])),
-            modules_to_save=[rng.choice(norms)] if rng.random() < 0.3 else None,
+            + rng.sample(tables, rng.choice([0, 0, 1, 2]) * self._adapts_all),
+            modules_to_save=[rng.choice(norms)] if rng.random() < 0.3 * self._adapts_all else None,
             use_rslora=rng.random() < 0.3,
             fan_in_fan_out=self._model.config.model_type == "gpt2",
             init_lora_weights=False,

@@ -32,17 +32,20 @@ MODELS = [
     ("llama", "plain"),
     ("llama", "batched"),
 ]
+SGLANG_MODELS = [(name, None) for name in ("llama", "qwen3", "gemma3_text")]
 _RECURRENT = ("lfm2", "qwen3_5_text")
 _TOKENS = range(3, 250)
 _MOST_BEHIND = 3  # versions, for a running request. With one more, the server refuses an update
 
 
-def run_session(seed, folder, num_rounds=1, tolerance=1e-3, **settings):
+def run_session(seed, folder, num_rounds=1, tolerance=1e-3, serve=serve_in_thread, **settings):
     """Raises if any request is wrong, and gives counts of what took place. `settings` are the server's."""
     rng = random.Random(seed)
-    name, implementation = MODELS[seed % len(MODELS)]
+    is_native = settings.get("backend", "native") == "native"
+    models = MODELS if is_native else SGLANG_MODELS
+    name, implementation = models[seed % len(models)]
     settings = _random_settings(rng, name, implementation) | settings
-    reference = Reference(name, folder, {"int8": 8, "int4": 4}.get(settings["quantize"]), seed)
+    reference = Reference(name, folder, {"int8": 8, "int4": 4}.get(settings.get("quantize")), seed, is_native)
     monitor, adapter = _random_monitor(rng, reference), reference.new_adapter(rng)
     audit_log = folder / "audit.jsonl"
     audit_log.touch()
@@ -51,7 +54,7 @@ def run_session(seed, folder, num_rounds=1, tolerance=1e-3, **settings):
         save_file({"weight": monitor.weight, "bias": np.array(monitor.bias, np.float32)}, folder / "probe")
         own = {"layer": monitor.site, "action": monitor.action, "positions": monitor.positions}
         fixed |= {"monitors": [{"name": "random", "probe": str(folder / "probe"), **own}], "audit_log": str(audit_log)}
-    with serve_in_thread(deny="none", **fixed | settings) as client:
+    with serve(deny="none", **fixed | settings) as client:
         session = _Session(client, reference, adapter, rng)
         session.run(num_rounds)
         wait_until_idle(client)
@@ -66,12 +69,19 @@ def run_session(seed, folder, num_rounds=1, tolerance=1e-3, **settings):
             error.add_note(f"seed {seed}, {name}, {settings}, {monitor and monitor[::3]}: {_described(request)}")
             raise
     counts = {"preemptions": stats.preemptions, "cached tokens": stats.cached_tokens, "flags": len(flags)}
-    counts |= {"accepted guesses": stats.accepted_tokens, info.implementation: 1, info.quantization or "floats": 1}
+    counts |= {
+        "accepted guesses": stats.accepted_tokens,
+        info.implementation or info.backend: 1,
+        info.quantization or "floats": 1,
+    }
     return session.tally + Counter(counts) + Counter(f"ended by {each.finish_reason}" for each in session.requests)
 
 
 def _random_settings(rng, name, implementation):
     """The caches and steps are small, so that requests crowd each other. So is the window, so that unread ones wait."""
+    if implementation is None:  # on SGLang
+        sizes = {"max_num_seqs": (3, 8), "max_num_batched_tokens": (24, 64, 200), "state_cache_mb": (0, 0.1, 16)}
+        return {"kv_cache_tokens": 256, "overlap": rng.random() < 0.7} | {key: rng.choice(sizes[key]) for key in sizes}
     has_draft = implementation != "plain" and name not in _RECURRENT and rng.random() < 0.5
     return {
         "device": "cpu",
@@ -248,6 +258,8 @@ class _Session:
             # Its reply repeats itself, so that a draft has something to guess.
             {"logit_bias": dict.fromkeys(rng.sample(_TOKENS, 2), 8.0)},
         ]
+        if self._info.backend == "sglang":
+            del extras[2]["seed"]  # it takes none on a CPU
         for extra, chance in zip(extras, (0.3, 0.1, 0.2, 0.5), strict=True):
             options |= extra if rng.random() < chance else {}
         return options

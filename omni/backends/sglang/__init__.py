@@ -1,12 +1,18 @@
-"""SGLang schedules and executes; a plugin sends its rows here, to the same splitter as any backend's.
+"""SGLang schedules and executes. A plugin runs our executor on its ranks, and their rows go to our splitter.
 
-    engine (backend.py) --StartRequest, Cancel--> relay.py --> SGLang's tokenizer manager --> its schedulers
-           ^------------------Updates (tokens)---'                                           |
-           '------------------StepRows (spans and rows)------------------ plugin.py, on rank 0 --'
+    backend.py --StartRequest, Cancel, Hold--> relay.py --> SGLang's tokenizer manager --> its schedulers
+        ^-----------Updates (tokens), Reply---'                                           |
+        '-----------StepRows (pieces and rows)------------------- ranks/, from the first --'
 
-Only internals.py imports SGLang.
+Only engine.py and ranks/ import SGLang.
 """
 
-from omni.backends.sglang.startup import load
+from omni.backends.interface import Backend, BackendContext
 
-__all__ = ["load"]
+
+def load(context: BackendContext) -> Backend:
+    from omni.backends.sglang import (
+        startup,
+    )  # it is slow to import, and each of SGLang's processes imports this package
+
+    return startup.load(context)

@@ -11,6 +11,8 @@ from omni.errors import LaunchError
 # SGLang would take most of the machine's memory.
 _CPU_KV_TOKENS = 32_768
 _DEFAULT_GPU_SHARE = 0.9
+_ADAPTER_RANK = 64
+_ADAPTED_MODULES = "q_proj,k_proj,v_proj,o_proj,gate_proj,up_proj,down_proj"
 
 # SGLang's name for each setting of ours.
 _OUR_FLAGS = {
@@ -25,10 +27,7 @@ _OUR_FLAGS = {
     "chunked_prefill_size": "--max-num-batched-tokens",
     "max_total_tokens": "--kv-cache-tokens",
     "disable_overlap_schedule": "--no-overlap",
-    "enable_return_hidden_states": "--capture-layers",
-    "return_hidden_states_mode": "--capture-layers",
-    "enable_return_aux_hidden_states": "--capture-layers",
-    "return_aux_hidden_state_layer_ids": "--capture-layers",
+    "lora_paths": "--lora",
 }
 _REFUSED = {
     "the first rank would not see every layer": ("pp_size",),
@@ -45,6 +44,12 @@ _REFUSED = {
         "enable_two_batch_overlap",
     ),
     "a step's rows would not be those of the tokens that are kept": ("speculative_algorithm", "dllm_algorithm"),
+    "states come through omni-serve's plugin, for the sites in --capture-layers": (
+        "enable_return_hidden_states",
+        "return_hidden_states_mode",
+        "enable_return_aux_hidden_states",
+        "return_aux_hidden_state_layer_ids",
+    ),
     "omni-serve reads prompts and makes replies itself": (
         "allow_auto_truncate",
         "grammar_backend",
@@ -56,6 +61,7 @@ _REFUSED = {
         "tokenizer_worker_num",
         "tool_call_parser",
     ),
+    "only SGLang's own models are built from the layers that the plugin knows": ("model_impl",),
     "SGLang's own HTTP server is not started": ("api_key", "port"),
     "give each of the file's settings as its own KEY=VALUE": ("config",),
 }
@@ -74,10 +80,15 @@ def passed_settings(config: ServerConfig) -> dict[str, str]:
     return settings
 
 
+def takes_adapters(config: ServerConfig) -> bool:
+    """Not for --allow-load alone, since SGLang's steps are slower once they may have adapters."""
+    return bool(config.lora) or passed_settings(config).get("enable_lora", "").lower() == "true"
+
+
 def command_line(launch: Launch, device: str, flags: Mapping[str, argparse.Action]) -> list[str]:
     """`device` is cpu, cuda or cuda:N. `flags` are the launcher's, under each of their spellings."""
     ours = {key: str(value) for key, value in _our_settings(launch, device).items() if value is not None}
-    settings = _defaults(device) | ours
+    settings = _defaults(launch.config, device) | ours
     for key, value in passed_settings(launch.config).items():
         name = _find(key, flags).dest
         if name in _OUR_FLAGS:
@@ -91,10 +102,18 @@ def command_line(launch: Launch, device: str, flags: Mapping[str, argparse.Actio
     return [word for key, value in settings.items() for word in _words(key, value, _find(key, flags))]
 
 
-def _defaults(device: str) -> dict[str, str]:
+def _defaults(config: ServerConfig, device: str) -> dict[str, str]:
     defaults = {"log_level": "warning", "sleep_on_idle": "true"}
-    # Its other CPU backend needs AMX.
-    return defaults | {"attention_backend": "torch_native"} if device == "cpu" else defaults
+    if takes_adapters(config):
+        defaults |= {
+            "enable_lora": "true",
+            "max_lora_rank": str(_ADAPTER_RANK),
+            "lora_target_modules": _ADAPTED_MODULES,
+        }
+        defaults |= {"lora_backend": "torch_native"} if device == "cpu" else {}
+    if device == "cpu":  # its other CPU backend needs AMX, and this one misreads a pool that is kept for windows alone
+        defaults |= {"attention_backend": "torch_native", "disable_hybrid_swa_memory": "true"}
+    return defaults
 
 
 def _our_settings(launch: Launch, device: str) -> dict[str, object]:
@@ -119,10 +138,12 @@ def _our_settings(launch: Launch, device: str) -> dict[str, object]:
         "mem_fraction_static": None if share == _DEFAULT_GPU_SHARE else share,
         "disable_overlap_schedule": config.overlap is False,
         "skip_tokenizer_init": not launch.has_tokenizer,
+        "model_impl": "sglang",
         "grammar_backend": "xgrammar",
         "incremental_streaming_output": True,
-        # The model then returns states on every step. No request asks SGLang for them, so it never copies them.
-        "return_hidden_states_mode": "full" if launch.layers else None,
+        # A compiled model wouldn't run hooks, and a prefill's graph would have to keep every row of every site.
+        "enable_torch_compile": False if config.capture_layers else None,
+        "cuda_graph_backend_prefill": "disabled" if config.capture_layers else None,
     }
 
 

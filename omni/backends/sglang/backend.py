@@ -1,108 +1,109 @@
 """Hands admitted requests to SGLang, and what it computes to the splitter."""
 
 import math
-import sys
-from collections.abc import Callable, Sequence
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import NoReturn
 
+import msgspec
 import numpy as np
+import torch
 
 from omni.backends.interface import BackendContext
 from omni.backends.sglang.admission import Admission, check_size
-from omni.backends.sglang.options import check_layers, check_options, order_for
-from omni.backends.sglang.progress import Progress, packed
-from omni.backends.sglang.relay_client import RelayClient
-from omni.backends.sglang.relay_messages import Cancel, Limits, StepRows, Updates
+from omni.backends.sglang.options import check_options, order_for
+from omni.backends.sglang.progress import Joined, Progress, merged
+from omni.backends.sglang.relay_client import Held, RelayClient
+from omni.backends.sglang.relay_messages import Adapter, Cancel, Limits, Matrix, StepRows, Updates
+from omni.backends.sglang.updates import WeightUpdates
+from omni.loadables.lora import Lora
 from omni.program.computation import Computation, InputRows
-from omni.program.device import HOST
+from omni.program.operations import Constant
 from omni.program.readout import Readout
-from omni.program.sites import residual_sites
+from omni.runner.adapters import adapter_digest
 from omni.tokenizer import Tokenizer
 from omni.transport.info import Info
 from omni.transport.messages import Options, Stats
-from scheduling.batch import Span, StepResult
+from scheduling.batch import Batch
 from scheduling.delivery.chunks import ChunkBatch
+from scheduling.delivery.reader_table import Claims
 from scheduling.output_processor import PackedSplitter
-from scheduling.plan import Tap
 from scheduling.request import RequestState, RequestTable
 from scheduling.splitter import StepOutput
 
 # SGLang gets a queue as long as its batch: enough to refill it, without reserving bytes for a long wait.
 _ADMITTED_PER_SLOT = 2
-# Programs run on the server's thread. This many multiplications take a core some tens of milliseconds.
-_PRODUCTS_A_TURN = 2**31
 
 
 class SGLangBackend:
     def __init__(
         self,
         context: BackendContext,
+        info: Info,
+        tokenizer: Tokenizer,
         relay: RelayClient,
         limits: Limits,
-        layers: Sequence[int],
-        tokenizer: Tokenizer,
-        revision: str | None,
+        updates: WeightUpdates,
     ) -> None:
-        config = context.config
-        self.info = Info(
-            model=config.served_model_name or config.model,
-            backend=config.backend,
-            num_layers=limits.num_layers,
-            hidden_size=limits.hidden_size,
-            vocab_size=limits.vocab_size,
-            max_model_len=limits.context_length,
-            max_num_seqs=config.max_num_seqs,
-            kv_cache_tokens=limits.kv_cache_tokens,
-            dtype=limits.dtype,
-            device=limits.device,
-            revision=revision,
-            sites=residual_sites(limits.num_layers, limits.hidden_size, layers),
-        )
-        self.tokenizer = tokenizer
+        self.info, self.tokenizer = info, tokenizer
         self.table = RequestTable(context.outbox.credit)
-        self._publish = context.publish
-        self._share_bytes = context.outbox.share_bytes
-        self._relay = relay
-        self._limits = limits
-        self._layers = layers
+        self.num_weights = updates.num_weights
+        self._publish, self._share_bytes = context.publish, context.outbox.share_bytes
+        self._relay, self._limits, self._updates = relay, limits, updates
         self._splitter = PackedSplitter(self.table)
         self._admission = Admission(context.outbox, self.table)
         self._computations: dict[str, Computation] = {}
+        self._awaiting_weights: dict[RequestState, None] = {}
         self._admitted: dict[str, Progress] = {}
-        self._behind: dict[Progress, None] = {}  # those whose turn ended before their rows did
-        self._num_preemptions = 0
-        self._num_computed_tokens = 0
-        self._num_cached_tokens = 0
+        # Finished here, and not yet in SGLang, whose ranks must keep their matrices, adapters and weights till then.
+        self._ending: dict[str, Computation] = {}
+        self._counts: Counter[str] = Counter()  # by the names of `Stats`
 
     def check(self, options: Options, readout: Readout, num_prompt_tokens: int) -> None:
-        check_options(options, readout, num_prompt_tokens, self._limits)
-        check_layers(readout, self._layers, self.info.num_layers)
+        check_options(options, num_prompt_tokens, self._limits)
         check_size(options, readout.format, num_prompt_tokens, self._share_bytes)
 
     def encode_media(self, input_rows: Sequence[InputRows], is_wanted: Callable[[], bool]) -> Sequence[InputRows]:
         raise ValueError("the SGLang backend reads only text")
 
-    def load_adapter(self, adapter: object) -> NoReturn:
-        raise ValueError("adapters are not supported on the SGLang backend: use --backend native")
+    def load_adapter(self, adapter: Lora) -> Held:
+        if not self.info.takes_adapters:
+            raise ValueError(
+                "SGLang takes adapters only if it is launched with --lora or --sglang-arg enable_lora=true"
+            )
+        if whole := {*adapter.weights, *adapter.base_weights}:
+            raise ValueError(
+                f"the adapter holds all of {min(whole):.200}, and SGLang takes only low-rank factors: "
+                "merge it into the model, or use --backend native"
+            )
+        factors = {name: (down, adapter.up[name]) for name, down in adapter.down.items()}
+        tensors = {f"{name}.weight": (torch.tensor(down), torch.tensor(up)) for name, (down, up) in factors.items()}
+        return self._relay.hold(Adapter(factors), adapter_digest(tensors, {}))
 
-    def hold(self, matrices: object) -> None:
-        """Its readouts run on the host."""
+    def hold(self, matrices: Sequence[Constant]) -> None:
+        for matrix in matrices:
+            matrix.on_device = matrix.on_device or self._relay.hold(Matrix(matrix.values), matrix.digest())
 
     def read_weight(self, name: str) -> NoReturn:
-        raise ValueError("weights are not supported on the SGLang backend: use --backend native")
+        raise ValueError("weights is not supported on the SGLang backend, which fuses and splits them over its ranks")
 
-    def num_weights(self) -> NoReturn:
-        raise ValueError("update_weights is not supported on the SGLang backend: use --backend native")
+    def stage_weights(self, arrays: Mapping[str, np.ndarray]) -> Callable[[], int]:
+        add_version = self._updates.stage(arrays)
 
-    def stage_weights(self, arrays: object) -> NoReturn:
-        self.num_weights()
+        def commit() -> int:
+            version = add_version()
+            self.info = msgspec.structs.replace(
+                self.info, weights_version=version, weights_id=self._updates.digests.weights_id
+            )
+            return version
+
+        return commit
 
     def add(self, request: RequestState, computation: Computation) -> None:
         self._splitter.add(request)
         self._computations[request.request_id] = computation
-        if failures := self._admission.add(request, computation.sampling):
-            self._publish(StepOutput(ChunkBatch(), [], failures))
+        self._enqueue(request)
 
     def finish(self, request: RequestState, reason: str, error: str | None = None) -> None:
         output = self._splitter.end(request, reason, error)
@@ -110,60 +111,67 @@ class SGLangBackend:
         self._publish(output)
 
     def step(self) -> bool:
-        news, self._behind = self._behind, {}
-        # Rows that wait for a turn are in no one's budget, so past a client's share of them SGLang waits too.
-        has_room = sum(progress.held_bytes for progress in news) <= self._share_bytes
-        for event in self._relay.take() if has_room else ():
+        news: dict[Progress, None] = {}
+        for event in self._relay.take():
             news |= dict.fromkeys(self._note_step(event) if isinstance(event, StepRows) else self._note_updates(event))
         self._advance(list(news))
+        while self._updates.advance(self._is_in_use):
+            waiting, self._awaiting_weights = self._awaiting_weights, {}
+            for request in waiting:
+                if not request.finished:
+                    self._enqueue(request)
         for request in self._admission.admit(_ADMITTED_PER_SLOT * self.info.max_num_seqs - len(self._admitted)):
-            order = order_for(request, self._computations[request.request_id], self.table, self._limits)
-            self._admitted[request.request_id] = Progress(request, order)
+            order, readers = order_for(request, self._computations[request.request_id], self.table, self._limits)
+            self._admitted[request.request_id] = Progress(request, readers)
             self._relay.send(order)
         if (probes := self._admission.probes()).readers:
             self._publish(probes)
-        return bool(self._behind) or not has_room  # otherwise each event wakes the server
+        return False  # each event wakes the server
 
     @property
     def num_waiting(self) -> int:
-        return len(self._admission)
+        return len(self._admission) + len(self._awaiting_weights)
 
     def stats(self) -> Stats:
         lengths = [progress.num_computed for progress in self._admitted.values() if progress.num_computed]
         return Stats(
+            **self._counts,
             running=len(lengths),
             waiting=len(self._splitter.requests) - len(lengths),
             parked=self._admission.num_parked,
             kv_tokens_used=sum(lengths),
-            preemptions=self._num_preemptions,
-            computed_tokens=self._num_computed_tokens,
-            cached_tokens=self._num_cached_tokens,
             generated_tokens=self._splitter.num_generated_tokens,
         )
 
     def close(self) -> None:
         self._relay.close()
 
+    def _enqueue(self, request: RequestState) -> None:
+        if request.weights_version > self._updates.version:
+            self._awaiting_weights[request] = None
+        elif failures := self._admission.add(request, self._computations[request.request_id].sampling):
+            self._publish(StepOutput(ChunkBatch(), [], failures))
+
+    def _is_in_use(self, version: int) -> bool:
+        return bool(self._ending) or any(each.weights_version == version for each in self._splitter.requests.values())
+
     def _note_step(self, step: StepRows) -> list[Progress]:
         """SGLang runs a finished request a little longer, so some of a step may concern no one."""
-        news = []
-        for index, span in enumerate(step.computed):
-            self._num_computed_tokens += span.stop - span.start
-            if progress := self._admitted.get(span.request_id):
-                self._num_preemptions += span.num_retractions - progress.num_retractions
-                self._num_cached_tokens += 0 if progress.num_computed else span.start
-                progress.add_span(span)
-                if step.peak_logits is not None and not math.isfinite(step.peak_logits[index]):
-                    progress.add_bad_logits(span.stop - 1)
-                if (ranks := step.ranks.get(span.request_id)) is not None:
-                    progress.add_ranks(span.stop - len(ranks), ranks.tolist())
+        news, counts = [], self._counts
+        counts["state_cache_bytes"] = step.state_cache_bytes
+        peaks = iter(() if step.peak_logits is None else step.peak_logits.tolist())
+        for piece in step.pieces:
+            peak = 0.0 if piece.is_recalled else next(peaks, 0.0)
+            counts["cached_tokens" if piece.is_recalled else "computed_tokens"] += piece.stop - piece.start
+            if progress := self._admitted.get(piece.request_id):
+                counts["preemptions"] += piece.num_retractions - progress.num_retractions
+                progress.error = progress.error or step.errors.get(piece.request_id)
+                progress.add_piece(piece, step.tapped)
+                if not math.isfinite(peak):
+                    progress.add_bad_logits(piece.stop - 1)
+                if not piece.is_recalled and (ranks := step.ranks.get(piece.request_id)) is not None:
+                    progress.add_ranks(piece.stop - len(ranks), ranks.tolist())
                 news.append(progress)
-        for group in step.groups:
-            offset = 0
-            for request_id, first_position, num_rows in group.runs:
-                if progress := self._admitted.get(request_id):
-                    progress.add_rows(first_position, group.rows[:, offset : offset + num_rows])
-                offset += num_rows
         return news
 
     def _note_updates(self, event: Updates) -> list[Progress]:
@@ -172,47 +180,44 @@ class SGLangBackend:
             if progress := self._admitted.get(update.request_id):
                 progress.add_update(update)
                 news.append(progress)
+            elif update.ended:
+                self._ending.pop(update.request_id, None)
         return news
 
     def _advance(self, news: list[Progress]) -> None:
-        """Publish what has come whole, as steps of one span a request, up to the end of each one's turn."""
-        ends = {each: each.num_joined + self._positions_a_turn(each.request) for each in news}
-        while parts := {each: part for each in news if (part := self._next_span(each, ends[each]))}:
-            batch, result = packed(list(parts.values()))
-            output = self._splitter.split_packed(batch, result, partial(self._read, result))
+        """Publish what has come whole, as steps of one span a request."""
+        while joined := {each: part for each in news if (part := self._join(each))}:
+            parts = list(joined.values())
+            batch, result = Batch([part.span for part in parts]), merged([part.result for part in parts])
+            output = self._splitter.split_packed(batch, result, partial(self._read, parts))
             self._admission.spend(output)
-            for progress in (news := list(parts)):
+            for progress in (news := list(joined)):
                 if progress.request.finished:
                     self._forget(progress.request)
-                elif progress.num_joined == ends[progress]:
-                    self._behind[progress] = None
             self._publish(output)
 
-    def _next_span(self, progress: Progress, end: int) -> tuple[Span, StepResult] | None:
+    def _join(self, progress: Progress) -> Joined | None:
         request = progress.request
         try:
-            if not request.finished and (part := progress.next_span(int(self.table.max_length[request.slot]), end)):
-                if self._splitter.check_span(part[0]) and not part[1].hidden:
-                    raise ValueError(f"SGLang sent no rows from position {part[0].first_position} on")
-                return part
+            return None if request.finished else progress.join(int(self.table.max_length[request.slot]))
         except ValueError as error:
             self.finish(request, "error", str(error))
-        return None
+            return None
 
-    def _positions_a_turn(self, request: RequestState) -> int:
-        """How far a request may advance before the others have their turn."""
-        cost = self._computations[request.request_id].readouts[request.readers[0].format.key].cost
-        return max(1, _PRODUCTS_A_TURN // cost) if cost else sys.maxsize
-
-    def _read(self, result: StepResult, request_id: str, tap: Tap) -> np.ndarray:
-        readout = self._computations[request_id].readouts[tap.format_key]
-        planes = np.stack([result.hidden[site.depth][tap.rows] for site in readout.sites])
-        return readout.run(HOST, planes, tap.sum_indices)
+    def _read(self, parts: list[Joined], claims: Claims) -> list[np.ndarray]:
+        """The ranks read each reader's rows apart, before it was known how many a lossy one would lose."""
+        taps: list[list[np.ndarray]] = [[] for _ in claims.taps]
+        readers = self.table.readers.member[claims.reader_slots]
+        columns = claims.span_indices.tolist(), claims.num_dropped.tolist(), claims.counts.tolist()
+        for reader, tap_index, span_index, first, stop in zip(readers, claims.array_indices, *columns, strict=True):
+            if first < stop:
+                taps[tap_index].append(parts[span_index].rows[reader][:, first:stop])
+        return [np.concatenate(pieces, axis=1) for pieces in taps if pieces]
 
     def _forget(self, request: RequestState) -> None:
-        del self._computations[request.request_id]
+        computation = self._computations.pop(request.request_id)
+        self._awaiting_weights.pop(request, None)
         self._admission.remove(request)
-        if progress := self._admitted.pop(request.request_id, None):
-            self._behind.pop(progress, None)
-            if not progress.has_ended:
-                self._relay.send(Cancel(request.request_id))
+        if (progress := self._admitted.pop(request.request_id, None)) and not progress.has_ended:
+            self._ending[request.request_id] = computation
+            self._relay.send(Cancel(request.request_id))

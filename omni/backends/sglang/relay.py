@@ -16,8 +16,17 @@ import msgspec
 import zmq
 import zmq.asyncio
 
-from omni.backends.sglang import arguments, internals
-from omni.backends.sglang.relay_messages import LAUNCH_VARIABLE, Cancel, Command, Launch, StartRequest, Update, Updates
+from omni.backends.sglang import arguments, engine
+from omni.backends.sglang.relay_messages import (
+    LAUNCH_VARIABLE,
+    Cancel,
+    Command,
+    Launch,
+    Reply,
+    StartRequest,
+    Update,
+    Updates,
+)
 from omni.errors import LaunchError
 from omni.runtime.process import run_child
 from omni.transport import framing
@@ -25,7 +34,7 @@ from scheduling.batch import Logprobs
 
 
 class Relay:
-    def __init__(self, launch: Launch, runtime: internals.Runtime) -> None:
+    def __init__(self, launch: Launch, runtime: engine.Runtime) -> None:
         self._runtime = runtime
         self._commands = zmq.asyncio.Context().socket(zmq.PULL)
         self._commands.bind(launch.commands_address)
@@ -40,10 +49,13 @@ class Relay:
             command = framing.decode(await self._commands.recv_multipart(), Command)
             if isinstance(command, Cancel):
                 self._runtime.abort(command.request_id)
-            else:
+            elif isinstance(command, StartRequest):
                 task = asyncio.create_task(self._follow(command))
                 self._tasks.add(task)
                 task.add_done_callback(self._tasks.discard)
+            else:  # no later request may overtake it
+                reply = Reply(command.number, await self._runtime.tell_ranks(command))
+                self._events.send_multipart(framing.encode(reply))
 
     async def _follow(self, order: StartRequest) -> None:
         prompt_logprobs = order.prompt_logprobs
@@ -106,10 +118,10 @@ def main(settings: dict[str, Any], ready: Callable[[Any], None]) -> None:
     tempfile.tempdir = launch.socket_folder
     device = resolve_device(launch.config.device)
     is_alone = arguments.passed_settings(launch.config).get("nnodes", "1") == "1"
-    internals.prepare_environment(device == "cpu", f"{launch.socket_folder}/ranks" if is_alone else None)
-    argv = arguments.command_line(launch, device, internals.launcher_flags())
+    engine.prepare_environment(device == "cpu", f"{launch.socket_folder}/ranks" if is_alone else None)
+    argv = arguments.command_line(launch, device, engine.launcher_flags())
     try:
-        runtime = internals.Runtime(argv)
+        runtime = engine.Runtime(argv)
     except SystemExit:
         raise LaunchError("SGLang's launcher refused a value of --sglang-arg: its message is above") from None
     except Exception as error:

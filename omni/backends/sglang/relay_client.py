@@ -5,19 +5,45 @@ import os
 import shutil
 import signal
 import threading
+import weakref
 from collections.abc import Callable
-from queue import Empty, Queue
+from concurrent.futures import Future, wait
+from itertools import count
+from queue import Empty, Queue, SimpleQueue
 
 import msgspec
 import zmq
 
-from omni.backends.sglang.relay_messages import Command, Event, Launch, Limits, Refusal, StepRows, Updates
+from omni.backends.sglang.relay_messages import (
+    Adapter,
+    Command,
+    Event,
+    Hold,
+    Launch,
+    Limits,
+    Matrix,
+    Ready,
+    Refusal,
+    Release,
+    Reply,
+    StepRows,
+    Updates,
+    Weights,
+)
 from omni.errors import LaunchError, ServerError
 from omni.runtime.process import Child
 from omni.transport import framing
 
 # Beyond these the plugin waits, so rows can't pile up here.
 _EVENTS_AHEAD = 16
+_POLL_SECONDS = 0.2
+
+
+class Held:
+    """The ranks keep something for as long as this lives."""
+
+    def __init__(self, number: int, digest: bytes) -> None:
+        self.number, self.digest = number, digest
 
 
 class RelayClient:
@@ -26,11 +52,17 @@ class RelayClient:
         self._events: Queue[StepRows | Updates] = Queue(_EVENTS_AHEAD)
         self._refusal: str | None = None
         self._closed = False
+        self.ready: Ready | None = None
+        self._numbers = count()
+        self._replies: dict[int, Future[str | None]] = {}
         self._context = zmq.Context()
         self._context.linger = 0
-        self._commands = self._context.socket(zmq.PUSH)
-        self._commands.sndhwm = 0  # admission bounds them, and the server's thread must not wait
-        self._commands.connect(launch.commands_address)
+        # Any thread may send, and so may a finalizer. Admission bounds the queue.
+        self._commands: SimpleQueue[Command | None] = SimpleQueue()
+        self.send = self._commands.put
+        outgoing = self._context.socket(zmq.PUSH)
+        outgoing.connect(launch.commands_address)
+        threading.Thread(target=self._transmit, args=(outgoing,), name="omni-sglang-out", daemon=True).start()
         incoming = self._context.socket(zmq.PULL)
         incoming.rcvhwm = _EVENTS_AHEAD
         incoming.bind(launch.events_address)
@@ -44,8 +76,21 @@ class RelayClient:
         except LaunchError as error:
             raise LaunchError(self._refusal or str(error)) from None
 
-    def send(self, command: Command) -> None:
-        self._commands.send_multipart(framing.encode(command))
+    def submit(self, thing: Matrix | Adapter | Weights) -> tuple[int, Future[str | None]]:
+        """Gives its number, and then why the ranks refused it, if they did."""
+        reply = self._replies[number := next(self._numbers)] = Future[str | None]()
+        self.send(Hold(number, thing))
+        return number, reply
+
+    def hold(self, thing: Matrix | Adapter, digest: bytes) -> Held:
+        """Waits for the ranks. Raises a `ValueError` if they refuse it."""
+        number, reply = self.submit(thing)
+        weakref.finalize(held := Held(number, digest), self.send, Release(number))
+        while not wait([reply], _POLL_SECONDS).done:
+            self._check_alive()
+        if (error := reply.result()) is not None:
+            raise ValueError(error)
+        return held
 
     def take(self, timeout: float = 0) -> list[StepRows | Updates]:
         """The events that have come. Raises a `ServerError` once SGLang is gone."""
@@ -53,8 +98,8 @@ class RelayClient:
         with contextlib.suppress(Empty):
             events.append(self._events.get(timeout=timeout))
             events += [self._events.get_nowait() for _ in range(self._events.qsize())]
-        if not events and not self._process.is_alive():
-            raise ServerError(self._refusal or "one of SGLang's processes exited")
+        if not events:
+            self._check_alive()
         return events
 
     def close(self) -> None:
@@ -65,16 +110,30 @@ class RelayClient:
         self._closed = True
         while not self._events.empty():
             self._events.get_nowait()
-        self._commands.close()
+        self.send(None)
         self._context.term()
         shutil.rmtree(self._folder, ignore_errors=True)
+
+    def _check_alive(self) -> None:
+        if not self._process.is_alive():
+            raise ServerError(self._refusal or "one of SGLang's processes exited")
+
+    def _transmit(self, socket: zmq.Socket[bytes]) -> None:
+        with socket, contextlib.suppress(zmq.ContextTerminated):
+            while (command := self._commands.get()) is not None:
+                socket.send_multipart(framing.encode(command))
+                del command  # it may be a whole model's weights
 
     def _receive(self, socket: zmq.Socket[bytes], wake: Callable[[], None]) -> None:
         with socket, contextlib.suppress(zmq.ContextTerminated):
             while not self._closed:
-                event = framing.decode([frame.buffer for frame in socket.recv_multipart(copy=False)], Event)
+                event = framing.decode([frame.buffer for frame in socket.recv_multipart(copy=False)], Event, share=True)
                 if isinstance(event, Refusal):
                     self._refusal = event.reason
+                elif isinstance(event, Ready):
+                    self.ready = event
+                elif isinstance(event, Reply):
+                    self._replies.pop(event.number, Future()).set_result(event.error)
                 else:
                     self._events.put(event)
-                    wake()
+                wake()

@@ -1,13 +1,15 @@
 """What the server, the relay and the plugin tell each other, over sockets in a private folder."""
 
+import base64
 import os
 from typing import Any
 
 import msgspec
 import numpy as np
 
-from omni.backends.sglang.architectures import Architecture
 from omni.config import ServerConfig
+from omni.program.sites import SiteTable
+from omni.transport import framing
 from omni.transport.messages import Message
 from scheduling.batch import Logprobs
 
@@ -19,9 +21,8 @@ class Launch(msgspec.Struct, frozen=True):
 
     config: ServerConfig
     model_folder: str
-    architecture: Architecture
     has_tokenizer: bool
-    layers: list[int]  # those that can be captured, ascending
+    withheld_kinds: tuple[str, ...]  # of site
     socket_folder: str
 
     @classmethod
@@ -51,20 +52,14 @@ class Limits(msgspec.Struct, frozen=True, kw_only=True):
     device: str
 
 
-class Wanted(msgspec.Struct, frozen=True):
-    """The rows that the plugin sends for one request."""
-
-    layers: tuple[int, ...]
-    start: int
-    stop: int
-
-
 class StartRequest(Message):
     request_id: str
     token_ids: list[int]
     sampling_params: dict[str, Any]
     cache_salt: str | None = None
-    wanted: Wanted | None = None
+    work: str | None = None  # a `Work`, as text
+    needs_last_row: bool = False
+    adapter: str | None = None
     logprobs: int | None = None
     prompt_logprobs: int | None = None
     logprob_token_ids: list[int] = []
@@ -72,6 +67,36 @@ class StartRequest(Message):
 
 class Cancel(Message):
     request_id: str
+
+
+class Matrix(Message):
+    values: np.ndarray
+
+
+class Adapter(Message):
+    factors: dict[str, tuple[np.ndarray, np.ndarray]]  # down and up, by module
+
+
+class Weights(Message):
+    arrays: dict[str, np.ndarray]
+
+
+class Hold(Message):
+    """For every rank, between steps. A `Reply` with the same number follows."""
+
+    number: int
+    thing: Matrix | Adapter | Weights
+
+
+class Release(Message):
+    """No request that SGLang still has uses what was held under this number."""
+
+    number: int
+
+
+class Reply(Message):
+    number: int
+    error: str | None
 
 
 class Update(msgspec.Struct, omit_defaults=True):
@@ -89,34 +114,57 @@ class Updates(Message):
     updates: list[Update]
 
 
-class Computed(msgspec.Struct, frozen=True, array_like=True):
-    """The positions of one request that a step computed."""
+class Read(msgspec.Struct, frozen=True, array_like=True, gc=False):
+    """Where a step's taps have the rows that one reader is owed, or their sum."""
+
+    reader_index: int  # among the reads of its request's `Work`
+    tap_index: int
+    start: int
+    count: int
+
+
+class Piece(msgspec.Struct, frozen=True, array_like=True):
+    """The positions of one request that a step computed, or skipped as a cached prefix."""
 
     request_id: str
     start: int
     stop: int
     num_retractions: int
-
-
-class RowGroup(msgspec.Struct, frozen=True):
-    """A step's rows for the requests that want the same layers, back to back."""
-
-    runs: list[tuple[str, int, int]]  # request, first position, number of rows
-    rows: np.ndarray  # [layers, rows, width]
+    reads: list[Read]  # of those that no earlier piece had
+    is_recalled: bool = False
 
 
 class StepRows(Message):
-    computed: list[Computed]
-    groups: list[RowGroup]
-    peak_logits: np.ndarray | None = None  # if the step sampled: the largest logit of each span's last row
-    ranks: dict[str, np.ndarray] = {}  # by request: of the token that follows each of its span's last rows
+    pieces: list[Piece]  # the recalled ones first
+    tapped: list[np.ndarray]
+    peak_logits: np.ndarray | None = None  # if the step sampled: the largest logit of each computed piece's last row
+    ranks: dict[str, np.ndarray] = {}  # by request: of the token that follows each of its piece's last rows
+    errors: dict[str, str] = {}  # by request
+    state_cache_bytes: int = 0
+
+
+class Ready(Message):
+    """What the plugin found of the model."""
+
+    layers: list[int]
+    sites: SiteTable
+    window: int | None  # that its sliding attention has
 
 
 class Refusal(Message):
-    """Why the plugin can't read this model."""
+    """Why the plugin can't serve this model."""
 
     reason: str
 
 
-Command = StartRequest | Cancel
-Event = Updates | StepRows | Refusal
+Command = StartRequest | Cancel | Hold | Release
+Event = Updates | StepRows | Ready | Reply | Refusal
+
+
+def as_text(message: msgspec.Struct) -> str:
+    """SGLang passes only JSON's values on to its ranks."""
+    return base64.b64encode(msgspec.msgpack.encode(framing.encode(message, share=True))).decode()
+
+
+def from_text(text: str, expected: Any) -> Any:
+    return framing.decode(msgspec.msgpack.decode(base64.b64decode(text)), expected)
