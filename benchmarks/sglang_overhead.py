@@ -1,4 +1,4 @@
-"""`uniform` with three layers streamed through the SGLang backend, against bare SGLang with no states.
+"""What three streamed layers and a steer cost through the SGLang backend, against bare SGLang with neither.
 
 Without a GPU, run it in the environment that tests/sglang/install.sh builds:
     PYTHONPATH=tests/sglang/shims .venv-sglang/bin/python -m benchmarks.sglang_overhead
@@ -8,23 +8,31 @@ import argparse
 import statistics
 import tempfile
 import time
+from functools import partial
 from typing import Any
 
-from omni import AsyncClient, Capture, Engine
-from omni.backends.sglang import internals
+import numpy as np
+
+from omni import AsyncClient, Capture, Engine, Steer
+from omni.backends.sglang import engine
 from omni.checkpoint import Checkpoint
 from omni.cli.bench import Job, time_jobs, workload
 from omni.config import DEFAULT_MODEL
 from omni.transport.info import Info
 
-TARGET = 1.05
+# A workload, the way to run it, what that is measured against, and the most that their ratio should be.
+TARGETS = [
+    ("uniform", "layers", "bare", 1.05),
+    ("uniform", "steered", "layers", 1.05),
+    ("prefix", "layers", "bare", 1.2),
+]
 KV_TOKENS = 32_768
 
 
 def start_bare(model: str, info: Info, folder: str) -> Any:
     """SGLang's own engine, with the device, dtype and sizes that ours chose."""
     on_cpu = info.device == "cpu"
-    internals.prepare_environment(on_cpu, f"{folder}/ranks")
+    engine.prepare_environment(on_cpu, f"{folder}/ranks")
     import sglang
 
     return sglang.Engine(
@@ -49,10 +57,10 @@ def time_bare(bare: Any, jobs: list[Job]) -> float:
     return seconds
 
 
-async def time_ours(address: str, jobs: list[Job], layers: list[int]) -> float:
+async def time_ours(address: str, jobs: list[Job], **options: Any) -> float:
     async with AsyncClient(address, timeout=120) as client:
         await client.info()
-        return await time_jobs(client, jobs, capture=Capture(layers))
+        return await time_jobs(client, jobs, **options)
 
 
 def main() -> None:
@@ -60,7 +68,7 @@ def main() -> None:
     parser.add_argument("--model", default=DEFAULT_MODEL)
     parser.add_argument("--layers", default="2,15,27")
     parser.add_argument("--requests", type=int, default=32, help="how many of the workload's 32")
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=3)
     arguments = parser.parse_args()
     layers = [int(layer) for layer in arguments.layers.split(",")]
 
@@ -68,22 +76,25 @@ def main() -> None:
     with Engine(arguments.model, **settings) as ours, tempfile.TemporaryDirectory() as folder:
         info = ours.info()
         bare = start_bare(arguments.model, info, folder)
-        variants = {
-            "bare": lambda jobs: time_bare(bare, jobs),
-            "ours": lambda jobs: bare.loop.run_until_complete(time_ours(ours.address, jobs, layers)),
-        }
-        for run in variants.values():
+
+        def time_through_us(jobs: list[Job], **options: Any) -> float:
+            return bare.loop.run_until_complete(time_ours(ours.address, jobs, capture=Capture(layers), **options))
+
+        steer = Steer(layers[1], np.random.default_rng(0).normal(size=info.hidden_size))
+        ways = {"bare": partial(time_bare, bare), "layers": time_through_us}
+        ways["steered"] = partial(time_through_us, steer=steer)
+        for run in ways.values():
             run([Job(job.prompt, 4) for job in workload("uniform", info.vocab_size)[:4]])
-        times: dict[str, list[float]] = {name: [] for name in variants}
+        times: dict[tuple[str, str], list[float]] = {(name, way): [] for name, *two, _ in TARGETS for way in two}
         for number in range(arguments.rounds):
-            for name in sorted(variants, reverse=number % 2 == 1):
-                times[name].append(variants[name](workload("uniform", info.vocab_size)[: arguments.requests]))
-            print(f"round {number + 1}: bare {times['bare'][-1]:.2f} s, ours {times['ours'][-1]:.2f} s", flush=True)
+            for name, way in sorted(times, reverse=number % 2 == 1):
+                times[name, way].append(ways[way](workload(name, info.vocab_size)[: arguments.requests]))
+                print(f"round {number + 1}: {name}, {way}: {times[name, way][-1]:.2f} s", flush=True)
     bare.shutdown()
 
-    bare_s, ours_s = (statistics.median(times[name]) for name in ("bare", "ours"))
-    print(f"median: bare SGLang {bare_s:.2f} s, with layers {arguments.layers} streamed {ours_s:.2f} s")
-    print(f"ratio {ours_s / bare_s:.3f} (target: at most {TARGET})")
+    for name, way, base, target in TARGETS:
+        own, other = (statistics.median(times[name, each]) for each in (way, base))
+        print(f"{name}: {way} {own:.2f} s, {base} {other:.2f} s, ratio {own / other:.3f} (target: at most {target})")
 
 
 if __name__ == "__main__":

@@ -4,6 +4,7 @@ import os
 import socket
 
 import numpy as np
+import pytest
 
 from omni import Capture, Client, Steer
 from tests.e2e import test_sites
@@ -11,7 +12,7 @@ from tests.model_types import load_reference, save_tiny_type
 from tests.servers import wait_until
 from tests.sglang.servers import LAYERS, SMALL_BUDGETS, Served, assert_states, is_gone, prompt_of, serve_on_sglang
 
-TWO_RANKS = ["--backend", "sglang", "--tp", 2, "--no-http", *SMALL_BUDGETS, "--max-buffered-mb", 64]
+TWO_RANKS = ["--backend", "sglang", "--tp", 2, "--no-http", *SMALL_BUDGETS[:-2]]
 
 
 def assert_rows_come_once(server, layers, reference):
@@ -76,9 +77,17 @@ def test_a_head_of_the_second_rank_is_ablated_and_split_neurons_come_back_whole(
     test_sites.assert_like_hooks(result, model, {"z.1": ablate})
 
 
-def test_keys_that_both_ranks_hold_are_one_head(tmp_path):
+def leave_heads_unpadded():
+    """As on a GPU, where ranks that outnumber the heads of keys each hold a copy."""
+    import sglang.srt.configs.update_config as padding
+
+    padding.adjust_config_with_unaligned_cpu_tp.__code__ = (lambda config, *_: config).__code__
+
+
+@pytest.mark.parametrize("prepare", [None, ["tests.sglang.test_ranks:leave_heads_unpadded"]], ids=["padded", "copied"])
+def test_one_head_of_keys_on_two_ranks_is_one_head(tmp_path, prepare):
     folder = save_tiny_type("llama", tmp_path, num_key_value_heads=1)
-    with serve_on_sglang(model=str(folder), tp=2) as client:
+    with serve_on_sglang(prepare, model=str(folder), tp=2) as client:
         assert (client.info().heads["k.0"], client.info().heads["q.0"]) == (1, 4)
         test_sites.test_an_edit_at_each_kind_of_site_equals_the_same_by_hooks((client, load_reference(folder)))
 

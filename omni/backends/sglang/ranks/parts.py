@@ -35,7 +35,7 @@ class Block:
         if mlp := _only(each for each in others if _contains(each, RowParallelLinear | FusedMoE)):
             self._note_branch("mlp", mlp, mlp)
             if not _contains(mlp, FusedMoE) and (down := _product(mlp, RowParallelLinear)):
-                self.points["mlp_act"] = Point(down, "input")
+                self.points["mlp_act"] = _input_of(down)
         if router := _only(module.modules(), TopK):
             self.points["router_logits"] = Point(router, "input", (1, "router_logits"))
 
@@ -55,8 +55,8 @@ class Block:
             self.points[f"{kind}_out"] = Point(last, "output")
 
     def _note_heads(self, projection: nn.Module | None) -> None:
-        if projection is not None:
-            self.points["z"] = Point(projection, "input")
+        if projection is not None and (self.attention is None or _reads_heads(projection, self.attention)):
+            self.points["z"] = _input_of(projection)
         # Some models pad their heads to a size that their kernels take.
         if (own := self.attention) is not None and (projection is None or _reads_heads(projection, own)):
             for index, (kind, width) in enumerate(
@@ -68,16 +68,17 @@ class Block:
             ):
                 self.points[kind] = Point(own, "heads", (index, kind[0]), width=width)
 
-    def num_heads(self, kind: str) -> int:
-        """On one rank. Both kinds of latent attention have the same heads of queries."""
-        attention: Any = next(each for each in self.module.modules() if isinstance(each, RadixAttention))
-        return int(attention.tp_k_head_num if kind in ("k", "value") else attention.tp_q_head_num)
+    def head_size(self, kind: str) -> int:
+        """Latent attention has a second form, whose values are wider."""
+        forms = [each for each in self.module.modules() if isinstance(each, RadixAttention)]
+        return int(min(each.qk_head_dim if kind in ("q", "k") else each.v_head_dim for each in forms))
 
 
 class Decoder:
     """Raises a `ValueError` if the model isn't one list of blocks before an LM head."""
 
-    def __init__(self, model: nn.Module, num_layers: int) -> None:
+    def __init__(self, model: nn.Module, config: Any, num_layers: int) -> None:
+        self._config = config
         lists = [
             (owner, each)
             for owner in model.modules()
@@ -91,6 +92,17 @@ class Decoder:
             )
         (owner, blocks), *_ = lists
         self.blocks, self.norms = list(map(Block, blocks)), norms_of(owner)
+
+    def num_padding(self, kind: str, width: int) -> int:
+        """Of a site's columns. SGLang notes in the config each size that it has padded."""
+        own = vars(self._config)
+        if kind == "mlp_act":
+            sizes = (name for name in own if name.startswith("original_") and "intermediate_size" in name)
+            return next((width - own[name] for name in sizes if own[name.removeprefix("original_")] == width), 0)
+        is_keys = kind in ("k", "value")
+        padded = own.get("num_key_value_heads" if is_keys else "num_attention_heads")
+        original = own.get("original_total_num_kv_heads" if is_keys else "original_num_attention_heads")
+        return int(width - width * original // padded) if original and padded else 0
 
 
 def window_of(module: nn.Module) -> int | None:
@@ -107,6 +119,11 @@ def apply_norm(norm: nn.Module, rows: Tensor) -> Tensor:
 
 def norms_of(module: nn.Module) -> list[nn.Module]:
     return [each for each in module.children() if "Norm" in type(each).__name__]
+
+
+def _input_of(product: Any) -> Point:
+    base = getattr(product, "base_layer", product)
+    return Point(product, "input", num_pieces=base.input_size // base.input_size_per_partition)
 
 
 def _reads_heads(projection: Any, attention: Any) -> bool:

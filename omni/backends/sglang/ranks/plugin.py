@@ -85,7 +85,7 @@ class Plugin:
             return
         runner, num_layers = self._runner, self._runner.model_config.num_hidden_layers
         try:
-            decoder = Decoder(runner.model, num_layers)
+            decoder = Decoder(runner.model, runner.model_config.hf_text_config, num_layers)
             decoder.processor.register_forward_pre_hook(self._note_head, with_kwargs=True)
             check = check_sites(decoder, runner.dtype, partial(run_trial, TRIAL_ROWS))
             kinds = tuple(f"{kind}." for kind in self._launch.withheld_kinds)

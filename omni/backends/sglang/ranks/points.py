@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any, Literal, Protocol
 
 import torch
+import torch.nn.functional as F
 from sglang.srt.model_executor.forward_batch_info import ForwardBatch
 from sglang.srt.runtime_context import get_parallel
 from torch import Tensor, nn
@@ -38,6 +39,7 @@ class Point:
     has_residual: bool = True  # of a block: whether the residual that it passes on is still to be added
     width: int = -1  # on this rank, if it isn't that of the tensor's last axis
     num_pieces: int = 1  # into which the ranks cut its columns. Neighbours share a piece if they are more
+    num_padding: int = 0  # of its last columns, which SGLang added so that they divide among a CPU's ranks
     is_summed: bool = False  # each rank has a term of it
     scale: float = 1.0  # of the site, over the tensor
 
@@ -89,6 +91,7 @@ def whole(rows: Tensor, point: Point) -> Tensor:
     elif point.num_pieces > 1:
         shares = shares_of(rows)
         rows = shares[:, :: shares.shape[1] // point.num_pieces].flatten(1)
+    rows = rows[:, : rows.shape[1] - point.num_padding]
     return rows if point.scale == 1 else rows * point.scale
 
 
@@ -99,7 +102,7 @@ def shares_of(rows: Tensor) -> Tensor:
 
 
 def _own_piece(rows: Tensor, point: Point) -> Tensor:
-    parallel = get_parallel()
+    parallel, rows = get_parallel(), F.pad(rows, (0, point.num_padding))
     return rows.chunk(point.num_pieces, dim=1)[parallel.tp_rank * point.num_pieces // parallel.tp_size]
 
 

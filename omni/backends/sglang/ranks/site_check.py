@@ -72,7 +72,8 @@ class SiteCheck:
             candidates |= {f"middle {index} {place}": each for place, each in enumerate(block.middles)}
             candidates |= {f"norm {index} {place}": Point(each, "output") for place, each in enumerate(block.norms)}
             candidates |= {f"{kind}.{index}": each for kind, each in block.points.items()}
-        self._trial = _Trial(candidates, self._layers, run)
+        # Attention has no real context here, so what it gives could be zero, or alike on every rank.
+        self._trial = _Trial(candidates, {*self._layers, *(f"z.{index}" for index in range(count))}, run)
         self._options = {name: option for name in self._trial.found if (option := self._across_ranks(name))}
         for index, block in enumerate(decoder.blocks):
             self._note_block(index, block)
@@ -86,7 +87,7 @@ class SiteCheck:
             if name in names and (parts := split_site(name)):
                 kind, index = parts
                 block = self._decoder.blocks[index]
-                num_heads = block.num_heads(kind) * point.num_pieces if kind in HEADED_KINDS else None
+                num_heads = self.widths[name] // block.head_size(kind) if kind in HEADED_KINDS else None
                 table.add(name, self.widths[name], num_heads)
                 if kind in _SUMMED_KINDS and self.points.get(f"{kind}_post.{index}") != point:
                     table.altered.append(name)
@@ -100,14 +101,16 @@ class SiteCheck:
         """Learns how the ranks share it from how their rows differ."""
         point, rows = self._trial.sites[name], self._trial.found[name]
         shares, kind = shares_of(rows).unbind(1), name.partition(".")[0]
-        num_pieces = len(shares) // sum(map(shares[0].equal, shares)) if shares[0].isfinite().all() else 0
-        if num_pieces > 1 and kind in _SUMMED_KINDS:
-            point = replace(point, is_summed=True)
-        elif num_pieces > 1 and kind in _SPLIT_KINDS:
-            point = replace(point, num_pieces=num_pieces)
-        elif num_pieces != 1:
+        if not all(each.isfinite().all() for each in shares):
             return None
-        return point, whole(rows, point)
+        if (num_pieces := len(shares) // sum(map(shares[0].equal, shares))) > 1:
+            if kind not in (*_SUMMED_KINDS, *HEADED_KINDS):
+                return None
+            point = replace(point, is_summed=True) if kind in _SUMMED_KINDS else replace(point, num_pieces=num_pieces)
+            rows = whole(rows, point)
+        if kind in _SPLIT_KINDS:
+            point = replace(point, num_padding=self._decoder.num_padding(kind, rows.shape[1]))
+        return point, rows[:, : rows.shape[1] - point.num_padding]
 
     def _note_block(self, index: int, block: Block) -> None:
         entry = layer_site(index)
