@@ -300,13 +300,13 @@ class MediaTrial(NamedTuple):
     media: dict  # by kind: where the last result says that its pieces are
 
 
-def try_media_in_server(folder, **settings):
+def try_media_in_server(folder, serve=serve_in_thread, **settings):
     """Two pieces cut across steps, cold and then cached. Raises `AssertionError` if a result is wrong."""
     config = AutoConfig.from_pretrained(folder)
     processor = load_processor(Checkpoint.open(folder))
     model = getattr(transformers, config.architectures[0]).from_pretrained(folder, attn_implementation="eager")
     settings = {"device": "cpu", "max_num_batched_tokens": 24, "kv_cache_tokens": 2 * CONTEXT} | settings
-    with serve_in_thread(model=str(folder), **settings) as client:
+    with serve(model=str(folder), **settings) as client:
         trial = MediaTrial(client.info().implementation, [], {}, [], {})
         for kind in (kind for kind in KINDS if has_part(processor, kind)):
             try:

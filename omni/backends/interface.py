@@ -36,7 +36,7 @@ class Backend(Protocol):
     tokenizer: Tokenizer
     table: RequestTable
 
-    def check(self, options: Options, readout: Readout, num_prompt_tokens: int) -> None:
+    def check(self, options: Options, readout: Readout, num_prompt_tokens: int, has_media: bool) -> None:
         """Raise a `ValueError` that names whatever can't be honoured. Called from intake threads too."""
 
     def encode_media(self, input_rows: Sequence[InputRows], is_wanted: Callable[[], bool]) -> Sequence[InputRows]:

@@ -12,7 +12,6 @@ from omni.kernels import kernels_for
 from omni.kernels.interface import BLOCK_SIZE, AcceleratorKernels, Kernels
 from omni.kernels.masks import full_bitmask
 from omni.kernels.upload import upload
-from omni.media.processor import MediaProcessor
 from omni.models import checkpoint_dtype, load_model
 from omni.models.interface import Model
 from omni.models.live_weights import Rounding
@@ -26,7 +25,7 @@ from omni.runner.encoder_cache import EncoderCache
 from omni.runner.runner import ModelRunner
 from omni.runner.versions import WeightVersions
 from omni.runner.warm_up import GraphSettings, warm_up
-from omni.tokenizer.pretrained import PretrainedTokenizer
+from omni.tokenizer.pretrained import load_tokenizer
 from omni.transport.info import Info
 from scheduling.core.running import SchedulerConfig
 
@@ -39,16 +38,6 @@ _CPU_WARM_UP_ROWS = 4
 _ENCODER_WORK_MB = 1024  # left free on a GPU for a media encoder, which the warm-up doesn't run
 _MIXER_GRAPH_MB = 1024  # more for a hybrid's graphs, which hold a group's states and the temporaries made from them
 _SMALLER_STEPS = "lower --max-num-batched-tokens or --max-num-seqs"
-
-
-class MediaTokenizer(PretrainedTokenizer):
-    """It is how the server, which has no torch, gets the processor of a model that reads media."""
-
-    def __init__(self, checkpoint: Checkpoint, processor: MediaProcessor, *, trust_remote_code: bool) -> None:
-        super().__init__(checkpoint, trust_remote_code=trust_remote_code)
-        self.media_processor = processor
-        self.bos_token = self.auto.bos_token
-        self.auto.chat_template = processor.chat_template
 
 
 def open_model(config: ServerConfig) -> tuple[Checkpoint, Kernels, Model]:
@@ -93,10 +82,7 @@ def load(context: BackendContext) -> StepLoop:
     check_files_unchanged()
     if config.snapshot_cache_mb is not None and model.decoder.recurrent is None:
         raise LaunchError(f"--snapshot-cache-mb applies to models with a recurrent state, and {config.model} has none")
-    if model.processor is None:
-        tokenizer = PretrainedTokenizer(checkpoint, trust_remote_code=config.trust_remote_code)
-    else:
-        tokenizer = MediaTokenizer(checkpoint, model.processor, trust_remote_code=config.trust_remote_code)
+    tokenizer = load_tokenizer(checkpoint, model.processor, trust_remote_code=config.trust_remote_code)
     if model.pooling.lower_case and tokenizer.has_text:
         add_lower_casing(tokenizer.auto.backend_tokenizer)
     decoder = model.decoder

@@ -142,7 +142,7 @@ class StepLoop:
             self._publish_previous_step()
         return True
 
-    def check(self, options: Options, readout: Readout, num_prompt_tokens: int) -> None:
+    def check(self, options: Options, readout: Readout, num_prompt_tokens: int, has_media: bool) -> None:
         self._runner.check(options, readout)
 
     def num_weights(self) -> int:

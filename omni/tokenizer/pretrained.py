@@ -12,6 +12,7 @@ from tokenizers.decoders import DecodeStream
 
 from omni.checkpoint import Checkpoint
 from omni.errors import LaunchError
+from omni.media.processor import MediaProcessor
 
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt", "tokenizer_config.json")
 
@@ -134,3 +135,19 @@ class PretrainedTokenizer:
         from transformers.convert_slow_tokenizer import bytes_to_unicode
 
         return {character: byte for byte, character in bytes_to_unicode().items()}
+
+
+class MediaTokenizer(PretrainedTokenizer):
+    """It is how the server, which has no torch, gets the processor of a model that reads media."""
+
+    def __init__(self, checkpoint: Checkpoint, processor: MediaProcessor, *, trust_remote_code: bool) -> None:
+        super().__init__(checkpoint, trust_remote_code=trust_remote_code)
+        self.media_processor = processor
+        self.bos_token = self.auto.bos_token
+        self.auto.chat_template = processor.chat_template
+
+
+def load_tokenizer(checkpoint: Checkpoint, processor: MediaProcessor | None, *, trust_remote_code: bool) -> PretrainedTokenizer:
+    if processor is None:
+        return PretrainedTokenizer(checkpoint, trust_remote_code=trust_remote_code)
+    return MediaTokenizer(checkpoint, processor, trust_remote_code=trust_remote_code)

@@ -5,16 +5,22 @@ import os
 from importlib import import_module
 from types import ModuleType
 
+import sgl_kernel
 import torch
 
 from omni.backends.sglang import engine
 
 os.environ["TORCH_COMPILE_DISABLE"] = "1"  # Gemma 3 would compile its norms for a minute
+_LOOKED_UP = """fused_sigmoid_mul_cpu fused_qk_gemma_rmsnorm_cpu fused_qk_gemma_rmsnorm_with_gate_cpu
+    fused_qkvzba_split_reshape_cat_contiguous_cpu"""
 _CORES = sorted(os.sched_getaffinity(0))
 os.environ.setdefault("SGLANG_CPU_OMP_THREADS_BIND", f"{_CORES[0]}|{_CORES[-1]}")
 # SGLang sets aside cache for all the tokens of a request that ignores its stops, and so would never retract one.
 os.environ |= {"SGLANG_TEST_RETRACT": "1", "SGLANG_TEST_RETRACT_INTERVAL": "11"}
 engine.prepare_environment(on_cpu=True, rendezvous_file=None)
+# Some models look these kernels up as they are imported. As with those of `sgl_kernel`, none may be called.
+for name in _LOOKED_UP.split():
+    setattr(torch.ops.sgl_kernel, name, getattr(sgl_kernel, name))
 for name in ("sglang.srt.entrypoints.engine", "sglang.srt.models.registry", "omni.backends.sglang.ranks.hooks"):
     import_module(name)
 import_module("sglang.srt.managers.multimodal_processor").import_processors("sglang.srt.multimodal.processors")

@@ -60,12 +60,12 @@ class SGLangBackend:
         self._ending: dict[str, Computation] = {}
         self._counts: Counter[str] = Counter()  # by the names of `Stats`
 
-    def check(self, options: Options, readout: Readout, num_prompt_tokens: int) -> None:
-        check_options(options, num_prompt_tokens, self._limits)
+    def check(self, options: Options, readout: Readout, num_prompt_tokens: int, has_media: bool) -> None:
+        check_options(options, num_prompt_tokens, has_media, self._limits)
         check_size(options, readout.format, num_prompt_tokens, self._share_bytes)
 
     def encode_media(self, input_rows: Sequence[InputRows], is_wanted: Callable[[], bool]) -> Sequence[InputRows]:
-        raise ValueError("the SGLang backend reads only text")
+        return input_rows  # SGLang encodes it
 
     def load_adapter(self, adapter: Lora) -> Held:
         if not self.info.takes_adapters:

@@ -90,10 +90,14 @@ class Runtime:
         )
 
     async def generate(self, order: StartRequest) -> AsyncIterator[dict[str, Any]]:
+        import torch
+
+        images = {name: torch.from_numpy(each) for name, each in order.images.items()}
         params = order.sampling_params | {"custom_params": {WORK_KEY: order.work, LAST_ROW_KEY: order.needs_last_row}}
         top_counts = [count for count in (order.logprobs, order.prompt_logprobs) if count is not None]
         return await self._engine.async_generate(
             input_ids=order.token_ids,
+            image_data=[images | {"format": "processor_output"}] if images else None,
             sampling_params=params,
             rid=order.request_id + ID_END,
             lora_path=order.adapter,

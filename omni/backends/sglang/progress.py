@@ -67,6 +67,8 @@ class Progress:
             return None
         request, (start, stop, rows) = self.request, self._pieces[0]
         request_id, num_known = request.request_id, len(request.token_ids)
+        if stop > num_known:
+            raise ValueError(f"SGLang computed {stop} positions of a request that has {num_known} tokens")
         samples = stop == num_known < max_length
         # They come all at once. The first piece waits for them, since a monitor may end the request at any.
         scores = request.scores_prompt and not start

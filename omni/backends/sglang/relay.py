@@ -65,6 +65,8 @@ class Relay:
                 reason = meta["finish_reason"]
                 if reason is not None and reason["type"] == "abort":
                     raise RuntimeError(reason["message"])
+                if meta["prompt_tokens"] != len(order.token_ids):
+                    raise RuntimeError(f"it made {meta['prompt_tokens']} tokens of a prompt of {len(order.token_ids)}")
                 update = Update(order.request_id, reply["output_ids"], ended=reason is not None)
                 if order.logprobs is not None:
                     update.logprobs = _logprobs(meta, "output", order.logprobs)

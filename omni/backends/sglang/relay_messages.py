@@ -59,6 +59,7 @@ class StartRequest(Message):
     cache_salt: str | None = None
     work: str | None = None  # a `Work`, as text
     needs_last_row: bool = False
+    images: dict[str, np.ndarray] = {}  # the processor's tensors
     adapter: str | None = None
     logprobs: int | None = None
     prompt_logprobs: int | None = None

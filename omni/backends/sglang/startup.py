@@ -13,6 +13,7 @@ from omni.backends.interface import BackendContext
 from omni.backends.sglang import arguments, engine
 from omni.backends.sglang.architectures import Model
 from omni.backends.sglang.backend import SGLangBackend
+from omni.backends.sglang.images import image_processor
 from omni.backends.sglang.listed import meanings
 from omni.backends.sglang.relay_client import RelayClient
 from omni.backends.sglang.relay_messages import Launch, Limits, Ready, StartRequest, StepRows
@@ -22,7 +23,7 @@ from omni.config import ServerConfig
 from omni.errors import LaunchError, ServerError, reraising
 from omni.models.weights_id import WeightDigests, config_id, watch_weight_files
 from omni.program.sites import SiteTable, residual_sites, usual_place
-from omni.tokenizer.pretrained import PretrainedTokenizer
+from omni.tokenizer.pretrained import load_tokenizer
 from omni.transport.info import Info
 
 logger = logging.getLogger(__name__)
@@ -40,7 +41,8 @@ def load(context: BackendContext) -> SGLangBackend:
     with reraising(ValueError, LaunchError, "--capture-layers"):  # now, since SGLang takes minutes to start
         for name in config.capture_layers:
             meanings(name, model.num_layers)
-    tokenizer = PretrainedTokenizer(checkpoint, trust_remote_code=config.trust_remote_code)
+    processor = image_processor(checkpoint, config.trust_remote_code)
+    tokenizer = load_tokenizer(checkpoint, processor, trust_remote_code=config.trust_remote_code)
     if config.load_format != "dummy":
         checkpoint.weight_files()
     # The settings reach SGLang's environment, which its crash reports may show.
@@ -64,6 +66,7 @@ def load(context: BackendContext) -> SGLangBackend:
             raise LaunchError(str(error)) from None
         raise
     info = _describe(config, checkpoint, limits, ready, digests)
+    info = msgspec.structs.replace(info, media=list(processor.placeholders) if processor else [])
     return SGLangBackend(context, info, tokenizer, relay, limits, WeightUpdates(relay, checkpoint, digests))
 
 

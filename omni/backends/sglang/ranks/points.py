@@ -1,7 +1,6 @@
 """Hooks on SGLang's modules that show each site whole to an executor, however the ranks share it."""
 
 import inspect
-import sys
 from collections.abc import Callable, Container, Iterable
 from dataclasses import dataclass
 from typing import Any, Literal, Protocol
@@ -34,9 +33,9 @@ class Point:
     """Where a site lies. The stream is changed in place, since a block keeps it while its branches run."""
 
     module: Any
-    side: Literal["input", "output", "heads", "block input", "block output", "stream input", "boundary"]
+    side: Literal["input", "output", "heads", "block output", "stream input", "boundary"]
     argument: tuple[int, str] = (0, "hidden_states")  # of an input: its place and its name
-    has_residual: bool = True  # of a block: whether the residual that it passes on is still to be added
+    has_residual: bool = True  # of the stream: whether a residual comes after it, and is still to be added
     width: int = -1  # on this rank, if it isn't that of the tensor's last axis
     num_pieces: int = 1  # into which the ranks cut its columns. Neighbours share a piece if they are more
     num_padding: int = 0  # of its last columns, which SGLang added so that they divide among a CPU's ranks
@@ -183,20 +182,10 @@ def _change_stream(change: Change, rows: Any, residual: Any, arguments: Iterable
         if stream.pending is not None and not stream.pending.update.is_plain_add:
             return rows
         rows, residual = stream.export(rows)
-    terms = [residual, rows] if isinstance(residual, Tensor) and residual.shape == rows.shape else [rows]
+    terms = [each for each in (residual, rows) if isinstance(each, Tensor) and each.shape == rows.shape]
     for term, new in zip(terms, change(terms) or (), strict=False):
         term.copy_(new)
     return rows
-
-
-def _hook_block_input(point: Point, is_wanted: Callable[[], bool], change: Change) -> Undo:
-    residual = argument_named(point.module, "residual", sys.maxsize) if point.has_residual else (sys.maxsize, "")
-
-    def hook(args: Any, kwargs: Any) -> Any:
-        terms = (given_as(args, kwargs, each) for each in (point.argument, residual))
-        return _giving(args, kwargs, point.argument, _change_stream(change, *terms, [*args, *kwargs.values()]))
-
-    return _before(point.module, is_wanted, hook)
 
 
 def _hook_block_output(point: Point, is_wanted: Callable[[], bool], change: Change) -> Undo:
@@ -209,7 +198,8 @@ def _hook_block_output(point: Point, is_wanted: Callable[[], bool], change: Chan
 
 def _hook_stream_input(point: Point, is_wanted: Callable[[], bool], change: Change) -> Undo:
     def hook(args: Any, kwargs: Any) -> None:
-        _change_stream(change, given_as(args, kwargs, point.argument), given_as(args, kwargs, (1, "residual")))
+        residual = given_as(args, kwargs, (1, "residual")) if point.has_residual else None
+        _change_stream(change, given_as(args, kwargs, point.argument), residual)
 
     return _before(point.module, is_wanted, hook)
 
@@ -228,7 +218,6 @@ _HOOKS = {
     "input": _hook_input,
     "output": _hook_output,
     "heads": _hook_heads,
-    "block input": _hook_block_input,
     "block output": _hook_block_output,
     "stream input": _hook_stream_input,
     "boundary": _hook_boundary,

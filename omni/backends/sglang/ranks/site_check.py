@@ -60,13 +60,10 @@ class SiteCheck:
         self._decoder, self._tolerance = decoder, _TOLERANCES[dtype]
         self.widths: dict[str, int] = {}
         count = len(decoder.blocks)
-        self._layers = {
-            layer_site(index): Point(
-                each.module, "block input", argument_named(each.module, "hidden_states", 0), has_residual
-            )
-            for index, each in enumerate(decoder.blocks)
-        }
-        self._layers[layer_site(count)] = Point(decoder.blocks[-1].module, "block output", has_residual=has_residual)
+        first = decoder.blocks[0].module
+        ends = [Point(block.module, "block output", has_residual=has_residual) for block in decoder.blocks]
+        start = Point(first, "stream input", argument_named(first, "hidden_states", 0), has_residual=False)
+        self._layers = {layer_site(layer): point for layer, point in enumerate([start, *ends])}
         candidates = self._layers | {layer_site(count + 1): Point(decoder.processor, "input", (1, "hidden_states"))}
         for index, block in enumerate(decoder.blocks):
             candidates |= {f"middle {index} {place}": each for place, each in enumerate(block.middles)}
