@@ -7,6 +7,7 @@ from typing import Self
 import msgspec
 import numpy as np
 
+from omni.errors import reraising
 from omni.loadables.pretrained import SAELENS_WEIGHTS, read_pretrained
 from scheduling.capture import Layer, as_floats, as_plain
 
@@ -61,7 +62,8 @@ class Features(msgspec.Struct, forbid_unknown_fields=True, omit_defaults=True):
         repository. `subfolder` is added to it. The format is told from the files, and any input scaling and bias are
         folded into the weights. The sites are those that the files name, unless `site` or `output_site` gives another.
         """
-        try:
+        where = os.fspath(name_or_path) + (f"/{subfolder}" if subfolder else "")
+        with reraising(ValueError, ValueError, f"can't read the features in {where}"):
             arguments, is_transcoder = read_pretrained(name_or_path, subfolder)
             if site is not None:
                 arguments |= {"site": site, "head": None}
@@ -74,9 +76,6 @@ class Features(msgspec.Struct, forbid_unknown_fields=True, omit_defaults=True):
                     "give Features.from_pretrained an output_site"
                 )
             features.check()
-        except ValueError as error:
-            where = os.fspath(name_or_path) + (f"/{subfolder}" if subfolder else "")
-            raise ValueError(f"can't read the features in {where}: {error}") from None
         return features
 
     @classmethod

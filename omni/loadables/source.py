@@ -8,6 +8,8 @@ from typing import Any, NamedTuple, Protocol
 import msgspec
 import numpy as np
 
+from omni.errors import reraising
+
 
 class Source(Protocol):
     """One folder, on disk or on the hub."""
@@ -51,10 +53,8 @@ class Reading(NamedTuple):
 def read_json(source: Source, name: str) -> dict[str, Any] | None:
     if (path := source.find(name)) is None:
         return None
-    try:
+    with reraising(ValueError, ValueError, f"{name} isn't a JSON object"):
         return msgspec.json.decode(path.read_text("utf-8-sig"), type=dict[str, Any])
-    except ValueError as error:
-        raise ValueError(f"{name} isn't a JSON object: {error}") from None
 
 
 def check_keys(config: Mapping[str, Any], known: Collection[str]) -> None:

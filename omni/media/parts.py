@@ -10,6 +10,7 @@ from urllib.parse import unquote_to_bytes, urlsplit
 from urllib.request import HTTPRedirectHandler, Request, build_opener
 
 from omni.config import MB, ServerConfig
+from omni.errors import reraising
 from omni.media.pcm import wav_from_pcm16
 
 Kind = Literal["image", "audio", "video"]
@@ -83,28 +84,26 @@ def _read(part: Mapping[str, Any], config: ServerConfig) -> bytes:
 
 
 def from_base64(name: str, text: str | bytes) -> bytes:
-    try:
+    with reraising(ValueError, ValueError, f"the {name} part is not valid base64"):
         return base64.b64decode(text)
-    except ValueError as error:
-        raise ValueError(f"the {name} part is not valid base64: {error}") from None
 
 
 def fetch(url: str, config: ServerConfig, timeout_s: float = FETCH_SECONDS) -> bytes:
     """Only from the hosts that the server allows. It may be as large as a message that carried the same bytes."""
     _check_url(url, config.allowed_media_hosts)
     deadline, body = time.monotonic() + timeout_s, bytearray()
-    try:
-        with build_opener(_CheckedRedirects(config.allowed_media_hosts)).open(url, timeout=timeout_s) as response:
-            while piece := response.read1(MB):
-                body += piece
-                if len(body) > config.max_message_mb * MB:
-                    raise ValueError(f"{url[:200]} is larger than {config.max_message_mb:g} MB (--max-message-mb)")
-                if time.monotonic() > deadline:
-                    raise TimeoutError(f"it took more than {timeout_s:g} s")
-            if response.length:
-                raise ConnectionError(f"it ended {response.length} bytes short")
-    except (OSError, HTTPException) as error:
-        raise ValueError(f"can't fetch {url[:200]}: {error}") from None
+    with (
+        reraising((OSError, HTTPException), ValueError, f"can't fetch {url[:200]}"),
+        build_opener(_CheckedRedirects(config.allowed_media_hosts)).open(url, timeout=timeout_s) as response,
+    ):
+        while piece := response.read1(MB):
+            body += piece
+            if len(body) > config.max_message_mb * MB:
+                raise ValueError(f"{url[:200]} is larger than {config.max_message_mb:g} MB (--max-message-mb)")
+            if time.monotonic() > deadline:
+                raise TimeoutError(f"it took more than {timeout_s:g} s")
+        if response.length:
+            raise ConnectionError(f"it ended {response.length} bytes short")
     return bytes(body)
 
 
