@@ -52,12 +52,10 @@ def harvest(
     api_key: options.ApiKey = None,
 ) -> None:
     """Write the hidden states of every row of a corpus. Run it again to resume."""
-    chosen = options.parse_capture("0", positions)
-    assert chosen is not None
     settings = Settings(
         format=format_name,
         layers=options.parse_layers(layers or "") or None,
-        positions=chosen.positions if isinstance(chosen.positions, str) else list(chosen.positions),
+        positions=options.parse_positions(positions),
         pool=pool,
         dtype=dtype,
         max_length=max_length,

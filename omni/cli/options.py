@@ -38,14 +38,17 @@ def parse_layers(text: str) -> list[Layer]:
     return [int(word) if word.removeprefix("-").isdecimal() else word for word in split_list(text)]
 
 
+def parse_positions(text: str) -> list[int] | str:
+    listed = [each for each in parse_layers(text) if isinstance(each, int)]
+    return listed if len(listed) == len(split_list(text)) else text
+
+
 def parse_capture(layers: str | None, positions: str = "all") -> Capture | None:
     if layers is None:
         if positions != "all":
             raise typer.BadParameter("--positions needs --layers")
         return None
-    listed = [each for each in parse_layers(positions) if isinstance(each, int)]
-    chosen = listed if len(listed) == len(parse_layers(positions)) else positions
-    return Capture("all" if layers == "all" else parse_layers(layers), chosen)
+    return Capture("all" if layers == "all" else parse_layers(layers), parse_positions(positions))
 
 
 def parse_media_options(pairs: list[str] | None) -> dict[str, Any]:
