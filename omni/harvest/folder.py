@@ -10,8 +10,8 @@ import msgspec
 from msgspec.structs import asdict, replace
 
 from omni.harvest.errors import HarvestError
-from omni.harvest.files import PARTIAL_SUFFIX
-from omni.harvest.manifest import FAILURES, MANIFEST, Manifest, Recipe, RowFailure, read_manifest, write_manifest
+from omni.harvest.files import PARTIAL_SUFFIX, atomic_file
+from omni.harvest.manifest import FAILURES, MANIFEST, Manifest, Recipe, RowFailure, read_manifest
 
 _CHANGES = {
     "input_digest": "the input's rows are different",
@@ -56,7 +56,8 @@ class Folder:
         self._publish(replace(self.manifest, complete=True))
 
     def _publish(self, manifest: Manifest) -> None:
-        write_manifest(self.path, manifest)
+        with atomic_file(self.path / MANIFEST) as file:
+            file.write(msgspec.json.format(msgspec.json.encode(manifest)) + b"\n")
         self.manifest = manifest
 
     def _check_same(self, recipe: Recipe) -> None:

@@ -7,7 +7,6 @@ import msgspec
 
 from omni.errors import reraising
 from omni.harvest.errors import HarvestError
-from omni.harvest.files import atomic_file
 from scheduling.capture import Layer
 
 VERSION = 1
@@ -81,11 +80,6 @@ def read_manifest(folder: Path) -> Manifest:
         if (version := msgspec.json.decode(contents, type=_Versioned).version) != VERSION:
             raise HarvestError(f"{path} has format version {version}, and this omni-serve reads version {VERSION}")
         return msgspec.json.decode(contents, type=Manifest)
-
-
-def write_manifest(folder: Path, manifest: Manifest) -> None:
-    with atomic_file(folder / MANIFEST) as file:
-        file.write(msgspec.json.format(msgspec.json.encode(manifest)) + b"\n")
 
 
 def read_failures(folder: Path, manifest: Manifest) -> dict[int, str]:
