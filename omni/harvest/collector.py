@@ -51,7 +51,7 @@ class Collector:
             return sum(pool.map(self._num_states, rows)) / len(rows)
 
     def _tokenize(self, prompt: Any) -> list[int]:
-        return self._client.tokenize(prompt, **self._media_options(prompt))
+        return prompt if isinstance(prompt[0], int) else self._client.tokenize(prompt, **self._media_options(prompt))
 
     def _media_options(self, prompt: Any) -> dict[str, Any]:
         has_media = isinstance(prompt[0], dict) and _has_media(prompt)
@@ -61,8 +61,7 @@ class Collector:
         if isinstance(row, RowFailure):
             return 0
         try:
-            is_tokenized = isinstance(row.prompt[0], int)
-            length = len((row.prompt if is_tokenized else self._tokenize(row.prompt))[: self._recipe.max_length])
+            length = len(self._tokenize(row.prompt)[: self._recipe.max_length])
         except RequestError:
             return 0
         if length + self._recipe.max_tokens > self._client.info().max_model_len:
@@ -89,7 +88,7 @@ class Collector:
         if isinstance(row, RowFailure) or not (row.is_chat or limit):
             return row
         try:
-            token_ids = row.prompt if isinstance(row.prompt[0], int) else self._tokenize(row.prompt)
+            token_ids = self._tokenize(row.prompt)
             mask = self._assistant_turns.mask(row.prompt, token_ids) if row.is_chat else row.loss_mask
         except RequestError as error:
             if error.retryable:

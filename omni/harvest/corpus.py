@@ -49,8 +49,7 @@ class Corpus:
         """
         self._path = path
         self._column = column
-        self._media = media
-        self.media_kinds = list(media)
+        self.media = media
         self._unseen = set(media.values()) - {column}
         self._drop_last_reply = drop_last_reply
         self.num_rows = 0
@@ -84,11 +83,11 @@ class Corpus:
 
     def _read(self) -> Iterator[tuple[Row | RowFailure, bytes]]:
         """Each row, and its part of the digest. That omits a failure's reason, whose line number blank lines shift."""
-        for number, record in enumerate(read_records(self._path, self._column, list(self._media.values()))):
+        for number, record in enumerate(read_records(self._path, self._column, list(self.media.values()))):
             self._other_columns |= dict.fromkeys(record.plain_others)
             self._unseen -= record.others.keys()
             try:
-                row = self._with_media(number, record) if self._media else _row_from(number, record)
+                row = self._with_media(number, record) if self.media else _row_from(number, record)
                 if self._drop_last_reply and row.is_chat:
                     row = Row(number, _unanswered(row.prompt))
                 yield row, msgspec.json.encode(row, order="sorted")
@@ -100,8 +99,8 @@ class Corpus:
     def _with_media(self, number: int, record: Record) -> Row:
         """Paths are relative to the input's folder. If the prompts' column is a media column, there is no text."""
         cells, folder = record.others | {self._column: record.value}, self._path.parent
-        parts = [part for kind, name in self._media.items() for part in _media_parts(kind, cells.get(name), folder)]
-        has_text = self._column not in self._media.values() and record.value not in (None, "", [])
+        parts = [part for kind, name in self.media.items() for part in _media_parts(kind, cells.get(name), folder)]
+        has_text = self._column not in self.media.values() and record.value not in (None, "", [])
         if record.fault or not parts:
             return _row_from(number, record if has_text else Record(fault=record.fault))
         return Row(number, _chat_with(_row_from(number, record).prompt if has_text else None, parts))

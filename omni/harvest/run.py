@@ -56,7 +56,7 @@ def harvest(
     capture = writer.capture()
     trial = _try_request(client, capture, recipe, program)
     recipe = replace(recipe, weights_version=trial.weights_version, weights_id=trial.weights_id)
-    if missing := [kind for kind in corpus.media_kinds if kind not in client.info().media]:
+    if missing := [kind for kind in corpus.media if kind not in client.info().media]:
         raise HarvestError(f"--{missing[0]}-column: {recipe.model} reads no {missing[0]}")
     if recipe.media_options:
         client.tokenize([{"role": "user", "content": "?"}], media_options=recipe.media_options)  # refuses a bad one
