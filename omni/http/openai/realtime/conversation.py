@@ -74,14 +74,11 @@ class Conversation:
                 return item
         raise HttpError(400, f"the conversation has no item {item_id!r:.200}", code)
 
-    def check_room(self, num_bytes: int) -> None:
-        if len(self.items) >= _MAX_ITEMS or sum(map(_size_of, self.items)) + num_bytes > _MAX_BYTES:
-            limit = f"{_MAX_ITEMS} items and {_MAX_BYTES // MB} MB"
-            raise HttpError(400, f"a conversation holds at most {limit}: delete some items", "conversation_full")
-
     def add(self, item: Item, previous_id: str | None = None) -> None:
         """At the end, unless `previous_id` names an item or is "root"."""
-        self.check_room(_size_of(item))
+        if len(self.items) >= _MAX_ITEMS or sum(map(_size_of, [*self.items, item])) > _MAX_BYTES:
+            limit = f"{_MAX_ITEMS} items and {_MAX_BYTES // MB} MB"
+            raise HttpError(400, f"a conversation holds at most {limit}: delete some items", "conversation_full")
         if any(each.id == item.id for each in self.items):
             raise RequestError(f"the conversation already has an item {item.id!r}")
         call_ids = (getattr(each, "call_id", "") for each in self.items)
