@@ -14,6 +14,7 @@ from omni.http.openai.realtime.conversation import Conversation, Playback
 from omni.http.openai.realtime.events import Call, Item, Message, Part, Sender, described
 from omni.http.openai.realtime.settings import Settings
 from omni.http.openai.writer import incomplete_details
+from omni.media.audio_streams import AudioEncoder
 
 _DELTAS_PER_SECOND = 4
 _MAX_STATE_BYTES = 64 * MB  # in one event
@@ -44,8 +45,6 @@ class Response:
         sender.emit("response.created", response=self._described("in_progress"))
 
     async def write(self, pieces: AsyncIterable[Piece]) -> None:
-        from omni.media.audio_streams import AudioEncoder  # FFmpeg would slow every gateway's start
-
         encoder = AudioEncoder(self.settings.fields.audio.output.format.name)
         async for chunk, calls in pieces:
             self._num_prompt_tokens += len(chunk.prompt_token_ids or ())

@@ -15,6 +15,7 @@ from omni.http.core.pacing import pause
 from omni.http.core.service import Service
 from omni.http.openai.realtime.events import ClientEvent, Sender, read_as
 from omni.http.openai.realtime.settings import Settings
+from omni.media.voice_activity import VoiceActivity
 
 MAX_EVENT_BYTES = 16 << 20  # OpenAI's own limit is 15 MiB
 _MAX_UNSENT_EVENTS = 16
@@ -47,9 +48,8 @@ router = [WebSocketRoute("/v1/realtime", realtime)]
 
 def _load_libraries() -> None:
     """FFmpeg and the voice detector would slow every gateway's start."""
-    import_module("omni.media.audio_streams")
     import_module("omni.http.openai.realtime.session")
-    import_module("omni.media.voice_activity").VoiceActivity()
+    VoiceActivity()
 
 
 async def _converse(service: Service, socket: WebSocket, settings: Settings) -> None:
