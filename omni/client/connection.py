@@ -74,6 +74,8 @@ class _Dealer:
         return recv_monitor_message(self.monitor)["event"] != zmq.EVENT_DISCONNECTED
 
     def close(self, linger_ms: int = 0) -> None:
+        if self.socket.closed:  # for a redial that then failed
+            return
         self.socket.monitor(None, 0)
         self.monitor.close(linger=0)
         self.socket.close(linger=linger_ms)

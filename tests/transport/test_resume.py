@@ -1,3 +1,4 @@
+import errno
 import random
 import socket
 import time
@@ -6,6 +7,7 @@ from contextlib import closing
 
 import psutil
 import pytest
+import zmq
 
 from omni import Client, Engine, ServerError
 from tests.servers import ANY_PORT, wait_until, wait_until_idle
@@ -58,6 +60,20 @@ def test_a_break_that_outlasts_the_lease_fails_explicitly_and_the_client_goes_on
         with pytest.raises(ServerError, match="lease"):
             list(stream)
         assert len(client.generate("x", max_tokens=3).token_ids) == 3
+
+
+def test_a_client_that_can_open_no_socket_after_a_break_fails_its_requests(server, monkeypatch):
+    def no_socket(*_):
+        raise zmq.ZMQError(errno.EMFILE)
+
+    with closing(CuttingProxy(server.address)) as proxy, Client(proxy.address) as client:
+        stream = client.stream("x", max_tokens=500, capture=ALL)
+        next(stream)
+        monkeypatch.setattr(zmq.Context, "socket", no_socket)
+        proxy.refusing = True
+        with ThreadPoolExecutor(1) as pool, stream, pytest.raises(ServerError, match="Too many open files"):
+            pool.submit(list, stream).result(10)
+    wait_until_idle(server)
 
 
 def test_after_a_kill_every_waiting_client_raises_within_10_seconds():
