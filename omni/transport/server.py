@@ -118,9 +118,7 @@ class ProtocolServer:
             if not self.streams.find(session, message.request_id):  # else it was sent twice
                 if self.is_draining:
                     raise UnavailableError("the server is shutting down")
-                stream = self.streams.open(session, message.request_id)
-                if isinstance(message, Submit) and message.is_live:
-                    self.streams.expect_input(stream)
+                stream = self.streams.open(session, message)
                 self._handler.open(stream, message, prepared)
                 return
         except Exception as error:

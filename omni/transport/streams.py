@@ -22,6 +22,8 @@ from omni.transport.messages import (
     Input,
     InputAck,
     SingleChunk,
+    Submit,
+    Watch,
     Welcome,
     failure_from,
 )
@@ -110,17 +112,15 @@ class Streams:
         """Names are private to a session, so no client can reach another's stream."""
         return self._clients[session].streams.get(request_id)
 
-    def open(self, session: Session, request_id: str) -> ServerStream:
+    def open(self, session: Session, message: Submit | Watch) -> ServerStream:
         if self.outbox.is_full:
             raise RequestError(f"{self._full}: try again", retryable=True)
-        client = self._clients[session]
+        client, request_id = self._clients[session], message.request_id
         stream = client.streams[request_id] = ServerStream(self.outbox, client.share, session, request_id)
+        if isinstance(message, Submit) and message.is_live:
+            stream.inputs = InputQueue(lambda count: self._listener.send(session, InputAck(request_id, count)))
         self._listener.load = len(self)
         return stream
-
-    def expect_input(self, stream: ServerStream) -> None:
-        session, request_id = stream.session, stream.request_id
-        stream.inputs = InputQueue(lambda count: self._listener.send(session, InputAck(request_id, count)))
 
     def receive_input(self, session: Session, message: Input) -> None:
         if (stream := self.find(session, message.request_id)) and not stream.ended:
