@@ -16,6 +16,7 @@ import msgspec
 from omni.config import HTTP_SETTINGS, RESTRICTED_OPTIONS, ServerConfig
 from omni.errors import LaunchError, reraising
 from omni.pipeline.stage import Stage
+from omni.runtime.scopes import setting
 
 # Every other setting is about one model, and belongs to that model's stage.
 _PIPELINE_SETTINGS = (
@@ -123,15 +124,13 @@ def import_stage(path: str) -> type[Stage]:
     module_name, _, class_name = path.rpartition(".")
     if module_name in ("", "__main__"):
         raise LaunchError(f"type {path!r} must name a module and a class in it, such as omni.pipeline.Generate")
-    outer = _importing.set(module_name)
     try:
-        module = importlib.import_module(module_name)
+        with setting(_importing, module_name):
+            module = importlib.import_module(module_name)
     except SystemExit:  # a script that read this process's arguments as its own
         raise LaunchError(f"type {path!r} can't be imported, since its module exits: {_UNDER_MAIN}") from None
     except Exception as error:
         raise LaunchError(f"type {path!r} can't be imported: {type(error).__name__}: {error}") from None
-    finally:
-        _importing.reset(outer)
     if (found := getattr(module, class_name, None)) is None:
         raise LaunchError(
             f"type {path!r} can't be imported: {module_name} has no {class_name!r}. "
