@@ -64,7 +64,9 @@ class Child:
             with self._link.makefile("rb") as lines, contextlib.suppress(ConnectionResetError):  # it died early
                 line = lines.readline()
             if not line:
-                raise LaunchError(f"{self._module} exited with status {self._process.wait()} while starting")
+                raise LaunchError(
+                    f"{self._module} exited with status {self._process.wait()} while starting: its log says why"
+                )
             report = msgspec.json.decode(line)
             if "error" in report:
                 raise LaunchError(report["error"])

@@ -147,7 +147,9 @@ class MediaTokenizer(PretrainedTokenizer):
         self.auto.chat_template = processor.chat_template
 
 
-def load_tokenizer(checkpoint: Checkpoint, processor: MediaProcessor | None, *, trust_remote_code: bool) -> PretrainedTokenizer:
+def load_tokenizer(
+    checkpoint: Checkpoint, processor: MediaProcessor | None, *, trust_remote_code: bool
+) -> PretrainedTokenizer:
     if processor is None:
         return PretrainedTokenizer(checkpoint, trust_remote_code=trust_remote_code)
     return MediaTokenizer(checkpoint, processor, trust_remote_code=trust_remote_code)

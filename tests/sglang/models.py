@@ -2,6 +2,9 @@
 
 import json
 
+from safetensors.torch import load_file, save_file
+from transformers import AutoTokenizer, Gemma3ImageProcessor, Gemma3Processor
+
 from omni import LaunchError
 from tests.model_types import save_tiny_type, try_in_server
 from tests.sglang.servers import serve_on_sglang
@@ -12,11 +15,14 @@ _YARN = rope("yarn", factor=8.0, original_max_position_embeddings=64, mscale=1.0
 # SGLang's code expects what published checkpoints have, which transformers' default configs may not.
 _SHAPES = {
     **{name: {"num_key_value_heads": 4} for name in ("olmo", "olmoe", "phi")},
-    **{name: {"rope_parameters": _YARN} for name in ("deepseek_v2", "deepseek_v3", "glm4_moe_lite")},
+    **{name: {"rope_parameters": _YARN} for name in ("deepseek_v2", "deepseek_v3")},
+    "glm4_moe_lite": {"rope_parameters": _YARN, "mlp_layer_types": ["dense", "sparse", "sparse", "sparse"]},
+    "gemma3_text": {"rope_parameters": {"full_attention": rope("linear", factor=8.0), "sliding_attention": rope("default")}},
     "gemma2": {"attn_logit_softcapping": None},
 }
 _FIELDS = {
-    **{name: {"moe_layer_freq": 1, "topk_method": "greedy"} for name in ("deepseek_v2", "deepseek_v3")},
+    "deepseek_v2": {"moe_layer_freq": 1, "topk_method": "greedy", "scoring_func": "softmax", "n_group": 1, "topk_group": 1},
+    "deepseek_v3": {"moe_layer_freq": 1, "topk_method": "noaux_tc", "scoring_func": "sigmoid"},
     "gemma2": {"hidden_act": "gelu_pytorch_tanh"},
     "glm4_moe_lite": {"first_k_dense_replace": 1, "moe_layer_freq": 1, "topk_method": "noaux_tc"},
     "minimax_m2": {"scoring_func": "sigmoid", "use_routing_bias": True, "use_qk_norm": True, "rotary_dim": 16},
@@ -28,7 +34,19 @@ def save_as_published(name, folder, **overrides):
     save_tiny_type(name, folder, **_SHAPES.get(model_type, {}) | overrides)
     config = folder / "config.json"
     config.write_text(json.dumps(json.loads(config.read_text()) | _FIELDS.get(model_type, {})))
+    if model_type == "gemma3":
+        _mend_gemma3(folder)
     return folder
+
+
+def _mend_gemma3(folder):
+    """SGLang wants a processor, and can't read the tower under the names that transformers now saves. Text skips it."""
+    weights = load_file(path := folder / "model.safetensors")
+    weights = {name: each for name, each in weights.items() if "vision_tower" not in name}
+    save_file(weights, path, {"format": "pt"})
+    markers = {"boi_token": "<|im_start|>", "eoi_token": "<|im_end|>", "image_token": "<|endoftext|>"}
+    tokenizer = AutoTokenizer.from_pretrained(folder, extra_special_tokens=markers)
+    Gemma3Processor(Gemma3ImageProcessor(), tokenizer).save_pretrained(folder)
 
 
 def try_on_sglang(name, folder, **settings):

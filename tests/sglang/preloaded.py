@@ -35,4 +35,17 @@ for name in ("sglang.srt.lora.layers", "sglang.srt.lora.backend.torch_backend"):
     import_module(name).torch = stand_in = ModuleType("torch")
     vars(stand_in).update(vars(torch), tensor=_unpinned(torch.tensor), zeros=_unpinned(torch.zeros))
 torch.Tensor.pin_memory = lambda tensor: tensor
+
+
+def _int8_product(rows, codes, scales, bias, *_):
+    return torch.nn.functional.linear(rows, (codes * scales).to(rows.dtype), bias)
+
+
+# Each of its quantised products is a compiled kernel. This one's stand-in leaves the rows unrounded.
+int8 = import_module("sglang.srt.layers.quantization.compressed_tensors.schemes.compressed_tensors_w8a8_int8")
+int8._amx_process_weight_after_loading = lambda layer, _: setattr(layer, "use_intel_amx_backend", True)
+torch.ops.sgl_kernel.int8_scaled_mm_with_quant = _int8_product
+# Of the two forms of latent attention, its plain torch backend computes only the absorbed one.
+latent = import_module("sglang.srt.models.deepseek_common.attention_backend_handler")
+latent.AttentionBackendRegistry.register("torch_native", lambda *_: latent.AttnForwardMethod.MLA)
 gc.freeze()

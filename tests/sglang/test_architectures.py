@@ -17,9 +17,12 @@ DENSE, SPARSE = {"router_logits"}, {"mlp_act"}
 SHAPES = {
     "llama": DENSE,
     "cohere": DENSE | {"resid_mid"},
+    "deepseek_v3": {"q", "k", "value"},
     "gemma2": DENSE,
+    "gemma3": DENSE | {"q", "k"},
     "glm4": DENSE,
     "glm4_moe": set(),
+    "gpt_bigcode": DENSE,
     "granitemoe:multipliers": SPARSE,
     "mixtral": SPARSE,
     "phi3": DENSE,
@@ -79,11 +82,13 @@ def launch(tmp_path, monkeypatch):
     [
         ("gemma2", {}, {}, "has soft-capped attention on the torch_native backend"),
         ("phi", {}, {}, "has a bias in its LM head"),
+        ("glm4_moe_lite", {"mlp_layer_types": ["sparse", "dense"] * 2}, {}, "has a dense MLP after a mixture"),
         ("apertus", {}, {}, "has the xIELU activation in float32"),
         ("llama", {"mlp_bias": True}, {}, "has mlp_bias"),
         ("llama", {"rope_parameters": rope("dynamic", factor=2.0)}, {}, "RoPE of the type dynamic"),
         ("llama", {}, {"sglang_arg": ['json_model_override_args={"mlp_bias": true}']}, "has mlp_bias"),
         ("llama", {}, {"sglang_arg": ["json_model_override_args=[]"]}, "must be a JSON object"),
+        ("llama4_text", {}, {"sglang_arg": ["enable_lora=true"]}, "but not an adapter's"),
     ],
 )
 def test_model_that_sglang_may_get_wrong_is_refused_before_it_starts(launch, model_type, overrides, settings, words):

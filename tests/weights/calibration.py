@@ -1,8 +1,12 @@
-"""What llm-compressor does between applying a config and compressing, for any release of compressed-tensors."""
+"""What llm-compressor does to a model, for any release of compressed-tensors."""
 
 import torch
+from compressed_tensors.compressors import ModelCompressor
+from compressed_tensors.quantization import QuantizationConfig, apply_quantization_config, preset_name_to_scheme
 from compressed_tensors.quantization.lifecycle.forward import fake_quantize
 from compressed_tensors.quantization.utils import calculate_qparams, generate_gparam
+
+from tests.tiny_models import Reference
 
 
 def _group(bits, target, **weights):
@@ -35,3 +39,16 @@ def calibrate(model):
             weight, module.weight_scale, module.weight_zero_point, args, global_scale=overall
         )
     return rounded
+
+
+def compress(folder, target, groups, *, is_compressed=True):
+    """As llm-compressor does. `groups` may be a preset's name. Gives the weights that the result stands for."""
+    model = Reference(folder).model
+    groups = {"all": preset_name_to_scheme(groups, ["Linear"])} if isinstance(groups, str) else groups
+    apply_quantization_config(model, QuantizationConfig(config_groups=groups, ignore=["lm_head"]))
+    expected, compressor = calibrate(model), ModelCompressor.from_pretrained_model(model)
+    if is_compressed:
+        compressor.compress_model(model)
+    model.save_pretrained(target)
+    compressor.update_config(target)
+    return expected

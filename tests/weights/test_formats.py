@@ -7,8 +7,6 @@ import gguf
 import numpy as np
 import pytest
 import torch
-from compressed_tensors.compressors import ModelCompressor
-from compressed_tensors.quantization import QuantizationConfig, apply_quantization_config, preset_name_to_scheme
 from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, GPTQConfig
 from transformers.integrations.finegrained_fp8 import Fp8Dequantize
@@ -26,7 +24,7 @@ from tests.model_types import assert_like_transformers, load_reference, save_tin
 from tests.models.driver import assert_matches_reference, load, random_sequences, run
 from tests.servers import serve_in_thread
 from tests.tiny_models import Reference, assert_rows_match, byte_tokenizer, save_tiny_model
-from tests.weights.calibration import MIXED_BITS, calibrate
+from tests.weights.calibration import MIXED_BITS, compress
 from tests.weights.write_checkpoints import GGUF_SHAPE, PACKED, PROMPT, WRITTEN
 
 IMPLEMENTATIONS = ["tuned", "batched", "plain"]
@@ -175,19 +173,6 @@ def test_gptq_groups_may_be_in_activation_order(implementation, tmp_path):
     )
     decoder = load(rewrite(folder, tmp_path / "c", tensors, settings), implementation=implementation)
     assert_matches_reference(decoder, reference, random_sequences(20, 3))
-
-
-def compress(folder, target, groups, *, is_compressed=True):
-    """As llm-compressor does. `groups` may be a preset's name. Gives the weights that the result stands for."""
-    model = Reference(folder).model
-    groups = {"all": preset_name_to_scheme(groups, ["Linear"])} if isinstance(groups, str) else groups
-    apply_quantization_config(model, QuantizationConfig(config_groups=groups, ignore=["lm_head"]))
-    expected, compressor = calibrate(model), ModelCompressor.from_pretrained_model(model)
-    if is_compressed:
-        compressor.compress_model(model)
-    model.save_pretrained(target)
-    compressor.update_config(target)
-    return expected
 
 
 def change_config(folder, change):

@@ -5,11 +5,12 @@ The census, in benchmarks/sglang_models.py, finds these.
 
 import logging
 from collections.abc import Iterator, Mapping
+from itertools import pairwise
 from typing import Any
 
 import msgspec
 
-from omni.backends.sglang.arguments import passed_settings
+from omni.backends.sglang.arguments import passed_settings, takes_adapters
 from omni.checkpoint import Checkpoint
 from omni.config import ServerConfig
 from omni.errors import LaunchError, reraising
@@ -23,7 +24,8 @@ _ROPE_TYPES = ("default", "linear", "llama3", "yarn", "longrope", "proportional"
 # By type: sites that are there, and are not the tensors that transformers has at that place.
 _WITHHELD_KINDS = {
     "opt": ("q", "resid_mid"),  # its queries are scaled later, and its norms may follow the additions
-    "llama4_text": ("q", "k"),  # their columns are reordered as the weights load
+    **dict.fromkeys(("llama4", "llama4_text"), ("q", "k")),  # their columns are reordered as the weights load
+    **dict.fromkeys(("gemma3", "gemma3n", "gemma4", "gemma4_unified"), ("q", "k")),  # they count positions from 1
 }
 _WAY_OUT = "use --backend native"
 
@@ -41,14 +43,17 @@ class Model:
         whole.update(_overrides(settings))
         self._config: Any = whole.get_text_config()
         self.num_layers: int = self._config.num_hidden_layers
-        self.withheld_kinds = _WITHHELD_KINDS.get(self._config.model_type, ())
+        self.withheld_kinds = _WITHHELD_KINDS.get(whole.model_type, ())
         slides = "sliding_attention" in (getattr(self._config, "layer_types", None) or ["sliding_attention"])
         self.window: int | None = getattr(self._config, "sliding_window", None) if slides else None
         on_cpu = resolve_device(config.device) == "cpu"
         attention = settings.get("attention_backend", "torch_native" if on_cpu else None)
-        is_float32 = config.dtype == "float32" or (config.dtype == "auto" and on_cpu)
-        for feature in self._miscomputed(attention, is_float32):
+        is_quantized = checkpoint.quantization_config or "quantization" in settings  # those kernels take only 16 bits
+        self.dtype = "float32" if config.dtype == "auto" and on_cpu and not is_quantized else config.dtype
+        for feature in self._miscomputed(attention):
             raise LaunchError(f"{self._name} has {feature}, which SGLang computes unlike transformers: {_WAY_OUT}")
+        if self._config.model_type == "llama4_text" and takes_adapters(config):
+            raise LaunchError(f"SGLang reorders the queries and keys of {self._name}, but not an adapter's: {_WAY_OUT}")
 
     def max_model_len(self, window: int | None) -> int | None:
         """None leaves the choice to SGLang. `window` is that of its own model, and is known once it has started."""
@@ -66,15 +71,17 @@ class Model:
         rope = getattr(self._config, "rope_parameters", None) or {}
         return [rope] if "rope_type" in rope else [each for each in rope.values() if isinstance(each, dict)]
 
-    def _miscomputed(self, attention: str | None, is_float32: bool) -> Iterator[str]:
+    def _miscomputed(self, attention: str | None) -> Iterator[str]:
         config = self._config
         if getattr(config, "mlp_bias", False):
             yield "mlp_bias"
         if config.model_type in ("gptj", "phi") or getattr(config, "lm_head_bias", False):
             yield "a bias in its LM head"
+        if config.model_type == "glm4_moe_lite" and ("sparse", "dense") in pairwise(config.mlp_layer_types):
+            yield "a dense MLP after a mixture of experts"
         if attention == "torch_native" and getattr(config, "attn_logit_softcapping", None):
             yield "soft-capped attention on the torch_native backend"
-        if is_float32 and getattr(config, "hidden_act", None) == "xielu":
+        if self.dtype == "float32" and getattr(config, "hidden_act", None) == "xielu":
             yield "the xIELU activation in float32"
         yield from (
             f"RoPE of the type {each['rope_type']}" for each in self._ropes() if each["rope_type"] not in _ROPE_TYPES

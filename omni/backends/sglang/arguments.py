@@ -126,7 +126,7 @@ def _our_settings(launch: Launch, device: str) -> dict[str, object]:
         "tp_size": config.tp,
         "device": kind,
         "base_gpu_id": first_gpu or None,
-        "dtype": "float32" if on_cpu and config.dtype == "auto" else config.dtype,
+        "dtype": config.dtype,
         "load_format": None if config.load_format == "auto" else config.load_format,
         "trust_remote_code": config.trust_remote_code,
         "context_length": config.max_model_len,

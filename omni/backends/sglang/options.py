@@ -2,9 +2,10 @@
 
 from dataclasses import replace
 from hashlib import blake2b
-from typing import Any
+from typing import Any, cast
 
 from omni.backends.sglang.images import joined_tensors
+from omni.backends.sglang.relay_client import Held
 from omni.backends.sglang.relay_messages import Limits, StartRequest, as_text
 from omni.backends.sglang.work import Work
 from omni.errors import PromptTooLongError
@@ -24,7 +25,7 @@ def check_options(options: Options, num_prompt_tokens: int, has_media: bool, lim
     include_last = capture is not None and capture.include_last and options.max_tokens > 0
     refusals = (
         (options.prompt_embeds is not None, "prompt_embeds", "its own loses a reply's tokens when it is retracted"),
-        (has_media and options.prompt_logprobs is not None, "prompt_logprobs with media", "it replaces the media's ids"),
+        (has_media and options.prompt_logprobs is not None, "prompt_logprobs with media", "SGLang replaces its ids"),
         (options.repetition_penalty != 1, "repetition_penalty", "SGLang's leaves out the prompt's tokens"),
         (options.ignore_eos and options.guide, "ignore_eos with guide", "SGLang takes no step past the grammar's end"),
         (
@@ -78,7 +79,7 @@ def order_for(
         as_text(Work.of(computation.edits, reads)) if reads or computation.edits else None,
         needs_last_row=any(reader.include_last for reader in request.readers),
         images=joined_tensors(computation.input_rows),
-        adapter=None if computation.adapter is None else str(computation.adapter.number),
+        adapter=None if computation.adapter is None else str(cast(Held, computation.adapter).number),
         logprobs=min(options.logprobs or 0, vocab_size) if options.wants_logprobs and options.max_tokens else None,
         prompt_logprobs=None if options.prompt_logprobs is None else min(options.prompt_logprobs, vocab_size),
         logprob_token_ids=options.logprob_token_ids,

@@ -46,7 +46,9 @@ def load(context: BackendContext) -> SGLangBackend:
     if config.load_format != "dummy":
         checkpoint.weight_files()
     # The settings reach SGLang's environment, which its crash reports may show.
-    shared = msgspec.structs.replace(config, api_key=None, max_model_len=model.max_model_len(model.window))
+    shared = msgspec.structs.replace(
+        config, api_key=None, dtype=model.dtype, max_model_len=model.max_model_len(model.window)
+    )
     folder = tempfile.mkdtemp(prefix="omni-sglang-")
     launch = Launch(shared, str(checkpoint.folder), tokenizer.has_text, model.withheld_kinds, folder)
     relay = RelayClient(launch, context.wake)

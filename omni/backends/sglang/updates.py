@@ -9,6 +9,7 @@ from math import prod
 
 import numpy as np
 from safetensors import safe_open
+from torch import Tensor
 
 from omni.backends.sglang.relay_client import RelayClient
 from omni.backends.sglang.relay_messages import Weights
@@ -58,7 +59,7 @@ class WeightUpdates:
         tensors = {name: as_tensor(each) for name, each in arrays.items() if not shapes_no_state(name)}
         if unknown := {name: tensors.pop(name) for name in list(tensors) if self._own_name(name) not in self._stored}:
             tensors |= as_saved(self._checkpoint, unknown)
-        named = {}
+        named: dict[str, Tensor] = {}
         for name, tensor in tensors.items():
             if (own := self._own_name(name)) not in self._stored:
                 raise ValueError(f"the model has no weight named {name!r:.200}")
@@ -68,8 +69,8 @@ class WeightUpdates:
                 raise ValueError(f"{name} holds NaN or infinity")
             if not named.setdefault(own, tensor).equal(tensor):
                 raise ValueError(f"{name} is tied to another weight of this update, and their values differ")
-        for own, other in product(named, permutations(_LOADED_TOGETHER)):
-            if (partner := own.replace(*other)) in self._stored and partner not in named:
+        for own, (one, other) in product(named, permutations(_LOADED_TOGETHER)):
+            if (partner := own.replace(one, other)) in self._stored and partner not in named:
                 raise ValueError(f"SGLang loads {own} only together with {partner}: send both")
         changes = self.digests.digests_of(named)
         weights = Weights({self._stored[name][0]: as_array(each.contiguous()) for name, each in named.items()})

@@ -26,7 +26,7 @@ class Block:
         children = [each for each in module.children() if any(each.children())]
         if mixer := _only(filter(_mixes_positions, children)):
             self._note_branch("attn", mixer, mixer)
-        elif self.attention in module.children():  # the projections are the block's own
+        elif any(each is self.attention for each in module.children()):  # the projections are the block's own
             mixer = module
             self._note_branch("attn", _product(module, ColumnParallelLinear), _product(module, RowParallelLinear))
         if mixer is not None and any(isinstance(each, RadixAttention) for each in mixer.modules()):
@@ -99,9 +99,7 @@ class Decoder:
         if kind == "mlp_act":
             sizes = (name for name in own if name.startswith("original_") and "intermediate_size" in name)
             return next((width - own[name] for name in sizes if own[name.removeprefix("original_")] == width), 0)
-        is_keys = kind in ("k", "value")
-        padded = own.get("num_key_value_heads" if is_keys else "num_attention_heads")
-        original = own.get("original_total_num_kv_heads" if is_keys else "original_num_attention_heads")
+        padded, original = own.get("num_attention_heads"), own.get("original_num_attention_heads")  # keys in proportion
         return int(width - width * original // padded) if original and padded else 0
 
 

@@ -161,6 +161,7 @@ class SiteCheck:
         for index in range(len(self._decoder.blocks)):
             attention, middle, mlp = (f"{kind}.{index}" for kind in ("attn_out_post", "resid_mid", "mlp_out_post"))
             entry, leaving = layer_site(index), layer_site(index + 1)
+            sums: list[tuple[str, ...]]
             if middle in self.points:
                 sums = [(middle, entry, attention), *[(leaving, middle, mlp)] * (mlp in self.points)]
             else:
