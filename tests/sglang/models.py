@@ -17,16 +17,29 @@ _SHAPES = {
     **{name: {"num_key_value_heads": 4} for name in ("olmo", "olmoe", "phi")},
     **{name: {"rope_parameters": _YARN} for name in ("deepseek_v2", "deepseek_v3")},
     "glm4_moe_lite": {"rope_parameters": _YARN, "mlp_layer_types": ["dense", "sparse", "sparse", "sparse"]},
-    "gemma3_text": {"rope_parameters": {"full_attention": rope("linear", factor=8.0), "sliding_attention": rope("default")}},
+    "gemma3_text": {
+        "rope_parameters": {"full_attention": rope("linear", factor=8.0), "sliding_attention": rope("default")}
+    },
     "gemma2": {"attn_logit_softcapping": None},
+    "gemma4_text": {"global_head_dim": 32},
+    "llama4_text": {"use_qk_norm": False},  # SGLang rounds that norm's result to bfloat16
 }
 _FIELDS = {
-    "deepseek_v2": {"moe_layer_freq": 1, "topk_method": "greedy", "scoring_func": "softmax", "n_group": 1, "topk_group": 1},
+    "deepseek_v2": {
+        "moe_layer_freq": 1,
+        "topk_method": "greedy",
+        "scoring_func": "softmax",
+        "n_group": 1,
+        "topk_group": 1,
+    },
     "deepseek_v3": {"moe_layer_freq": 1, "topk_method": "noaux_tc", "scoring_func": "sigmoid"},
     "gemma2": {"hidden_act": "gelu_pytorch_tanh"},
     "glm4_moe_lite": {"first_k_dense_replace": 1, "moe_layer_freq": 1, "topk_method": "noaux_tc"},
+    "qwen3_5_text": {"full_attention_interval": 2},
     "minimax_m2": {"scoring_func": "sigmoid", "use_routing_bias": True, "use_qk_norm": True, "rotary_dim": 16},
 }
+NEED_TRITON = ("exaone4", "exaone_moe", "gemma4_text", "gpt_oss")  # SGLang gives them no plain torch attention
+TRITON = {"sglang_arg": ["attention_backend=triton"]}
 
 
 def save_as_published(name, folder, **overrides):
@@ -51,6 +64,7 @@ def _mend_gemma3(folder):
 
 def try_on_sglang(name, folder, **settings):
     """A model whose window SGLang misses is served only within it, so it is then tried with a longer one."""
+    settings |= TRITON if name.partition(":")[0] in NEED_TRITON else {}
     try:
         return try_in_server(save_as_published(name, folder), serve_on_sglang, max_model_len=_LONGEST, **settings)
     except LaunchError as error:

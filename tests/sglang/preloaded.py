@@ -11,8 +11,10 @@ import torch
 from omni.backends.sglang import engine
 
 os.environ["TORCH_COMPILE_DISABLE"] = "1"  # Gemma 3 would compile its norms for a minute
+os.environ["TRITON_INTERPRET"] = "1"  # so that its triton attention runs on a CPU, slowly
 _LOOKED_UP = """fused_sigmoid_mul_cpu fused_qk_gemma_rmsnorm_cpu fused_qk_gemma_rmsnorm_with_gate_cpu
-    fused_qkvzba_split_reshape_cat_contiguous_cpu"""
+    fused_qkvzba_split_reshape_cat_contiguous_cpu gemma_qkv_rmsnorm_cpu gemma_rmsnorm_residual_scalar_cpu
+    gemma_dual_rmsnorm_residual_scalar_cpu gemma4_fused_routing_cpu gemma_routing_post_topk_cpu"""
 _CORES = sorted(os.sched_getaffinity(0))
 os.environ.setdefault("SGLANG_CPU_OMP_THREADS_BIND", f"{_CORES[0]}|{_CORES[-1]}")
 # SGLang sets aside cache for all the tokens of a request that ignores its stops, and so would never retract one.
@@ -48,4 +50,8 @@ torch.ops.sgl_kernel.int8_scaled_mm_with_quant = _int8_product
 # Of the two forms of latent attention, its plain torch backend computes only the absorbed one.
 latent = import_module("sglang.srt.models.deepseek_common.attention_backend_handler")
 latent.AttentionBackendRegistry.register("torch_native", lambda *_: latent.AttnForwardMethod.MLA)
+# Gemma 4 then takes its own plain torch path, whose router's norm must be told that it has a scale.
+gemma4 = import_module("sglang.srt.models.gemma4_causal")
+gemma4._is_cpu, _fuse_scale = False, gemma4.Gemma4Router.fuse_scale
+gemma4.Gemma4Router.fuse_scale = lambda router: (_fuse_scale(router), setattr(router.norm, "with_scale", True))
 gc.freeze()

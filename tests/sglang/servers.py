@@ -91,6 +91,8 @@ def serve_on_sglang(prepare=None, **options):
     """As `serve_in_thread`, with every site that the model has."""
     settings = {"backend": "sglang", "device": "cpu", "capture_layers": ["verified"], "max_num_seqs": 8} | options
     with ExitStack() as stack:
-        with patch("subprocess.Popen", partial(ForkedPopen, prepare=prepare)):
+        # The forks are of a process that is set up for a CPU.
+        start = partial(ForkedPopen, prepare=prepare) if settings["device"] == "cpu" else subprocess.Popen
+        with patch("subprocess.Popen", start):
             client = stack.enter_context(serve_in_thread(**settings))
         yield client

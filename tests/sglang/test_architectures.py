@@ -6,10 +6,10 @@ from omni.backends.sglang import load, startup
 from omni.config import ServerConfig
 from omni.errors import LaunchError
 from omni.program.sites import KINDS
-from tests.model_types import save_tiny_type
+from tests.model_types import check_sites, load_reference, save_tiny_type
 from tests.servers import context_for
-from tests.sglang.models import try_on_sglang
-from tests.sglang.servers import serve_on_sglang
+from tests.sglang.models import TRITON, save_as_published, try_on_sglang
+from tests.sglang.servers import prompt_of, serve_on_sglang
 from tests.tiny_models import rope, save_tiny_model
 
 DENSE, SPARSE = {"router_logits"}, {"mlp_act"}
@@ -36,12 +36,20 @@ def test_every_layer_site_and_update_matches_transformers(name, tmp_path):
     assert set(KINDS) - trial.site_kinds == SHAPES[name] and trial.cached_tokens and trial.preemptions
 
 
+@pytest.mark.parametrize("name", ["gpt_oss", "gemma4_text"])
+def test_a_family_that_needs_triton_attention_matches_transformers_past_its_window(name, tmp_path):
+    """Triton's interpreter is too slow for the whole trial, which the census runs."""
+    folder = save_as_published(name, tmp_path)
+    with serve_on_sglang(model=str(folder), kv_cache_tokens=512, **TRITON) as client:
+        assert check_sites(client, load_reference(folder), prompt_of(15, 0)) >= {"z", "resid_mid", "resid_post"}
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize(
-    "name", ["qwen3_5_text", "gpt_oss", "deepseek_v3", "glm4_moe_lite", "gemma4_text", "llama4_text"]
+    "name", ["qwen3_5_text", "gpt_oss", "deepseek_v3", "glm4_moe_lite", "gemma4_text:experts", "llama4_text"]
 )
-def test_a_family_that_needs_sglangs_kernels_matches_transformers(name, tmp_path):
-    trial = try_on_sglang(name, tmp_path, device="cuda", dtype="float32", sglang_arg=["attention_backend=triton"])
+def test_a_family_matches_transformers_on_sglangs_compiled_kernels(name, tmp_path):
+    trial = try_on_sglang(name, tmp_path, device="cuda", dtype="float32", **TRITON)
     assert trial.site_kinds >= {"resid_pre", "resid_post", "z", "attn_out"}
 
 
@@ -55,6 +63,11 @@ def test_the_context_ends_at_a_window_that_sglang_ignores_or_makes_one_too_long(
         serve_on_sglang(model=folder, max_model_len=13),
     ):
         pass
+
+
+def test_an_architecture_that_sglang_would_hand_to_transformers_is_refused(tmp_path):
+    with pytest.raises(LaunchError, match="SGLang has no model of its own"):
+        try_on_sglang("helium", tmp_path)
 
 
 class LaunchedError(Exception):

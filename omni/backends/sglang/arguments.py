@@ -111,7 +111,8 @@ def _defaults(config: ServerConfig, device: str) -> dict[str, str]:
             "lora_target_modules": _ADAPTED_MODULES,
         }
         defaults |= {"lora_backend": "torch_native"} if device == "cpu" else {}
-    if device == "cpu":  # its other CPU backend needs AMX, and this one misreads a pool that is kept for windows alone
+    if device == "cpu" and passed_settings(config).get("attention_backend", "torch_native") == "torch_native":
+        # Its other CPU backend needs AMX, and this one misreads a pool that is kept for windows alone.
         defaults |= {"attention_backend": "torch_native", "disable_hybrid_swa_memory": "true"}
     return defaults
 

@@ -53,6 +53,8 @@ class Holdings:
         model.load_weights([(name, as_tensor(array)) for name, array in arrays.items()])
         if (error := updater.end_weight_update(run_post_load=False)) is not None:
             raise ValueError(error)
+        for module in (each for each in model.modules() if hasattr(each, "fuse_scale")):
+            module.fuse_scale()  # Gemma 4's router would keep the scale that it folded in at its first step
 
     def _load_adapter(self, number: int, factors: Factors) -> None:
         rank = max(len(down) for down, _ in factors.values())

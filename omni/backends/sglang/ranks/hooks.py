@@ -47,6 +47,10 @@ def register_hooks(plugin: Plugin) -> None:
             graphs.can_run_graph = lambda batch: can_run(batch) and plugin.prepare_replay()
         plugin.report_ready()
 
+    def after_sizing_windows(lengths: dict[str, int], *_args: Any) -> dict[str, int]:
+        """The triton backend counts a decoded token's own key against a window that was sized without it."""
+        return {name: length + 1 for name, length in lengths.items()}
+
     def after_limiting_prefix(limit: int, request: Any, _length: int) -> int:
         return running(request).longest_prefix(plugin.row_cache, limit)
 
@@ -119,6 +123,7 @@ def register_hooks(plugin: Plugin) -> None:
             HookType.BEFORE,
         ),
         ("managers.tp_worker.TpModelWorker.init_cuda_graphs", after_graphs, HookType.AFTER),
+        ("layers.attention.triton_backend.TritonAttnBackend._window_lengths", after_sizing_windows, HookType.AFTER),
         ("managers.req.Req._compute_max_prefix_len", after_limiting_prefix, HookType.AFTER),
         ("managers.tp_worker.TpModelWorker.forward_batch_generation", around_step, HookType.AROUND),
         ("model_executor.model_runner.ModelRunner.sample", around_sampling, HookType.AROUND),

@@ -81,6 +81,10 @@ class Plugin:
     @torch.no_grad()
     def find_sites(self, run_trial: Callable[[int], object]) -> None:
         """Hooks the listed ones, and readies them for the graphs that SGLang is about to record."""
+        if type(self._runner.model).__module__ == "sglang.srt.models.transformers":  # its fallback, whatever it is told
+            self._refuse(
+                "SGLang has no model of its own for this architecture, or can't import it: use --backend native"
+            )
         if not (names := self._launch.config.capture_layers):
             return
         runner, num_layers = self._runner, self._runner.model_config.num_hidden_layers

@@ -126,6 +126,10 @@ class SiteCheck:
             sites |= outputs | {f"{kind}_post": term for kind, term in zip(added, terms, strict=True)}
         posts = [sites["attn_out_post"]] if "attn_out_post" in sites else added.get("attn_out", [])
         middles = [option for name, option in self._options.items() if name.startswith(f"middle {index} ")]
+        if "mlp_out_post" not in sites:  # so nothing else shows that the block goes on from there
+            middles = [
+                each for each in middles if "mlp_in" in sites and self._feeds(each[1], sites["mlp_in"][1], block)
+            ]
         for middle, post in product(sorted(middles, key=lambda each: block.middles.index(each[0])), posts):
             if "resid_mid" not in sites and _error(middle[1], before, post[1]) <= self._tolerance:
                 sites |= {"resid_mid": middle, "attn_out": outputs["attn_out"], "attn_out_post": post}
@@ -134,6 +138,10 @@ class SiteCheck:
             self._add(entry, self._options[entry])
         for name in sorted((f"{kind}.{index}" for kind in sites), key=lambda each: usual_place(each) or ()):
             self._add(name, sites[name.partition(".")[0]])
+
+    def _feeds(self, stream: Tensor, branch_input: Tensor, block: Block) -> bool:
+        is_normed = self._norm_that_gives(branch_input, stream, block.norms) is not None
+        return is_normed or _error(branch_input, stream) <= self._tolerance
 
     def _additions(self, index: int, block: Block, output: Option) -> list[Option]:
         """What a block may add for a branch: its output, scaled or not, or a norm of it."""
