@@ -33,6 +33,8 @@ _FIELDS = {
         "topk_group": 1,
     },
     "deepseek_v3": {"moe_layer_freq": 1, "topk_method": "noaux_tc", "scoring_func": "sigmoid"},
+    "exaone4": {"sliding_window_pattern": "LG"},
+    "exaone_moe": {"is_moe_layer": [False, True, False, True], "sliding_window_pattern": "LG"},
     "gemma2": {"hidden_act": "gelu_pytorch_tanh"},
     "glm4_moe_lite": {"first_k_dense_replace": 1, "moe_layer_freq": 1, "topk_method": "noaux_tc"},
     "qwen3_5_text": {"full_attention_interval": 2},

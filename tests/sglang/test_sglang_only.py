@@ -1,7 +1,9 @@
 """What the SGLang backend refuses, and how it ends. The last test kills the shared server."""
 
+import json
 import time
 from contextlib import ExitStack
+from urllib.request import Request, urlopen
 
 import numpy as np
 import pytest
@@ -45,6 +47,18 @@ def server(sglang_server):
 def test_what_sglang_cannot_do_is_refused_by_name(client, options, words):
     with pytest.raises(RequestError, match=words):
         client.generate(**{"prompt": [1, 2], **options})
+
+
+def test_the_lens_page_gets_the_top_tokens_of_the_listed_layers(server, client):
+    request = Request(
+        f"{server.url}/lens/stream", b'{"prompt": "a", "max_tokens": 0}', {"Content-Type": "application/json"}
+    )
+    with urlopen(request) as events:
+        heading, column, _ = (json.loads(line.removeprefix(b"data: ")) for line in events if line.strip())
+    assert heading["layers"] == LAYERS
+    expected = client.generate("a", max_tokens=0, capture=Capture(LAYERS, lens=5)).hidden
+    found = [cell["top"][0][1] for cell in column["cells"]]
+    np.testing.assert_allclose(found, [rows[0, 5] for rows in expected.values()], rtol=1e-4)
 
 
 def test_request_that_waits_for_bytes_can_be_aborted(client):

@@ -12,7 +12,7 @@ from omni.http.core.errors import current_request
 from omni.http.core.replies import Json, event_stream
 from omni.http.core.routing import Body, Router
 from omni.http.core.service import Service
-from scheduling.capture import Capture
+from scheduling.capture import FINAL, Capture, Layer
 
 router = Router()
 
@@ -74,8 +74,9 @@ async def _events(service: Service, body: LensBody) -> AsyncGenerator[dict[str, 
     prompt_length, limit = len(token_ids), _MAX_TOKENS + _MAX_IMAGE_TOKENS * (body.image is not None)
     if prompt_length > limit:
         raise RequestError(f"the prompt has {prompt_length} tokens, and the lens shows {limit}: shorten it")
-    top = _TOP_TOKENS if info.backend == "native" and info.generates else None
-    capture = Capture(service.config.capture_layers or "all", include_last=body.max_tokens > 0, lens=top)
+    top = _TOP_TOKENS if info.backend != "fake" and info.generates else None
+    listed: list[Layer] = [FINAL if layer > info.num_layers else layer for layer in info.layers or ()]
+    capture = Capture(listed or "all", include_last=body.max_tokens > 0, lens=top)
     heading = {"model": info.model, "layers": capture.layer_names(info.num_layers), "has_tokens": top is not None}
     heading["heads"] = {str(block): info.heads[f"q.{block}"] for block in info.attention if body.image is None}
     options |= {"max_tokens": body.max_tokens, "capture": capture, "request_id": current_request.get().request_id}

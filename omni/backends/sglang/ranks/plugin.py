@@ -42,6 +42,8 @@ class _Head:
     weights: Any
 
     def final_norm(self, rows: Tensor) -> Tensor:
+        if self.norm is None:
+            raise RuntimeError("the lens needs the model's final norm, which could not be verified in SGLang's model")
         return apply_norm(self.norm, rows)
 
     def logits(self, final: Tensor) -> Tensor:
