@@ -16,7 +16,7 @@ from pathlib import Path
 import transformers
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES as ARCHITECTURES
 
-from omni import LaunchError, OmniError
+from omni import LaunchError, OmniError, RequestError
 from omni.program.sites import KINDS
 from tests.model_types import MODEL_TYPES, VARIANTS
 from tests.sglang.models import save_as_published, try_on_sglang
@@ -40,6 +40,8 @@ def try_type(name: str, folder: Path, tp: int) -> tuple[str, str]:
         trial = try_on_sglang(name, folder, tp=tp)
     except LaunchError as error:
         return "refused" if "--backend native" in str(error) else "SGLang doesn't start", str(error)
+    except RequestError as error:
+        return "starts, and refuses part of the trial", str(error)
     except OmniError as error:
         return "SGLang fails", repr(error)
     except AssertionError as error:

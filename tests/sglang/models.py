@@ -1,13 +1,14 @@
 """A tiny model of any causal type on real SGLang, compared with transformers at every layer and site that it offers."""
 
 import json
+import re
 
 from safetensors.torch import load_file, save_file
 from transformers import AutoTokenizer, Gemma3ImageProcessor, Gemma3Processor
 
 from omni import LaunchError
-from tests.model_types import save_tiny_type, try_in_server
-from tests.sglang.servers import serve_on_sglang
+from tests.model_types import Trial, check_sites, check_updates, load_reference, save_tiny_type, try_in_server
+from tests.sglang.servers import prompt_of, serve_on_sglang
 from tests.tiny_models import rope
 
 _LONGEST = 96  # of the trial's requests
@@ -21,6 +22,7 @@ _SHAPES = {
         "rope_parameters": {"full_attention": rope("linear", factor=8.0), "sliding_attention": rope("default")}
     },
     "gemma2": {"attn_logit_softcapping": None},
+    "exaone4": {"rms_norm_eps": 1e-6},
     "gemma4_text": {"global_head_dim": 32},
     "llama4_text": {"use_qk_norm": False},  # SGLang rounds that norm's result to bfloat16
 }
@@ -40,15 +42,16 @@ _FIELDS = {
     "qwen3_5_text": {"full_attention_interval": 2},
     "minimax_m2": {"scoring_func": "sigmoid", "use_routing_bias": True, "use_qk_norm": True, "rotary_dim": 16},
 }
-NEED_TRITON = ("exaone4", "exaone_moe", "gemma4_text", "gpt_oss")  # SGLang gives them no plain torch attention
+_NEED_TRITON = ("exaone4", "exaone_moe", "gemma4_text", "gpt_oss")  # SGLang gives them no plain torch attention
 TRITON = {"sglang_arg": ["attention_backend=triton"]}
 
 
 def save_as_published(name, folder, **overrides):
     model_type = name.partition(":")[0]
     save_tiny_type(name, folder, **_SHAPES.get(model_type, {}) | overrides)
-    config = folder / "config.json"
-    config.write_text(json.dumps(json.loads(config.read_text()) | _FIELDS.get(model_type, {})))
+    path = folder / "config.json"
+    config = re.sub(r'"rope_theta": [\d.]+', '"rope_theta": 700.0', path.read_text())  # so that no default can match it
+    path.write_text(json.dumps(json.loads(config) | _FIELDS.get(model_type, {})))
     if model_type == "gemma3":
         _mend_gemma3(folder)
     return folder
@@ -66,10 +69,19 @@ def _mend_gemma3(folder):
 
 def try_on_sglang(name, folder, **settings):
     """A model whose window SGLang misses is served only within it, so it is then tried with a longer one."""
-    settings |= TRITON if name.partition(":")[0] in NEED_TRITON else {}
+    if name.partition(":")[0] in _NEED_TRITON and "device" not in settings:
+        return _try_briefly(save_as_published(name, folder), **settings)
     try:
         return try_in_server(save_as_published(name, folder), serve_on_sglang, max_model_len=_LONGEST, **settings)
     except LaunchError as error:
         if "the model's sliding window" not in str(error):
             raise
     return try_in_server(save_as_published(name, folder, sliding_window=_LONGEST + 1), serve_on_sglang, **settings)
+
+
+def _try_briefly(folder, **settings):
+    """Triton's interpreter takes minutes for the whole trial. This is one prompt, longer than a window."""
+    with serve_on_sglang(model=str(folder), kv_cache_tokens=512, allow_load=True, **TRITON | settings) as client:
+        site_kinds = check_sites(client, load_reference(folder), prompt := prompt_of(15, 0))
+        check_updates(client, folder, prompt)
+        return Trial(None, 0, client.stats().cached_tokens, site_kinds)

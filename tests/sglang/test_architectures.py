@@ -6,10 +6,10 @@ from omni.backends.sglang import load, startup
 from omni.config import ServerConfig
 from omni.errors import LaunchError
 from omni.program.sites import KINDS
-from tests.model_types import check_sites, load_reference, save_tiny_type
+from tests.model_types import save_tiny_type
 from tests.servers import context_for
-from tests.sglang.models import TRITON, save_as_published, try_on_sglang
-from tests.sglang.servers import prompt_of, serve_on_sglang
+from tests.sglang.models import TRITON, try_on_sglang
+from tests.sglang.servers import serve_on_sglang
 from tests.tiny_models import rope, save_tiny_model
 
 DENSE, SPARSE = {"router_logits"}, {"mlp_act"}
@@ -36,12 +36,9 @@ def test_every_layer_site_and_update_matches_transformers(name, tmp_path):
     assert set(KINDS) - trial.site_kinds == SHAPES[name] and trial.cached_tokens and trial.preemptions
 
 
-@pytest.mark.parametrize("name", ["gpt_oss", "gemma4_text"])
+@pytest.mark.parametrize("name", ["gpt_oss", "gemma4_text", "exaone4"])
 def test_a_family_that_needs_triton_attention_matches_transformers_past_its_window(name, tmp_path):
-    """Triton's interpreter is too slow for the whole trial, which the census runs."""
-    folder = save_as_published(name, tmp_path)
-    with serve_on_sglang(model=str(folder), kv_cache_tokens=512, **TRITON) as client:
-        assert check_sites(client, load_reference(folder), prompt_of(15, 0)) >= {"z", "resid_mid", "resid_post"}
+    assert try_on_sglang(name, tmp_path).site_kinds >= {"z", "resid_mid", "resid_post"}
 
 
 @pytest.mark.gpu
@@ -96,6 +93,7 @@ def launch(tmp_path, monkeypatch):
         ("gemma2", {}, {}, "has soft-capped attention on the torch_native backend"),
         ("phi", {}, {}, "has a bias in its LM head"),
         ("glm4_moe_lite", {"mlp_layer_types": ["sparse", "dense"] * 2}, {}, "has a dense MLP after a mixture"),
+        ("exaone4", {}, {}, "whose epsilon is not 1e-6"),
         ("apertus", {}, {}, "has the xIELU activation in float32"),
         ("llama", {"mlp_bias": True}, {}, "has mlp_bias"),
         ("llama", {"rope_parameters": rope("dynamic", factor=2.0)}, {}, "RoPE of the type dynamic"),

@@ -79,6 +79,8 @@ class Model:
             yield "a bias in its LM head"
         if config.model_type == "glm4_moe_lite" and ("sparse", "dense") in pairwise(config.mlp_layer_types):
             yield "a dense MLP after a mixture of experts"
+        if config.model_type == "exaone4" and config.rms_norm_eps != 1e-6:
+            yield "norms of its queries and keys whose epsilon is not 1e-6"
         if attention == "torch_native" and getattr(config, "attn_logit_softcapping", None):
             yield "soft-capped attention on the torch_native backend"
         if self.dtype == "float32" and getattr(config, "hidden_act", None) == "xielu":

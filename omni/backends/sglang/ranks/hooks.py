@@ -30,6 +30,12 @@ def register_hooks(plugin: Plugin) -> None:
         found: Running = getattr(request, _RUNNING)
         return found
 
+    def before_loading(runner: Any) -> None:
+        """Many of its models look for the base of RoPE where transformers no longer keeps it, and take a default."""
+        config = runner.model_config.hf_text_config
+        if base := (getattr(config, "rope_parameters", None) or {}).get("rope_theta"):
+            config.rope_theta = base
+
     def before_pools(worker: Any, *_args: Any, **_kwargs: Any) -> None:
         plugin.take_memory(worker.model_runner)
 
@@ -116,6 +122,7 @@ def register_hooks(plugin: Plugin) -> None:
         return RpcReqOutput(success=not errors, message=errors[0] if errors else "")
 
     for target, hook, when in (
+        ("model_executor.model_runner.ModelRunner.load_model", before_loading, HookType.BEFORE),
         ("managers.tp_worker.TpModelWorker.alloc_memory_pool", before_pools, HookType.BEFORE),
         (
             "model_executor.model_runner_components.cuda_graph_setup.capture_prefill_graph",
