@@ -5,10 +5,11 @@ import socket
 
 import numpy as np
 import pytest
+import torch
 
-from omni import Capture, Client, Steer
+from omni import Capture, Client, Lora, Steer
 from tests.e2e import test_sites
-from tests.model_types import load_reference, save_tiny_type
+from tests.model_types import assert_like_transformers, load_reference, save_tiny_type
 from tests.servers import wait_until
 from tests.sglang.servers import LAYERS, SMALL_BUDGETS, Served, assert_states, is_gone, prompt_of, serve_on_sglang
 
@@ -90,6 +91,19 @@ def test_one_head_of_keys_on_two_ranks_is_one_head(tmp_path, prepare):
     with serve_on_sglang(prepare, model=str(folder), tp=2) as client:
         assert (client.info().heads["k.0"], client.info().heads["q.0"]) == (1, 4)
         test_sites.test_an_edit_at_each_kind_of_site_equals_the_same_by_hooks((client, load_reference(folder)))
+
+
+def test_an_adapter_fits_the_sizes_that_sglang_pads(tmp_path):
+    folder = save_tiny_type("llama", tmp_path, num_key_value_heads=1, intermediate_size=96)
+    merged, rng, down, up = load_reference(folder), np.random.default_rng(0), {}, {}
+    for name, product in ((name, each) for name, each in merged.named_modules() if name.endswith("_proj")):
+        down[name] = rng.normal(0, 0.2, (2, product.in_features)).astype(np.float32)
+        up[name] = rng.normal(0, 0.2, (product.out_features, 2)).astype(np.float32)
+        product.weight.data += torch.from_numpy(up[name] @ down[name])
+    with serve_on_sglang(model=str(folder), tp=2, allow_load=True, sglang_arg=["enable_lora=true"]) as client:
+        client.load("all", Lora(down, up))
+        result = client.generate(prompt_of(20, 0), lora="all", max_tokens=3, ignore_eos=True, capture=Capture([1, 3]))
+    assert_like_transformers(result, merged)
 
 
 def two_cores():

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator, Mapping
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -10,12 +11,15 @@ from sglang.srt.lora.lora_registry import LoRARef
 from sglang.srt.model_executor.model_runner_components.weight_updater import _unsupported_derived_weight_cache_error
 from torch import Tensor
 
+from omni.backends.sglang.ranks.parts import num_padding
 from omni.backends.sglang.relay_messages import Adapter, Hold, Matrix, Release, Weights
 from omni.program.operations import Constant
 from omni.runner.torch_device import TorchDevice, as_tensor
 
 _IN_BLOCK = re.compile(r"(?:^|\.)(layers\.\d+\..+)")  # SGLang and transformers differ in what comes before
 _FUSED = {"qkv_proj": ("q_proj", "k_proj", "v_proj"), "gate_up_proj": ("gate_proj", "up_proj")}
+_OF_MLP = ("gate_proj", "up_proj", "gate_up_proj", "down_proj")
+_LAST = ("o_proj", "down_proj")  # of their branches
 
 Factors = Mapping[str, tuple[np.ndarray, np.ndarray]]
 
@@ -82,12 +86,13 @@ class Holdings:
                 down, up = torch.zeros(rank, base.input_size), torch.zeros(outputs, rank)
                 if (name := unused.pop(f"{owner}.{part}", None)) is not None:
                     own_down, own_up = map(torch.from_numpy, factors[name])
-                    if (own_down.shape[1], len(own_up)) != (base.input_size, outputs):
+                    sizes = self._unpadded(part, base.input_size, outputs)
+                    if (own_down.shape[1], len(own_up)) != sizes:
                         raise ValueError(
                             f"the adapter of {name} goes from {own_down.shape[1]} to {len(own_up)} values, and this "
-                            f"model's from {base.input_size} to {outputs}: is it for another model?"
+                            f"model's from {sizes[0]} to {sizes[1]}: is it for another model?"
                         )
-                    down[: len(own_down)], up[:, : len(own_down)] = own_down, own_up
+                    down[: len(own_down), : sizes[0]], up[: sizes[1], : len(own_down)] = own_down, own_up
                 prefix = f"base_model.model.{path.removesuffix(last)}{part}"
                 yield from ((f"{prefix}.lora_A.weight", down), (f"{prefix}.lora_B.weight", up))
         if unused:
@@ -95,6 +100,11 @@ class Holdings:
                 f"the adapter changes {min(unused.values())!r:.200}, and SGLang adapts only the projections of this "
                 "model's attention and dense MLPs: merge it into the model, or use --backend native"
             )
+
+    def _unpadded(self, part: str, inputs: int, outputs: int) -> tuple[int, int]:
+        """A product's sizes in the checkpoint. SGLang may widen them, so that they divide among a CPU's ranks."""
+        padding = partial(num_padding, self._runner.model_config.hf_text_config, "mlp_act" if part in _OF_MLP else "z")
+        return (inputs - padding(inputs), outputs) if part in _LAST else (inputs, outputs - padding(outputs))
 
 
 def _outputs_of(product: Any) -> list[int]:

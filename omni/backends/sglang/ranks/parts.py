@@ -78,7 +78,7 @@ class Decoder:
     """Raises a `ValueError` if the model isn't one list of blocks before an LM head."""
 
     def __init__(self, model: nn.Module, config: Any, num_layers: int) -> None:
-        self._config = config
+        self.config = config
         lists = [
             (owner, each)
             for owner in model.modules()
@@ -93,14 +93,15 @@ class Decoder:
         (owner, blocks), *_ = lists
         self.blocks, self.norms = list(map(Block, blocks)), norms_of(owner)
 
-    def num_padding(self, kind: str, width: int) -> int:
-        """Of a site's columns. SGLang notes in the config each size that it has padded."""
-        own = vars(self._config)
-        if kind == "mlp_act":
-            sizes = (name for name in own if name.startswith("original_") and "intermediate_size" in name)
-            return next((width - own[name] for name in sizes if own[name.removeprefix("original_")] == width), 0)
-        padded, original = own.get("num_attention_heads"), own.get("original_num_attention_heads")  # keys in proportion
-        return int(width - width * original // padded) if original and padded else 0
+
+def num_padding(config: Any, kind: str, width: int) -> int:
+    """Of a site's columns. SGLang notes in the config each size that it has padded."""
+    own = vars(config)
+    if kind == "mlp_act":
+        sizes = (name for name in own if name.startswith("original_") and "intermediate_size" in name)
+        return next((width - own[name] for name in sizes if own[name.removeprefix("original_")] == width), 0)
+    padded, original = own.get("num_attention_heads"), own.get("original_num_attention_heads")  # keys in proportion
+    return int(width - width * original // padded) if original and padded else 0
 
 
 def window_of(module: nn.Module) -> int | None:

@@ -9,7 +9,7 @@ from itertools import product
 import torch
 from torch import Tensor, nn
 
-from omni.backends.sglang.ranks.parts import Block, Decoder, apply_norm, window_of
+from omni.backends.sglang.ranks.parts import Block, Decoder, apply_norm, num_padding, window_of
 from omni.backends.sglang.ranks.points import Point, Visits, argument_named, shares_of, whole
 from omni.program.attention import AttentionLayout
 from omni.program.sites import HEADED_KINDS, SiteTable, layer_site, split_site, usual_place
@@ -106,7 +106,7 @@ class SiteCheck:
             point = replace(point, is_summed=True) if kind in _SUMMED_KINDS else replace(point, num_pieces=num_pieces)
             rows = whole(rows, point)
         if kind in _SPLIT_KINDS:
-            point = replace(point, num_padding=self._decoder.num_padding(kind, rows.shape[1]))
+            point = replace(point, num_padding=num_padding(self._decoder.config, kind, rows.shape[1]))
         return point, rows[:, : rows.shape[1] - point.num_padding]
 
     def _note_block(self, index: int, block: Block) -> None:
