@@ -25,6 +25,10 @@ class EarlyExit(Exception):
     """No one needs a deeper layer."""
 
 
+class MissedSiteError(RuntimeError):
+    """An edit reads a site that the model passed by."""
+
+
 class Executor:
     """A visit has two stages, `steered(site)` and the site itself. At each, rows are edited and then stored."""
 
@@ -179,6 +183,8 @@ class StepEdits:
         """None is the site that is being edited."""
         if site is None or site.visited_as == visited_as(stage):
             return device.take(rows, places)
+        if site.name not in self._kept:
+            raise MissedSiteError(f"the model never reached the site {site.name!r}")
         return device.take(self._kept[site.name], self._kept_rows[site.name].searchsorted(batch_rows))
 
 

@@ -10,6 +10,7 @@ LIMITS = Limits(
     context_length=100,
     kv_cache_tokens=100,
     max_prompt_tokens=100,
+    max_step_tokens=32,
     stop_token_ids=[],
     dtype="float32",
     device="cpu",

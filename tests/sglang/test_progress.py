@@ -91,6 +91,13 @@ def test_row_that_sglang_never_computed_is_an_error():
     assert "skipped position 0" in joining.error
 
 
+def test_reply_that_sglang_cuts_short_after_its_last_step_is_an_error():
+    joining = Joining(Capture([1], "generated"), 4, 3)
+    joining.hear(range(4))
+    joining.hear(Update("r", [7], ended=True))
+    assert "ended the request early, after 5 of 7" in joining.error
+
+
 def test_reply_that_sglang_cuts_short_is_an_error():
     joining = Joining(Capture([1], "generated"), 4, 3)
     joining.hear(range(4))

@@ -29,12 +29,16 @@ def is_awaited(channel: Channel) -> bool:
 
 def stalled_bytes(outbox: Outbox) -> Counter[ByteLimit]:
     """What stalled streams hold, by share. They are those that the outbox fails if the server runs out of room."""
-    cutoff = outbox.clock() - STALL_SECONDS
+    now = outbox.clock()
     held: Counter[ByteLimit] = Counter()
     for channel in outbox.channels:
-        if channel.unacknowledged and channel.idle_since <= cutoff:
+        if _is_stalled(channel, now):
             held[channel.share] += channel.window.used
     return held
+
+
+def _is_stalled(channel: Channel, now: float) -> bool:
+    return bool(channel.unacknowledged) and channel.idle_since <= now - STALL_SECONDS
 
 
 def check_size(options: Options, row_format: RowFormat, num_prompt_tokens: int, share_bytes: int) -> None:
@@ -211,6 +215,11 @@ class Admission:
                     output.chunks.extend(request.readers[0].empty_chunk())
                     output.readers.append(request.readers[0])
         return output
+
+    def unread(self) -> list[RequestState]:
+        """The waiting requests whose readers have left their probes unread."""
+        now = self._outbox.clock()
+        return [request for request in self._shares if _is_stalled(request.readers[0].channel, now)]
 
     def spend(self, output: StepOutput) -> None:
         """Call before publishing, which charges the chunks themselves."""

@@ -12,7 +12,7 @@ import torch
 
 from omni.backends.interface import BackendContext
 from omni.backends.sglang.admission import Admission, check_size
-from omni.backends.sglang.options import check_options, order_for
+from omni.backends.sglang.options import check_options, check_step_memory, order_for
 from omni.backends.sglang.progress import Joined, Progress, merged
 from omni.backends.sglang.relay_client import Held, RelayClient
 from omni.backends.sglang.relay_messages import Adapter, Cancel, Limits, Matrix, StepRows, Updates
@@ -50,6 +50,7 @@ class SGLangBackend:
         self.table = RequestTable(context.outbox.credit)
         self.num_weights = updates.num_weights
         self._publish, self._share_bytes = context.publish, context.outbox.share_bytes
+        self._most_bytes = context.outbox.total.limit
         self._relay, self._limits, self._updates = relay, limits, updates
         self._splitter = PackedSplitter(self.table)
         self._admission = Admission(context.outbox, self.table)
@@ -63,6 +64,7 @@ class SGLangBackend:
     def check(self, options: Options, readout: Readout, num_prompt_tokens: int, has_media: bool) -> None:
         check_options(options, num_prompt_tokens, has_media, self._limits)
         check_size(options, readout.format, num_prompt_tokens, self._share_bytes)
+        check_step_memory(options, readout, num_prompt_tokens, self._limits, self._most_bytes)
 
     def encode_media(self, input_rows: Sequence[InputRows], is_wanted: Callable[[], bool]) -> Sequence[InputRows]:
         return input_rows  # SGLang encodes it
@@ -115,6 +117,8 @@ class SGLangBackend:
         for event in self._relay.take():
             news |= dict.fromkeys(self._note_step(event) if isinstance(event, StepRows) else self._note_updates(event))
         self._advance(list(news))
+        for request in self._admission.unread() if self._awaiting_weights else ():
+            self.finish(request, "error", "it waited unread, while others waited for an update of the weights")
         while self._updates.advance(self._is_in_use):
             waiting, self._awaiting_weights = self._awaiting_weights, {}
             for request in waiting:

@@ -39,6 +39,7 @@ def prepare_environment(on_cpu: bool, rendezvous_file: str | None) -> None:
     # Made finite, the row gives some token, which the grammar then rejects for that request alone. This hides the
     # model's own NaN too, so the plugin looks for that first.
     os.environ["SGLANG_SANITIZE_NAN_LOGITS"] = "1"
+    os.environ["SGLANG_VLM_CACHE_SIZE_MB"] = "0"  # its cache of encoded images knows neither salts nor updates
     if on_cpu:
         os.environ["SGLANG_USE_CPU_ENGINE"] = "1"
     if rendezvous_file is not None:
@@ -84,6 +85,7 @@ class Runtime:
             # It pads a prompt to whole pages and keeps some free. A longer request is cut short, or waits for ever.
             kv_cache_tokens=pool_tokens - 3 * get_schedule().page_size,
             max_prompt_tokens=self._manager.max_req_input_len,
+            max_step_tokens=max(get_schedule().chunked_prefill_size or 0, 0) or model.context_len,
             stop_token_ids=sorted(stops - {None}),
             dtype=str(model.dtype).removeprefix("torch."),
             device=device,

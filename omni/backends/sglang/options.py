@@ -1,5 +1,6 @@
 """A request in SGLang's terms, and the options that it can't honour."""
 
+from bisect import bisect_left
 from dataclasses import replace
 from hashlib import blake2b
 from typing import Any, cast
@@ -8,8 +9,10 @@ from omni.backends.sglang.images import joined_tensors
 from omni.backends.sglang.relay_client import Held
 from omni.backends.sglang.relay_messages import Limits, StartRequest, as_text
 from omni.backends.sglang.work import Work
+from omni.config import MB
 from omni.errors import PromptTooLongError
 from omni.program.computation import Computation
+from omni.program.readout import Readout
 from omni.transport.messages import Options
 from scheduling.delivery.reader import Reader
 from scheduling.request import RequestState, RequestTable
@@ -61,6 +64,19 @@ def _check_prompt_logprobs(options: Options, num_prompt_tokens: int) -> None:
             f"prompt_logprobs asks SGLang for {width} logprobs at each of {num_prompt_tokens} prompt tokens, and the "
             f"limit at that length is {widest}: lower prompt_logprobs and logprobs, list fewer logprob_token_ids, "
             "or use --backend native"
+        )
+
+
+def check_step_memory(options: Options, readout: Readout, num_prompt_tokens: int, limits: Limits, most: int) -> None:
+    """SGLang sizes a step by its tokens alone, whatever rows are kept on the way to a small result."""
+    if options.capture is None:
+        return
+    num_read = bisect_left(options.capture.select(num_prompt_tokens), num_prompt_tokens)
+    num_rows = min(num_prompt_tokens if readout.scans else num_read, limits.max_step_tokens)
+    if (size := 4 * num_rows * readout.num_extra_planes * limits.hidden_size) > most:
+        raise ValueError(
+            f"this capture would hold {size / MB:.4g} MB in one of SGLang's steps, and the limit is --max-buffered-mb, "
+            f"{most / MB:.4g}: capture fewer or narrower sites, or lower --max-num-batched-tokens"
         )
 
 

@@ -63,10 +63,14 @@ class Progress:
         """The next piece, if its token has come too. Raises a `ValueError` if that never will."""
         if self.error is not None:
             raise ValueError(self.error)
-        if not self._pieces:
-            return None
-        request, (start, stop, rows) = self.request, self._pieces[0]
+        request = self.request
         request_id, num_known = request.request_id, len(request.token_ids)
+        ended_early = f"SGLang ended the request early, after {num_known} of {max_length} tokens"
+        if not self._pieces:
+            if self.has_ended and not self._token_ids and num_known > request.num_prompt_tokens:
+                raise ValueError(ended_early)
+            return None
+        start, stop, rows = self._pieces[0]
         if stop > num_known:
             raise ValueError(f"SGLang computed {stop} positions of a request that has {num_known} tokens")
         samples = stop == num_known < max_length
@@ -76,7 +80,7 @@ class Progress:
             return None
         if (samples and not self._token_ids) or (scores and self._prompt_logprobs is None):
             if self.has_ended:
-                raise ValueError(f"SGLang ended the request early, after {num_known} of {max_length} tokens")
+                raise ValueError(ended_early)
             return None
         self._pieces.popleft()
         result = StepResult([self._token_ids.popleft()] if samples else [])

@@ -47,6 +47,7 @@ class Limits(msgspec.Struct, frozen=True, kw_only=True):
     context_length: int
     kv_cache_tokens: int  # the most that one request can use
     max_prompt_tokens: int
+    max_step_tokens: int
     stop_token_ids: list[int]  # at which SGLang ends a request, unless told to ignore them all
     dtype: str
     device: str

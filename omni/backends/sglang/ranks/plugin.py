@@ -156,7 +156,7 @@ class Plugin:
     @torch.no_grad()
     def end_step(self) -> list[int]:
         """Gives the spans whose edits were lost, and whose keys and values no other request may therefore use."""
-        step, unedited = self._step, self._unedited()
+        step, unedited, reached = self._step, self._unedited(), self._visits.reached
         assert step is not None
         self._step = None
         self._visits.begin(None)
@@ -166,7 +166,9 @@ class Plugin:
                 f"SGLang's step never reached the site {min(unedited)!r}"
             )
         tapped = [self._read(step, index) for index in range(len(step.taps))]
-        if step.errors:
+        # Only by what every rank knows, or their caches would differ. A readout may fail on one alone.
+        written = {visited_as(write.plane[0]) for write in step.cache_writes}
+        if unedited or not (self._is_replayed or written.issubset(reached)):
             self.row_cache.forget(step.cache_writes)
         else:
             self._state_cache.write(self._store, step.cache_writes)

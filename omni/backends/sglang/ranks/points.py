@@ -11,6 +11,8 @@ from sglang.srt.model_executor.forward_batch_info import ForwardBatch
 from sglang.srt.runtime_context import get_parallel
 from torch import Tensor, nn
 
+from omni.program.executor import MissedSiteError
+
 Terms = list[Tensor]  # whose sum is this rank's share of a site
 Change = Callable[[Terms], Terms | None]  # gives what takes their place, if anything
 Undo = Callable[[], object]
@@ -74,7 +76,11 @@ class Visits:
             self.visitor.visit(site, rows[: self.most_rows])
             return None
         edited = rows.clone()
-        self.visitor.visit(site, edited[: self.most_rows])
+        try:
+            self.visitor.visit(site, edited[: self.most_rows])
+        except MissedSiteError:  # the end of the step fails the requests that have edits
+            self.reached.pop()
+            return None
         # What no edit changed keeps its terms, so that a neighbour's edit never changes how a row rounds.
         is_changed, edited = (_own_piece(each, point).reshape(first.shape) for each in (edited != rows, edited))
         changed = [each.masked_fill(is_changed, 0) for each in terms]
