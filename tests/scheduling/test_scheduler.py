@@ -1,3 +1,4 @@
+import gc
 import sys
 
 import pytest
@@ -157,11 +158,13 @@ def lines_run(action):
         return trace
 
     previous = sys.gettrace()
+    gc.disable()  # or the finalizers of other tests' garbage would count
     sys.settrace(trace)
     try:
         action()
     finally:
         sys.settrace(previous)
+        gc.enable()
     return count
 
 
