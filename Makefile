@@ -7,7 +7,7 @@ PIP := $(BIN)/pip install --quiet --no-compile
 # The tests start hundreds of processes, and each would compile the project anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-slow test-sglang test-gpu gpu-report lint docs bench
+.PHONY: demo test test-slow test-sglang test-sglang-gpu test-gpu gpu-report lint docs bench
 
 # Each target installs no more than it needs.
 $(VENV)/.base: pyproject.toml constraints.txt
@@ -45,6 +45,10 @@ test-slow: $(VENV)/.browser
 
 test-sglang:
 	tests/sglang/run.sh
+
+# Uses the Python on PATH, which needs the sglang and dev extras.
+test-sglang-gpu:
+	$(PYTHON) -m pytest -o addopts="-ra --import-mode=importlib" -m gpu tests/sglang
 
 # Uses the Python on PATH, since a GPU machine usually comes with its own torch. Other test files need more packages.
 test-gpu:

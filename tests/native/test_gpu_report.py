@@ -47,4 +47,6 @@ def test_every_gpu_test_is_reached_with_only_the_packages_of_text_models(tmp_pat
     assert " ".join(GPU_TESTS) in ran.stdout and re.search(r"= \d+ skipped, \d+ deselected", ran.stdout), ran.stdout
     assert "there is no CUDA device to measure" in ran.stderr
     marked = [path for path in ROOT.glob("tests/**/*.py") if re.search(r"mark\.gpu", path.read_text())]
-    assert marked and all(str(path.relative_to(ROOT)).startswith(GPU_TESTS) for path in marked)
+    on_sglang = subprocess.check_output(["make", "--silent", "--dry-run", "test-sglang-gpu"], cwd=ROOT, text=True)
+    reached = (*GPU_TESTS, on_sglang.split()[-1])
+    assert marked and all(str(path.relative_to(ROOT)).startswith(reached) for path in marked)
