@@ -41,6 +41,9 @@ class Channel:
     def num_acknowledged(self) -> int:
         return self.next_seq - len(self.unacknowledged)
 
+    def is_stalled(self, now: float) -> bool:
+        return bool(self.unacknowledged) and self.idle_since <= now - STALL_SECONDS
+
     def has_room(self, num_bytes: int) -> bool:
         return not self.window.used or min(self.window.free, self.share.free, self.total.free) >= max(num_bytes, 1)
 
@@ -140,8 +143,8 @@ class Outbox:
     def evictions(self) -> Iterator[Channel]:
         """While the total is full, the channel stalled longest. The caller fails and closes each."""
         if self._needs_room():
-            cutoff = self.clock() - STALL_SECONDS
-            stalled = [each for each in self.channels if each.unacknowledged and each.idle_since <= cutoff]
+            now = self.clock()
+            stalled = [each for each in self.channels if each.is_stalled(now)]
             for channel in sorted(stalled, key=lambda each: each.idle_since):
                 if self._needs_room() and channel in self.channels:
                     yield channel

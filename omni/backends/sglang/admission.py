@@ -9,7 +9,7 @@ from omni.options.sampling import Sampling
 from omni.transport.messages import Options
 from scheduling.delivery.chunks import LOGPROB_BYTES, ChunkBatch, count_logprobs
 from scheduling.delivery.credit import ByteLimit
-from scheduling.delivery.outbox import STALL_SECONDS, Channel, Outbox
+from scheduling.delivery.outbox import Channel, Outbox
 from scheduling.delivery.reader import Reader, RowFormat
 from scheduling.request import RequestState, RequestTable
 from scheduling.splitter import StepOutput
@@ -32,13 +32,9 @@ def stalled_bytes(outbox: Outbox) -> Counter[ByteLimit]:
     now = outbox.clock()
     held: Counter[ByteLimit] = Counter()
     for channel in outbox.channels:
-        if _is_stalled(channel, now):
+        if channel.is_stalled(now):
             held[channel.share] += channel.window.used
     return held
-
-
-def _is_stalled(channel: Channel, now: float) -> bool:
-    return bool(channel.unacknowledged) and channel.idle_since <= now - STALL_SECONDS
 
 
 def check_size(options: Options, row_format: RowFormat, num_prompt_tokens: int, share_bytes: int) -> None:
@@ -219,7 +215,7 @@ class Admission:
     def unread(self) -> list[RequestState]:
         """The waiting requests whose readers have left their probes unread."""
         now = self._outbox.clock()
-        return [request for request in self._shares if _is_stalled(request.readers[0].channel, now)]
+        return [request for request in self._shares if request.readers[0].channel.is_stalled(now)]
 
     def spend(self, output: StepOutput) -> None:
         """Call before publishing, which charges the chunks themselves."""
