@@ -10,7 +10,7 @@ from typing import Any
 
 import msgspec
 
-from omni.backends.sglang.arguments import passed_settings, takes_adapters
+from omni.backends.sglang.arguments import attention_backend, passed_settings, takes_adapters
 from omni.checkpoint import Checkpoint
 from omni.config import ServerConfig
 from omni.errors import LaunchError, reraising
@@ -46,11 +46,10 @@ class Model:
         self.withheld_kinds = _WITHHELD_KINDS.get(whole.model_type, ())
         slides = "sliding_attention" in (getattr(self._config, "layer_types", None) or ["sliding_attention"])
         self.window: int | None = getattr(self._config, "sliding_window", None) if slides else None
-        on_cpu = resolve_device(config.device) == "cpu"
-        attention = settings.get("attention_backend", "torch_native" if on_cpu else None)
+        device = resolve_device(config.device)
         is_quantized = checkpoint.quantization_config or "quantization" in settings  # those kernels take only 16 bits
-        self.dtype = "float32" if config.dtype == "auto" and on_cpu and not is_quantized else config.dtype
-        for feature in self._miscomputed(attention):
+        self.dtype = "float32" if config.dtype == "auto" and device == "cpu" and not is_quantized else config.dtype
+        for feature in self._miscomputed(attention_backend(config, device)):
             raise LaunchError(f"{self._name} has {feature}, which SGLang computes unlike transformers: {_WAY_OUT}")
         if self._config.model_type == "llama4_text" and takes_adapters(config):
             raise LaunchError(f"SGLang reorders the queries and keys of {self._name}, but not an adapter's: {_WAY_OUT}")

@@ -85,6 +85,11 @@ def takes_adapters(config: ServerConfig) -> bool:
     return bool(config.lora) or passed_settings(config).get("enable_lora", "").lower() == "true"
 
 
+def attention_backend(config: ServerConfig, device: str) -> str | None:
+    """None leaves the choice to SGLang. Its own choice for a CPU needs AMX."""
+    return passed_settings(config).get("attention_backend", "torch_native" if device == "cpu" else None)
+
+
 def command_line(launch: Launch, device: str, flags: Mapping[str, argparse.Action]) -> list[str]:
     """`device` is cpu, cuda or cuda:N. `flags` are the launcher's, under each of their spellings."""
     ours = {key: str(value) for key, value in _our_settings(launch, device).items() if value is not None}
@@ -111,8 +116,8 @@ def _defaults(config: ServerConfig, device: str) -> dict[str, str]:
             "lora_target_modules": _ADAPTED_MODULES,
         }
         defaults |= {"lora_backend": "torch_native"} if device == "cpu" else {}
-    if device == "cpu" and passed_settings(config).get("attention_backend", "torch_native") == "torch_native":
-        # Its other CPU backend needs AMX, and this one misreads a pool that is kept for windows alone.
+    if device == "cpu" and attention_backend(config, device) == "torch_native":
+        # That backend misreads a pool that is kept for windows alone.
         defaults |= {"attention_backend": "torch_native", "disable_hybrid_swa_memory": "true"}
     return defaults
 

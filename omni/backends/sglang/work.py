@@ -48,13 +48,13 @@ class _Formula(msgspec.Struct, array_like=True):
 class _Positions(msgspec.Struct, array_like=True):
     """A range, which may be endless, or a list."""
 
-    bounds: tuple[int, int] | None
+    bounds: tuple[int, int, int] | None
     listed: list[int]
 
     @classmethod
     def of(cls, positions: Sequence[int]) -> Self:
         if isinstance(positions, range):
-            return cls((positions.start, positions.stop), [])
+            return cls((positions.start, positions.stop, positions.step), [])
         return cls(None, list(positions))
 
     def opened(self) -> Sequence[int]:
