@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -17,6 +17,11 @@ from omni.transport.messages import Options, Stats
 from scheduling.delivery.outbox import Outbox
 from scheduling.request import RequestState, RequestTable
 from scheduling.splitter import StepOutput
+
+
+class PromptShape(NamedTuple):
+    num_tokens: int
+    has_media: bool = False
 
 
 @dataclass(frozen=True)
@@ -36,8 +41,8 @@ class Backend(Protocol):
     tokenizer: Tokenizer
     table: RequestTable
 
-    def check(self, options: Options, readout: Readout, num_prompt_tokens: int, has_media: bool) -> None:
-        """Raise a `ValueError` that names whatever can't be honoured. Called from intake threads too."""
+    def check(self, options: Options, readout: Readout, prompt: PromptShape | None) -> None:
+        """Raise a `ValueError` that names whatever can't be honoured. A watch has no `prompt`. From any thread."""
 
     def encode_media(self, input_rows: Sequence[InputRows], is_wanted: Callable[[], bool]) -> Sequence[InputRows]:
         """On an intake thread: turn each piece of media into its rows, or stop early once no one wants them."""

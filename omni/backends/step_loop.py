@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 import msgspec
 import numpy as np
 
-from omni.backends.interface import BackendContext
+from omni.backends.interface import BackendContext, PromptShape
 from omni.errors import RequestError
 from omni.loadables.lora import Lora
 from omni.program.computation import Computation, ComputationTable, InputRows
@@ -142,7 +142,7 @@ class StepLoop:
             self._publish_previous_step()
         return True
 
-    def check(self, options: Options, readout: Readout, num_prompt_tokens: int, has_media: bool) -> None:
+    def check(self, options: Options, readout: Readout, prompt: PromptShape | None) -> None:
         self._runner.check(options, readout)
 
     def num_weights(self) -> int:

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import msgspec
 from cachetools import LRUCache, cached
 
-from omni.backends.interface import Backend
+from omni.backends.interface import Backend, PromptShape
 from omni.config import RESTRICTED_OPTIONS, ServerConfig
 from omni.errors import PromptTooLongError, RequestError, reraising
 from omni.guided.pool import GrammarPool
@@ -165,7 +165,7 @@ class Intake:
         self._fit(length, options)
         if options.capture is not None:
             options.capture.check_order(length)
-        self._backend.check(options, readout, length, has_media=bool(prompt.media))
+        self._backend.check(options, readout, PromptShape(length, bool(prompt.media)))
         feeds_last = options.capture is not None and options.capture.include_last
         num_positions = length + max(0, options.max_tokens - (not feeds_last))
         assistant_positions = self._assistant_positions(submit, length)
@@ -271,7 +271,7 @@ class Intake:
         readout = self._readout(capture, program)
         if readout.scans and not watch.lossless:
             raise ValueError("what runs along positions needs every row, so it needs a watch with lossless=True")
-        self._backend.check(options, readout, 1, has_media=False)
+        self._backend.check(options, readout, None)
         return readout
 
     def _encode(self, message: Submit | Tokenize) -> Encoded:

@@ -10,7 +10,7 @@ import msgspec
 import numpy as np
 import torch
 
-from omni.backends.interface import BackendContext
+from omni.backends.interface import BackendContext, PromptShape
 from omni.backends.sglang.admission import Admission, check_size
 from omni.backends.sglang.options import check_options, check_step_memory, order_for
 from omni.backends.sglang.progress import Joined, Progress, merged
@@ -61,10 +61,12 @@ class SGLangBackend:
         self._ending: dict[str, Computation] = {}
         self._counts: Counter[str] = Counter()  # by the names of `Stats`
 
-    def check(self, options: Options, readout: Readout, num_prompt_tokens: int, has_media: bool) -> None:
-        check_options(options, num_prompt_tokens, has_media, self._limits)
-        check_size(options, readout.format, num_prompt_tokens, self._share_bytes)
-        check_step_memory(options, readout, num_prompt_tokens, self._limits, self._most_bytes)
+    def check(self, options: Options, readout: Readout, prompt: PromptShape | None) -> None:
+        if prompt is not None:
+            check_options(options, prompt, self._limits)
+            check_size(options, readout.format, prompt.num_tokens, self._share_bytes)
+        longest = self._limits.max_prompt_tokens if prompt is None else prompt.num_tokens
+        check_step_memory(options, readout, longest, self._limits, self._most_bytes)
 
     def encode_media(self, input_rows: Sequence[InputRows], is_wanted: Callable[[], bool]) -> Sequence[InputRows]:
         return input_rows  # SGLang encodes it

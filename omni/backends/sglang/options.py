@@ -5,6 +5,7 @@ from dataclasses import replace
 from hashlib import blake2b
 from typing import Any, cast
 
+from omni.backends.interface import PromptShape
 from omni.backends.sglang.images import joined_tensors
 from omni.backends.sglang.relay_client import Held
 from omni.backends.sglang.relay_messages import Limits, StartRequest, as_text
@@ -23,8 +24,8 @@ _LOGPROBS_A_PROMPT_TOKEN = 32
 _LOGPROBS_OF_ANY_PROMPT = 2**17
 
 
-def check_options(options: Options, num_prompt_tokens: int, has_media: bool, limits: Limits) -> None:
-    capture = options.capture
+def check_options(options: Options, prompt: PromptShape, limits: Limits) -> None:
+    capture, (num_prompt_tokens, has_media) = options.capture, prompt
     include_last = capture is not None and capture.include_last and options.max_tokens > 0
     refusals = (
         (options.prompt_embeds is not None, "prompt_embeds", "its own loses a reply's tokens when it is retracted"),
