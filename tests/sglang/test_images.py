@@ -2,9 +2,11 @@
 
 import json
 
+import numpy as np
 import pytest
+from safetensors.numpy import load_file
 
-from omni import RequestError
+from omni import Capture, RequestError
 from tests.media_types import sample, save_tiny_media_type, try_media_in_server
 from tests.sglang.servers import serve_on_sglang
 
@@ -40,3 +42,13 @@ def test_prompt_logprobs_of_an_image_are_refused(tmp_path):
         pytest.raises(RequestError, match="prompt_logprobs with media is not supported"),
     ):
         client.generate(sample("image", 0, 1)[0], prompt_logprobs=0)
+
+
+def test_an_image_is_encoded_again_after_an_update_of_its_encoder(tmp_path):
+    weights = load_file(save_as_published("qwen2_vl", tmp_path) / "model.safetensors")
+    name = next(name for name in weights if name.endswith("merger.mlp.2.weight"))
+    asked = {"prompt": sample("image", 0, 1)[0], "max_tokens": 0, "capture": Capture([0], "media")}
+    with serve_on_sglang(model=str(tmp_path), allow_load=True) as client:
+        before = client.generate(**asked).hidden[0]
+        client.update_weights({name: 2 * weights[name]})
+        assert not np.allclose(client.generate(**asked).hidden[0], before, atol=1e-3)
