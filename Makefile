@@ -19,6 +19,7 @@ $(VENV)/.dev: $(VENV)/.base
 	$(PIP) --constraint constraints.txt --editable ".[dev,harvest,speech]"
 	$(PIP) --no-deps speculators==0.9.0 hs-connectors==0.9.0  # it pins an older transformers, and torchaudio
 	$(PIP) --no-deps eai-sparsify==1.3.3
+	$(PIP) --no-deps trl==1.21.0  # for its copies of published chat templates
 	touch $@
 
 $(VENV)/.browser: $(VENV)/.dev

@@ -23,6 +23,7 @@ from omni.options.guide import Guide
 from omni.program.program import Program
 from omni.program.steer import Clamp, Steer
 from scheduling.capture import Capture
+from scheduling.delivery.chunks import ToolCall
 
 __version__ = "0.1.0"
 
@@ -48,6 +49,7 @@ __all__ = [
     "StateOverflowError",
     "Steer",
     "Stream",
+    "ToolCall",
     "UnavailableError",
     "load_states",
     "programs",

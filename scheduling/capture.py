@@ -14,7 +14,8 @@ MAX_LENS = 64
 DEFAULT_TOP_FEATURES = 32
 MAX_POSITIONS = 2**20  # in one list
 ENDLESS = 2**30 - 1  # past any context, and still one of Python's fast small integers
-_POSITION_NAMES = ("all", "prompt", "generated", "last_prompt", "media", "assistant")
+PARTS = ("reasoning", "answer")  # of a reply: which a position belongs to is known only once its token is
+_POSITION_NAMES = ("all", "prompt", "generated", "last_prompt", "media", "assistant", *PARTS)
 _DTYPES = ("float32", "float16", "bfloat16")
 
 
@@ -96,9 +97,15 @@ class Capture(msgspec.Struct, forbid_unknown_fields=True, omit_defaults=True):
     def check_without_model(self, prompt_length: int) -> None:
         self.check()
         self.check_order(prompt_length)
+        if self.part is not None:
+            raise ValueError(f"the positions {self.part!r} are a server's work, since it reads the reply's text")
         for name in ("dtype", "lens", "heads", "features"):
             if getattr(self, name) is not None:
                 raise ValueError(f"{name} is a server's work: here, rows come as the result holds them")
+
+    @property
+    def part(self) -> str | None:
+        return self.positions if isinstance(self.positions, str) and self.positions in PARTS else None
 
     @property
     def num_top_features(self) -> int:
@@ -137,7 +144,7 @@ def check_positions(positions: Sequence[int] | str) -> None:
 def select_positions(
     positions: Sequence[int] | str, prompt_length: int, media: Sequence[int], assistant: Sequence[int] | None = None
 ) -> Sequence[int]:
-    """The absolute positions meant, ascending. Some may never be reached."""
+    """The absolute positions meant, ascending. Some may never be reached, or be in another of the `PARTS`."""
     check_positions(positions)
     if not isinstance(positions, str):
         absolute = {position + prompt_length if position < 0 else position for position in positions}
@@ -145,7 +152,7 @@ def select_positions(
     return {
         "all": range(ENDLESS),
         "prompt": range(prompt_length),
-        "generated": range(prompt_length, ENDLESS),
+        **dict.fromkeys(("generated", *PARTS), range(prompt_length, ENDLESS)),
         "last_prompt": range(prompt_length - 1, prompt_length),
         "media": media,
         "assistant": range(prompt_length, ENDLESS) if assistant is None else assistant,

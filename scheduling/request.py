@@ -28,9 +28,9 @@ class TextStream(Protocol):
         """The text still held back."""
 
 
-class ReasoningSplitter(Protocol):
-    def push(self, new_text: str, *, last: bool) -> tuple[str, str]:
-        """The part that is reasoning, and the part that is the answer."""
+class TextReader(Protocol):
+    def read(self, text: str, finish_reason: str | None) -> tuple[str, Details]:
+        """The part of the new text that goes out as text, and what the rest of it means."""
 
 
 class GateRows(NamedTuple):
@@ -61,7 +61,7 @@ class RequestState:
     _: KW_ONLY
     stop_token_ids: Collection[int] = ()
     text: TextStream | None = None
-    reasoning: ReasoningSplitter | None = None
+    text_reader: TextReader | None = None
     gate: Gate | None = None
     scores_prompt: bool = False
     runs: Sequence[range] = ()  # of positions that see one another, so that no span may end inside one
@@ -114,7 +114,7 @@ class RequestTable(Table):
     end_position: Ints  # the number of positions to compute in all
     weights_version: Ints
     has_runs: Flags  # of positions that see one another
-    has_details: Flags  # on every step, since its text is split into reasoning or held by a gate
+    has_details: Flags  # on every step, since its text is read for details or held by a gate
     reader_slots: Annotated[np.ndarray, (np.int64, (1,))]  # widened for the request with the most readers
     # Advanced when a step is collected.
     num_tokens: Ints
@@ -142,7 +142,7 @@ class RequestTable(Table):
             end_position=ENDLESS,
             weights_version=request.weights_version,
             has_runs=bool(request.runs),
-            has_details=request.reasoning is not None or request.gate is not None,
+            has_details=request.text_reader is not None or request.gate is not None,
             reader_slots=_NO_READER,
             last_step=-1,
             row_cost=request.row_cost + request.scoring_cost,

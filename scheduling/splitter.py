@@ -80,8 +80,9 @@ class OutputSplitter:
         """End a request early. Whatever steps in flight bring for it is ignored."""
         output = StepOutput(ChunkBatch(), [], [])
         details, text = Details(finish_reason=reason), ""
-        if request.reasoning is not None:
-            details["reasoning"], text = request.reasoning.push("", last=True)
+        if request.text_reader is not None:
+            text, found = request.text_reader.read("", reason)
+            details |= found
         for reader in request.readers:
             if reader.closed or reader.feeds_gate:
                 continue
@@ -202,7 +203,7 @@ class OutputSplitter:
 
 def _arrays_for(claims: Claims, result: StepResult) -> list[np.ndarray | None]:
     """One for each tap, also for those that had no rows to read."""
-    expected = [(1 if each.is_refined else each.depth, tap.num_result_rows) for tap, each in claims.to_read()]
+    expected = [(each.depth, tap.num_result_rows) for tap, each in claims.to_read()]
     if (shapes := [rows.shape[:2] for rows in result.tapped]) != expected:
         raise ValueError(f"the step's taps read {expected} layers and rows, but its result has {shapes}")
     tapped, pairs = iter(result.tapped), zip(claims.taps, claims.formats, strict=True)
@@ -226,10 +227,9 @@ def _add_details(news: _News, index: int, result: StepResult, is_done: bool) -> 
     elif is_done:
         details["finish_reason"] = "stop" if request.stopped else "length"
         news.texts[index] += "" if request.text is None else request.text.finish(details["finish_reason"])
-    if request.reasoning is not None:
-        reasoning, news.texts[index] = request.reasoning.push(news.texts[index], last=is_done)
-        if reasoning:
-            details["reasoning"] = reasoning
+    if request.text_reader is not None:
+        news.texts[index], found = request.text_reader.read(news.texts[index], details.get("finish_reason"))
+        details |= found
     news.details[index] = details
 
 

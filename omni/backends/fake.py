@@ -52,6 +52,8 @@ class CharacterTokenizer:
 
     eos_token_ids: frozenset[int] = frozenset()
     has_text = True
+    template_source = ""
+    response_template: dict[str, Any] | None = None
 
     def encode(self, text: str, add_special_tokens: bool) -> list[int]:
         return list(map(ord, text))
@@ -82,6 +84,8 @@ class FakeRunner(Runner):
         self.computations = ComputationTable()
 
     def check(self, options: Options, readout: Readout) -> None:
+        if options.tools and options.guide is not None:
+            raise ValueError("tools need a real model, and this server runs the fake backend")
         for name in ("steer", "guide", "prompt_embeds"):
             if getattr(options, name) is not None:
                 raise ValueError(f"{name} needs a real model, and this server runs the fake backend")

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import groupby
 from typing import Any, Self, TypeVar, cast
 
 import numpy as np
@@ -12,7 +13,7 @@ from omni.program.device import DTYPES
 from omni.transport.messages import Content, Prompt
 from scheduling.batch import Logprobs
 from scheduling.capture import Capture, Layer
-from scheduling.delivery.chunks import FILTERED, ChunkBatch, Details, MediaGrid, MediaPlace
+from scheduling.delivery.chunks import FILTERED, ChunkBatch, Details, MediaGrid, MediaPlace, ToolCall
 
 Name = TypeVar("Name")
 
@@ -37,6 +38,7 @@ class Chunk:
     token_ids: list[int] = field(default_factory=list)
     text: str = ""
     reasoning: str = ""
+    tool_calls: list[ToolCall] = field(default_factory=list)
     positions: np.ndarray = field(default_factory=lambda: np.empty(0, np.int64))
     hidden: dict[Layer, np.ndarray] = field(default_factory=dict)
     heads: Sequence[int] | None = None  # the capture's: those that `hidden` holds at q, k, value and z, in its order
@@ -67,6 +69,13 @@ class Result(Chunk):
     """All of a request's chunks joined into one, with the same fields as a `Chunk`."""
 
     __slots__ = ()
+
+    @property
+    def message(self) -> dict[str, Any]:
+        """The reply as a chat message, to append to the chat that it answers."""
+        calls = [each.for_chat() for each in self.tool_calls]
+        others = {"reasoning_content": self.reasoning, "tool_calls": calls}
+        return {"role": "assistant", "content": self.text} | {name: value for name, value in others.items() if value}
 
 
 def chunk_from(chunks: ChunkBatch, index: int, request_id: str) -> Chunk:
@@ -163,6 +172,7 @@ class ResultBuilder:
             token_ids=self._token_ids,
             text="".join(self._texts),
             reasoning="".join(every("reasoning")),
+            tool_calls=_join_calls(piece for pieces in every("tool_calls") for piece in pieces),
             positions=np.array(self._positions, np.int64),
             hidden=hidden,
             heads=None if capture is None else capture.heads,
@@ -199,6 +209,11 @@ def _owned(details: Details) -> Details:
     if "data" in details:
         owned["data"] = {name: array.copy() for name, array in details["data"].items()}
     return owned
+
+
+def _join_calls(pieces: Iterable[ToolCall]) -> list[ToolCall]:
+    calls = groupby(pieces, lambda each: (each.id, each.name))
+    return [ToolCall(*head, "".join(each.arguments for each in own)) for head, own in calls]
 
 
 def _join_arrays(parts: Iterable[Mapping[Name, np.ndarray]]) -> dict[Name, np.ndarray]:

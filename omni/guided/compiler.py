@@ -13,9 +13,9 @@ from xgrammar import CompiledGrammar, Grammar, GrammarCompiler, GrammarMatcher, 
 from omni.config import MB
 from omni.guided.any_order import with_any_order, with_marked_objects
 from omni.guided.patterns import parse_whitespace, with_keys_by_character, with_safe_escapes, without_caret_guards
+from omni.guided.preamble import GAP, Preamble
 from omni.guided.schema import enforceable
 from omni.guided.tags import enforceable_format, format_of
-from omni.guided.thoughts import MAX_GAP, Thought
 from omni.guided.validation import is_strict
 from omni.options.guide import Guide
 
@@ -47,12 +47,12 @@ class Compiler:
         self._max_mask_s = max_mask_s
         self._compiler = _grammar_compiler(tokens)
 
-    def build(self, guide: Guide, thought: Thought | None = None) -> Built:
+    def build(self, guide: Guide, preamble: Preamble | None = None) -> Built:
         """`guide` is checked. Raises `ValueError`. It may take any time, or crash: a server calls it in a worker."""
         try:
             grammar = self._answer(guide)
-            if thought is not None:
-                grammar = Grammar.concat(_thought(thought), grammar)
+            if preamble is not None:
+                grammar = Grammar.concat(_preamble(preamble), grammar)
             ebnf = without_caret_guards(_ebnf(grammar))
             if guide.json is not None or guide.structural_tag is not None:
                 ebnf = with_any_order(with_keys_by_character(_with_class(ebnf, _LOOSE_CHARACTER, _JSON_CHARACTER)))
@@ -136,10 +136,16 @@ def _with_class(ebnf: str, old: str, new: str) -> str:
     return _TERMINAL.sub(lambda terminal: new if terminal[0] == old else terminal[0], ebnf)
 
 
-def _thought(thought: Thought) -> Grammar:
-    text = {"type": "tag", "begin": thought.start, "content": {"type": "any_text"}, "end": thought.end}
-    whole = {"type": "sequence", "elements": [text, {"type": "regex", "pattern": rf"\n{{0,{MAX_GAP}}}"}]}
-    return _from_format({"type": "optional", "content": whole} if thought.start else whole)
+def _preamble(preamble: Preamble) -> Grammar:
+    elements: list[object] = []
+    if preamble.end:
+        text = {"type": "tag", "begin": preamble.start, "content": {"type": "any_text"}, "end": preamble.end}
+        gap = {"type": "regex", "pattern": re.escape(preamble.next_message) or GAP}
+        thought = {"type": "sequence", "elements": [text, gap]}
+        elements.append({"type": "optional", "content": thought} if preamble.start else thought)
+    if preamble.answer_start:
+        elements.append({"type": "const_string", "value": preamble.answer_start})
+    return _from_format({"type": "sequence", "elements": elements})
 
 
 def _from_format(layout: object) -> Grammar:

@@ -9,8 +9,8 @@ import numpy as np
 from xgrammar import GrammarMatcher, TokenizerInfo
 
 from omni.guided.compiler import Built, slow_mask_message
+from omni.guided.preamble import Preamble
 from omni.guided.tags import format_of
-from omni.guided.thoughts import Thought, ThoughtSplitter
 from omni.guided.validation import check_json
 from omni.kernels.masks import bitmask_of, warm_up
 from omni.options.guide import Guide
@@ -68,13 +68,18 @@ class Compiled:
     """Shared by every request with the same guide."""
 
     def __init__(
-        self, vocabulary: Vocabulary, guide: Guide, thought: Thought | None, built: Built, max_mask_s: float = math.inf
+        self,
+        vocabulary: Vocabulary,
+        guide: Guide,
+        preamble: Preamble | None,
+        built: Built,
+        max_mask_s: float = math.inf,
     ) -> None:
         self.max_mask_s = max_mask_s
         self._overrun = ""
         self._paused_until = -math.inf
         self.vocabulary = vocabulary
-        self.thought = thought
+        self.preamble = preamble or Preamble()
         self.ebnf = built.ebnf
         self.grammar = built.load(vocabulary.tokens)
         self.num_bytes = self.grammar.memory_size_bytes + len(built.ebnf)
@@ -85,9 +90,9 @@ class Compiled:
             self.layout = format_of(guide.structural_tag)
         # xgrammar takes a control token for the text of its name, so any string could hold one. Only grammars and
         # tags can mean to.
-        markers = (thought.start, thought.end) if thought else ()
+        marks = self.preamble.marks
         is_plain = guide.grammar is None and guide.structural_tag is None
-        banned = [token_id for token_id, name in vocabulary.special.items() if is_plain and name not in markers]
+        banned = [token_id for token_id, name in vocabulary.special.items() if is_plain and name not in marks]
         self.unbanned = ~bitmask_of(banned, vocabulary.size)
 
     def start(self, stop_token_ids: Collection[int] = ()) -> "Constraint":
@@ -101,6 +106,18 @@ class Compiled:
         if (seconds := time.thread_time() - started) > self.max_mask_s:
             raise self.pause(slow_mask_message(seconds, self.max_mask_s))
         return result
+
+    def validate(self, text: str, schema: Any) -> None:
+        self.check(text, {"type": "json_schema", "json_schema": schema})
+
+    def check(self, text: str, layout: dict[str, Any]) -> None:
+        self.check_not_paused()
+        try:
+            check_json(text, layout)
+        except TimeoutError as error:
+            raise self.pause(str(error)) from None
+        except ValueError as error:
+            raise ValueError(f"the output doesn't fit its schema: {error}") from None
 
     def pause(self, overrun: str) -> SlowGuideError:
         """After one of a guide's requests overruns, the rest fail at once, or `n` would multiply the cost."""
@@ -206,10 +223,4 @@ class _GuidedText:
             cause = "a stop string" if self.stopped else "a stop token"
             raise ValueError(f"{cause} cut the output short of its guide, after {text[-80:]!r}")
         if compiled.layout is not None:
-            _, answer = ThoughtSplitter(compiled.thought).push(text, last=True)
-            try:
-                check_json(answer, compiled.layout)
-            except TimeoutError as error:
-                raise compiled.pause(str(error)) from None
-            except ValueError as error:
-                raise ValueError(f"the output doesn't fit its schema: {error}") from None
+            compiled.check(compiled.preamble.answer_in(text), compiled.layout)

@@ -13,7 +13,7 @@ from cachetools import LRUCache
 
 from omni.config import MB, ServerConfig
 from omni.errors import RequestError, ServerError, reraising
-from omni.guided.thoughts import Thought
+from omni.guided.preamble import Preamble
 from omni.options.guide import Guide
 from omni.runtime.process import Child
 
@@ -45,12 +45,12 @@ class GrammarPool:
         self._address = ""
         self._closed = False
 
-    def compile(self, guide: Guide, thought: Thought | None, request: Future[Any]) -> "Future[Compiled]":
+    def compile(self, guide: Guide, preamble: Preamble | None, request: Future[Any]) -> "Future[Compiled]":
         """`guide` is checked. A guide that can't be enforced ends in a `RequestError`.
 
         It is skipped if every `request` for it is cancelled before its turn.
         """
-        job = msgspec.json.encode((guide, thought))
+        job = msgspec.json.encode((guide, preamble))
         with self._cache_lock:
             if job in self._finished:
                 return self._finished[job][0]
@@ -61,7 +61,7 @@ class GrammarPool:
             if len(self._queued) >= MAX_QUEUED:
                 raise RequestError(f"{MAX_QUEUED} guides are waiting to be compiled: try again", retryable=True)
             self._queued[job] = [request]
-            self._unfinished[job] = future = self._threads.submit(self._compile, job, guide, thought)
+            self._unfinished[job] = future = self._threads.submit(self._compile, job, guide, preamble)
         future.add_done_callback(partial(self._account, job))
         return future
 
@@ -81,7 +81,7 @@ class GrammarPool:
             if (size := len(job) + future.result().num_bytes) <= CACHE_BYTES:
                 self._finished[job] = future, size
 
-    def _compile(self, job: bytes, guide: Guide, thought: Thought | None) -> "Compiled":
+    def _compile(self, job: bytes, guide: Guide, preamble: Preamble | None) -> "Compiled":
         with self._cache_lock:
             if all(request.cancelled() for request in self._queued.pop(job)):
                 del self._unfinished[job]  # now, so that no later request joins it
@@ -105,7 +105,7 @@ class GrammarPool:
         built = msgspec.msgpack.decode(reply, type=Built | str)
         if isinstance(built, str):
             raise RequestError(built)
-        return Compiled(vocabulary, guide, thought, built, self._config.guide_mask_s)
+        return Compiled(vocabulary, guide, preamble, built, self._config.guide_mask_s)
 
     def _start(self) -> "tuple[Vocabulary, str]":
         from omni.guided.constraint import Vocabulary

@@ -17,7 +17,7 @@ from typing import Any, NoReturn
 import msgspec
 import psutil
 
-from omni.guided.thoughts import Thought
+from omni.guided.preamble import Preamble
 from omni.options.guide import Guide
 from omni.runtime.process import run_child
 
@@ -34,8 +34,8 @@ def main(settings: dict[str, Any], ready: Callable[[str], None]) -> None:
 
     def answer(question: bytes) -> bytes:
         try:
-            guide, thought = msgspec.json.decode(question, type=tuple[Guide, Thought | None])
-            return msgspec.msgpack.encode(compiler.build(guide, thought))
+            guide, preamble = msgspec.json.decode(question, type=tuple[Guide, Preamble | None])
+            return msgspec.msgpack.encode(compiler.build(guide, preamble))
         except (ValueError, MemoryError) as error:
             return msgspec.msgpack.encode(str(error) or "compiling the guide ran out of memory: simplify it")
 

@@ -8,10 +8,10 @@ import time
 
 import msgspec
 
+from omni.chat.call_formats import check_parser
 from omni.config import ServerConfig, api_key_or_default
-from omni.errors import LaunchError, ServerError
+from omni.errors import LaunchError, ServerError, reraising
 from omni.http.core.access import Access
-from omni.http.core.tools import Tools
 from omni.runtime.process import Child
 from omni.transport.info import Info
 from omni.transport.security import is_loopback
@@ -29,7 +29,8 @@ class Gateway(contextlib.AbstractContextManager["Gateway"]):
             raise LaunchError(f"--host {config.host} is open to the network: add --api-key or --insecure")
         # A wrong setting fails here, and not after the model has loaded.
         Access(config)
-        Tools(config.tool_call_parser)
+        with reraising(ValueError, LaunchError):
+            check_parser(config.tool_call_parser)
         self._draining = False
         port = _listen(config.host, config.port)
         host, number, *_ = port.getsockname()

@@ -5,10 +5,10 @@ from typing import Any
 from starlette.responses import Response
 
 from omni.http.core.bodies import Fields
-from omni.http.core.chats import CHAT_STRUCTS, prepare_chat
 from omni.http.core.replies import Json, json_list
 from omni.http.core.routing import Body, Router
 from omni.http.core.service import Service
+from omni.http.openai.chat_input import ChatFields, chat_from
 
 router = Router()
 
@@ -20,7 +20,7 @@ class TokenizeText(Body):
 
 
 class TokenizeChat(Body):
-    parts = CHAT_STRUCTS
+    parts = (ChatFields,)
 
     add_special_tokens: bool = False
     return_token_strs: bool = False
@@ -45,7 +45,7 @@ async def tokenize(service: Service, body: TokenizeText | TokenizeChat | Tokeniz
     if isinstance(body, TokenizeText):
         token_ids = await client.tokenize(body.prompt, add_special_tokens=body.add_special_tokens)
     elif isinstance(body, TokenizeChat):
-        chat, options = await prepare_chat(service, fields)
+        options = (chat := chat_from(service, fields)).options(service)
         token_ids = await client.tokenize(chat.messages, add_special_tokens=body.add_special_tokens, **options)
     else:
         token_ids = await client.tokenize(body.content, add_special_tokens=body.add_special)

@@ -65,8 +65,8 @@ def compile_capture(
     # Widening is left to the client, so that a 16-bit model's rows cross the wire in 16 bits.
     dtype = DTYPES[capture.dtype if capture.dtype in ("float16", "bfloat16") else computed_as]
     refuses_nan = program is not None and bool(computed or program.program.edited)
-    pools = capture.pool is not None
-    return Readout(formulas, model.hidden_size, dtype, pools=pools, is_linear=not computed, refuses_nan=refuses_nan)
+    options = {"pools": capture.pool is not None, "is_linear": not computed, "refuses_nan": refuses_nan}
+    return Readout(formulas, model.hidden_size, dtype, is_filtered=capture.part is not None, **options)
 
 
 def compile_probe(model: ModelSites, layer: Layer, weight: np.ndarray, bias: float) -> Readout:

@@ -1,7 +1,7 @@
 """What a reader's rows are computed by, after the forward pass, from fresh and cached rows alike."""
 
-from collections.abc import Sequence
-from functools import cached_property
+from collections.abc import Callable, Sequence
+from functools import cached_property, partial
 from hashlib import blake2b
 from typing import Any
 
@@ -12,7 +12,9 @@ from omni.program.formula import Formula, ScanStates
 from omni.program.model_operations import Rows
 from omni.program.sites import Site
 from scheduling.delivery.outbox import Channel
-from scheduling.delivery.reader import NO_ROWS, Reader, RowFormat
+from scheduling.delivery.reader import NO_ROWS, Reader, Refiner, RowFormat
+
+Filter = Callable[[int], bool]  # whether a position is wanted, which may depend on the tokens up to it
 
 
 class Readout:
@@ -30,9 +32,15 @@ class Readout:
         pools: bool = False,
         is_linear: bool = True,
         refuses_nan: bool = False,
+        is_filtered: bool = False,
     ) -> None:
-        """Without a `dtype`, the rows are not for a client, and so share their read with no client's."""
-        self.formulas, self.options = formulas, {"pools": pools, "is_linear": is_linear, "refuses_nan": refuses_nan}
+        """Without a `dtype`, the rows are not for a client, and so share their read with no client's.
+
+        If it `is_filtered`, each reader chooses among the rows that were read, and only then are they pooled.
+        """
+        self.formulas = formulas
+        self.options = {"pools": pools, "is_linear": is_linear, "refuses_nan": refuses_nan, "is_filtered": is_filtered}
+        is_linear = is_linear and not is_filtered
         self.scans = any(each.scans for each in formulas)
         self._sums_first = is_linear
         self._on_device = [each.halves[0] if self.scans else each for each in formulas]
@@ -45,20 +53,21 @@ class Readout:
         # Credit bounds the rows that a reader is sent, and not those that are pooled or scanned first.
         is_unsent = self.scans or (pools and not is_linear)
         self._num_unsent_planes = sum(each.width for each in self._on_device) // plane_width if is_unsent else 0
-        self.format = NO_ROWS
+        self.format, self._depth = NO_ROWS, 0
         if formulas:
             widths = [each.width for each in formulas for _ in range(each.depth)]
             is_stacked = len(set(widths)) == 1
             depth, width = (len(widths), widths[0]) if is_stacked else (1, sum(widths))
-            identity = dtype and dtype.name, pools, is_linear, refuses_nan, [each.digest for each in formulas]
+            self._depth = depth
+            identity = dtype and dtype.name, self.options, [each.digest for each in formulas]
             self.format = RowFormat(
                 key=int.from_bytes(blake2b(repr(identity).encode(), digest_size=7).digest()),
                 planes=tuple(plane for site in self.sites for plane in site.planes(plane_width)),
-                depth=depth,
+                depth=1 if self.scans else depth,
                 no_rows=None if dtype is None else np.empty((depth, 0, width), dtype),
                 pools=pools,
                 widths=None if is_stacked else widths,
-                is_refined=self.scans,
+                is_refined=self.scans or is_filtered,
                 refuses_nan=refuses_nan,
             )
 
@@ -68,12 +77,14 @@ class Readout:
         layers = {site.name for site in self.sites if site.layer is not None}
         return self._num_unsent_planes + sum(name not in layers for name, _ in self.format.planes)
 
-    def reader(self, channel: Channel, positions: Sequence[int], **options: Any) -> Reader:
+    def reader(self, channel: Channel, positions: Sequence[int], keeps: Filter | None = None, **options: Any) -> Reader:
         """A scan needs every position up to the last that is wanted."""
-        if not (self.scans and positions):
-            return Reader(channel, self.format, positions, **options)
-        scanner = _Scanner(self._on_host, self.format.depth, positions)
-        return Reader(channel, self.format, range(positions[-1] + 1), refine=scanner, **options)
+        refine: Refiner | None = None
+        if self.scans and positions:
+            refine, positions = _Scanner(self._on_host, self._depth, positions), range(positions[-1] + 1)
+        if keeps is not None:
+            refine = partial(_filtered, keeps, refine)
+        return Reader(channel, self.format, positions, refine=refine, **options)
 
     def run(self, device: Device, planes: Array, sum_indices: np.ndarray | None = None) -> Array:
         """From `[planes, rows, plane width]` to `[depth, rows, width]`."""
@@ -99,6 +110,14 @@ class Readout:
         if self.format.widths or self.scans:
             return device.xp.concatenate([rows for result in results for rows in result], axis=1)[None]
         return device.xp.concatenate(results)  # even of one, which may be a view of wider planes
+
+
+def _filtered(
+    keeps: Filter, scan: Refiner | None, positions: Sequence[int], rows: np.ndarray
+) -> tuple[list[int], np.ndarray]:
+    positions, rows = (positions, rows) if scan is None else scan(positions, rows)
+    kept = [index for index, position in enumerate(positions) if keeps(position)]
+    return [positions[index] for index in kept], rows.take(kept, axis=1)
 
 
 class _Scanner:

@@ -11,9 +11,9 @@ from typing import Any, cast
 import msgspec
 
 from omni.backends.interface import Backend
+from omni.chat.parts import ReplyParts
 from omni.config import ServerConfig
 from omni.errors import RequestError, ServerError, StateOverflowError
-from omni.guided.thoughts import ThoughtSplitter
 from omni.program.computation import Computation
 from omni.program.readout import Readout
 from omni.server.intake import Accepted, Intake, PendingRequest
@@ -199,7 +199,8 @@ class Dispatcher:
             return
         accepted, name = pending.result(), str(next(self._numbers))
         prompt, options = accepted.prompt.token_ids, accepted.options
-        readers, monitors = self._readers_for(stream, accepted), self._monitor_readers(stream, accepted)
+        parts = ReplyParts(accepted.expected, len(prompt))
+        readers, monitors = self._readers_for(stream, accepted, parts), self._monitor_readers(stream, accepted, parts)
         readers |= {reader: monitor.readout for reader, monitor in monitors.items()}
         computation = Computation(
             name,
@@ -219,12 +220,13 @@ class Dispatcher:
             list(readers),
             stop_token_ids=accepted.stop_token_ids,
             text=accepted.text,
-            reasoning=None if accepted.thought is None else ThoughtSplitter(accepted.thought),
+            text_reader=accepted.text_reader,
             scores_prompt=options.prompt_logprobs is not None,
             runs=computation.runs,
             extra_keys=accepted.extra_keys,
             weights_version=self.info.weights_version,
         )
+        parts.token_ids = request.token_ids
         if monitors:  # a flag is logged as it is found, so that no client knows of a stop that the log doesn't
             about = {"request_id": stream.request_id, "topic": options.topic, "metadata": options.metadata}
             log = partial(self._audit_log.write, token_ids=request.token_ids, request=about)
@@ -233,7 +235,7 @@ class Dispatcher:
         if pending.is_aborted:
             self.abort(stream)
 
-    def _readers_for(self, stream: ServerStream, accepted: Accepted) -> dict[Reader, Readout]:
+    def _readers_for(self, stream: ServerStream, accepted: Accepted, parts: ReplyParts) -> dict[Reader, Readout]:
         """The request's own, and then its watchers'."""
         prompt, options = accepted.prompt, accepted.options
         opening: Details = {"prompt_token_ids": prompt.token_ids, "metadata": options.metadata}
@@ -244,8 +246,8 @@ class Dispatcher:
         if self.info.weights_id:
             opening["weights_id"] = _with_adapter(self.info.weights_id, accepted.adapter)
         include_last = options.capture is not None and options.capture.include_last
-        positions = accepted.positions(options.capture)
-        own = accepted.readout.reader(stream, positions, include_last=include_last, opening=opening)
+        positions, keeps = accepted.positions(options.capture), parts.filter(options.capture)
+        own = accepted.readout.reader(stream, positions, keeps, include_last=include_last, opening=opening)
         readers = {own: accepted.readout}
         for watcher, (watch, readout) in list(self.watches.items()):
             if watch.topic not in (None, options.topic):
@@ -254,17 +256,17 @@ class Dispatcher:
                 reason = f"the assistant's turns of request {stream.request_id!r} are unknown"
                 self._streams.fail(watcher, ServerError(f"{reason}: it has too many, or began before this watch did"))
                 continue
-            positions, about = accepted.positions(watch.capture), stream.request_id
-            reader = readout.reader(watcher, positions, lossless=watch.lossless, opening=opening, watched_id=about)
-            readers[reader] = readout
+            positions, keeps = accepted.positions(watch.capture), parts.filter(watch.capture)
+            about = {"lossless": watch.lossless, "opening": opening, "watched_id": stream.request_id}
+            readers[readout.reader(watcher, positions, keeps, **about)] = readout
         return readers
 
-    def _monitor_readers(self, stream: ServerStream, accepted: Accepted) -> dict[Reader, Monitor]:
+    def _monitor_readers(self, stream: ServerStream, accepted: Accepted, parts: ReplyParts) -> dict[Reader, Monitor]:
         readers = {}
         for monitor in self._monitors:
-            positions = accepted.positions(monitor.capture)
+            positions, keeps = accepted.positions(monitor.capture), parts.filter(monitor.capture)
             reads_reply = bool(positions) and positions[-1] >= len(accepted.prompt.token_ids)
-            reader = monitor.readout.reader(stream, positions, include_last=reads_reply, feeds_gate=True)
+            reader = monitor.readout.reader(stream, positions, keeps, include_last=reads_reply, feeds_gate=True)
             readers[reader] = monitor
         return readers
 

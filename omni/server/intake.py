@@ -13,11 +13,13 @@ import msgspec
 from cachetools import LRUCache, cached
 
 from omni.backends.interface import Backend, PromptShape
+from omni.chat.chat_format import ChatFormat, Expected
+from omni.chat.reader import ReplyReader
 from omni.config import RESTRICTED_OPTIONS, ServerConfig
 from omni.errors import PromptTooLongError, RequestError, reraising
 from omni.guided.pool import GrammarPool
-from omni.guided.thoughts import ReasoningParser, Thought
 from omni.loadables.lora import Lora
+from omni.options.guide import Guide
 from omni.options.sampling import check_token_ids
 from omni.program.binding import BoundProgram
 from omni.program.compile import compile_capture, compile_steer
@@ -41,7 +43,7 @@ from omni.transport.messages import (
     UpdateWeights,
     Watch,
 )
-from scheduling.capture import Capture, check_positions, select_positions
+from scheduling.capture import PARTS, Capture, check_positions, select_positions
 from scheduling.request import TextStream
 
 if TYPE_CHECKING:
@@ -71,7 +73,8 @@ class Accepted:
     extra_keys: list[tuple[int, bytes]]  # for the caches, beside those of its `Computation`
     stop_token_ids: frozenset[int]
     text: TextStream | None
-    thought: Thought | None = None
+    expected: Expected
+    text_reader: ReplyReader | None
     adapter: Any = None
     constraint: "Constraint | None" = None
 
@@ -102,12 +105,11 @@ class Intake:
         self._tokenizer = backend.tokenizer
         remembering = cached(LRUCache(_KEPT_READOUTS), key=repr, lock=threading.Lock())
         self._compile_plain = remembering(partial(compile_capture, self._info))
-        self._prompts = PromptEncoder(config, backend)
+        self._chat_format = ChatFormat(backend.tokenizer, config.reasoning_parser, config.tool_call_parser)
+        self._prompts = PromptEncoder(config, backend, self._chat_format)
         self._pool = ThreadPoolExecutor(2, "omni-intake")
         self._media_pool = ThreadPoolExecutor(4, "omni-media")  # a fetch can take seconds, which text must not wait for
         self._grammars = GrammarPool(config, backend.tokenizer, backend.info.vocab_size)
-        parser = config.reasoning_parser
-        self._reasoning = None if parser is None else ReasoningParser(parser, backend.tokenizer)
 
     def accept(self, submit: Submit) -> PendingRequest:
         pending = PendingRequest()
@@ -134,6 +136,8 @@ class Intake:
         def constrain(compiled: "Future[Compiled]") -> None:
             with _failing(pending):
                 constraint = compiled.result().start(accepted.options.stop_token_ids)
+                if accepted.text_reader is not None:
+                    accepted.text_reader.validate = constraint.compiled.validate
                 assert accepted.text is not None  # nothing compiles without a tokenizer
                 pending.set_result(replace(accepted, constraint=constraint, text=constraint.guard(accepted.text)))
 
@@ -144,7 +148,7 @@ class Intake:
             if (guide := accepted.options.guide) is None:
                 pending.set_result(accepted)
             else:  # by a callback, so that no intake thread waits for a compile
-                _when_done(self._grammars.compile(guide, accepted.thought, pending), constrain)
+                _when_done(self._grammars.compile(guide, accepted.expected.preamble, pending), constrain)
 
     def _accept(self, submit: Submit, is_wanted: Callable[[], bool]) -> Accepted:
         if submit.is_live:
@@ -165,6 +169,9 @@ class Intake:
         self._fit(length, options)
         if options.capture is not None:
             options.capture.check_order(length)
+        expected = self._chat_format.expect(submit.prompt, prompt.token_ids, options)
+        if expected.guide is not options.guide:
+            options.guide = self._checked(expected.guide)
         self._backend.check(options, readout, PromptShape(length, bool(prompt.media)))
         feeds_last = options.capture is not None and options.capture.include_last
         num_positions = length + max(0, options.max_tokens - (not feeds_last))
@@ -172,20 +179,16 @@ class Intake:
         edits = self._edits(options, program, partial(_reached, prompt, assistant_positions, num_positions), length)
         eos_token_ids = frozenset() if options.ignore_eos else self._tokenizer.eos_token_ids
         stop_token_ids = eos_token_ids.union(options.stop_token_ids)
-        thought = None
-        if self._reasoning is not None:
-            thought = self._reasoning.thought_after(prompt.token_ids, options.chat_template_kwargs)
         extra_keys = []
         if length > (info.short_context or length):
             extra_keys.append((0, b"long RoPE"))
         if options.cache_salt is not None:
             extra_keys.append((0, blake2b(options.cache_salt.encode(), person=b"salt").digest()))
-        text = self._text_stream(options)
+        text = self._text_stream(options, expected)
         if prompt.input_rows:  # last, since it is the slowest
             prompt = prompt._replace(input_rows=self._backend.encode_media(prompt.input_rows, is_wanted))
-        return Accepted(
-            prompt, options, readout, assistant_positions, edits, extra_keys, stop_token_ids, text, thought, adapter
-        )
+        reply = stop_token_ids, text, expected, expected.reader()
+        return Accepted(prompt, options, readout, assistant_positions, edits, extra_keys, *reply, adapter)
 
     def _assistant_positions(self, submit: Submit, length: int) -> list[int] | None:
         options = submit.options
@@ -211,9 +214,7 @@ class Intake:
     def _check_options(self, options: Options) -> None:
         self._check_allowed(options)
         options.check(self._info.vocab_size)
-        if options.guide is not None:
-            options.guide = options.guide.checked()
-            options.guide.check_size(self._max_guide_kb)
+        options.guide = self._checked(options.guide)
         for name in PIPELINE_OPTIONS:
             if getattr(options, name):
                 raise ValueError(f"{name} applies to pipelines, and this server runs one model")
@@ -227,6 +228,11 @@ class Intake:
             )
         if len(options.steer or ()) > MAX_STEERS:
             raise ValueError(f"steer has {len(options.steer or ())} entries: the limit is {MAX_STEERS}")
+
+    def _checked(self, guide: Guide | None) -> Guide | None:
+        if guide is not None:
+            (guide := guide.checked()).check_size(self._max_guide_kb)
+        return guide
 
     def _answer(self, call: _Call) -> Any:
         if isinstance(call, Tokenize):
@@ -329,7 +335,7 @@ class Intake:
         if program or capture.project is not None or capture.features is not None:  # arrays mustn't outlive requests
             return compile_capture(self._info, capture, self.loaded.features(capture.features), program)
         check_positions(capture.positions)
-        return self._compile_plain(msgspec.structs.replace(capture, positions="all"))
+        return self._compile_plain(msgspec.structs.replace(capture, positions=capture.part or "all"))
 
     def _edits(
         self, options: Options, program: BoundProgram | None, reached: Callable[..., Sequence[int]], length: int
@@ -344,20 +350,21 @@ class Intake:
             edits += program.edits(reached("the program", program.program.positions))
         return edits
 
-    def _text_stream(self, options: Options) -> TextStream | None:
+    def _text_stream(self, options: Options, expected: Expected) -> TextStream | None:
         stops = options.stop_strings
         if not self._tokenizer.has_text and not stops:
             return None
         if len(stops) > MAX_STOP_STRINGS or any(len(stop) > MAX_STOP_CHARS for stop in stops):
             raise ValueError(f"stop may hold {MAX_STOP_STRINGS} strings of {MAX_STOP_CHARS} characters each")
-        # A guide counts every token's text, so none may be left out.
-        return Detokenizer(self._tokenizer.decoder(options.skip_special_tokens and options.guide is None), stops)
+        return Detokenizer(expected.decoder(), stops)
 
 
 def _reached(
     prompt: Encoded, assistant_positions: list[int] | None, num_positions: int, owner: str, named: Sequence[int] | str
 ) -> Sequence[int]:
     """An edit's positions, made absolute. `num_positions` is the most that the request can compute."""
+    if named in PARTS:
+        raise ValueError(f"{owner}'s positions can't be {named!r}: only a capture or a monitor can choose a part")
     length, media = len(prompt.token_ids), prompt.media_positions
     positions = select_positions(named, length, media, assistant_positions)
     unreached = [each for each in ([] if isinstance(named, str) else named) if not -length <= each < num_positions]

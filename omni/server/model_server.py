@@ -7,8 +7,8 @@ import msgspec
 
 from omni.backends import load_backend
 from omni.backends.interface import BackendContext
+from omni.chat.framings import framing_named
 from omni.config import ServerConfig
-from omni.guided.thoughts import markers_of
 from omni.runtime.tuning import collect_garbage_rarely, hand_over_the_gil_quickly, keep_freed_memory, limit_spinning
 from omni.server.dispatch import Dispatcher
 from omni.server.intake import Intake
@@ -23,7 +23,7 @@ class ModelServer(Lifetime):
 
     def __init__(self, config: ServerConfig) -> None:
         if config.reasoning_parser is not None:
-            markers_of(config.reasoning_parser)  # an unknown one should fail before the model loads
+            framing_named(config.reasoning_parser)  # an unknown one should fail before the model loads
         things, probes, audit_log = read_things(config), Probes(config), AuditLog(config.audit_log)
         limit_spinning()
         super().__init__(config.drain_s)

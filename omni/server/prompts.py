@@ -10,6 +10,7 @@ import msgspec
 import numpy as np
 
 from omni.backends.interface import Backend
+from omni.chat.chat_format import ChatFormat
 from omni.config import ServerConfig
 from omni.errors import PromptTooLongError
 from omni.media.expansion import Expander, Spliced
@@ -19,13 +20,12 @@ from omni.options.sampling import check_token_ids
 from omni.program.computation import NO_TOKEN, InputRows
 from omni.tokenizer.assistant_tokens import AssistantTurns
 from omni.tokenizer.chat_limits import ChatLimits
-from omni.tokenizer.chat_template import ChatTemplate
-from omni.transport.messages import Options, Prompt
+from omni.transport.messages import CHAT_OPTIONS, Options, Prompt
 from scheduling.delivery.chunks import MediaGrid
 
 MAX_ASSISTANT_TURNS = 256  # to find: each takes the whole chat through the tokenizer again
 _ROWS_PER_PIECE = 16
-_CHAT_OPTIONS = ("add_generation_prompt", "continue_final_message", "chat_template_kwargs", "media_options")
+_DEFAULTS = Options()
 # Arguments of transformers' own, which a template never sees. One of them would run a request's text as a template.
 _RESERVED_TEMPLATE_KEYS = {
     *("self", "conversation", "messages", "chat_template"),
@@ -48,11 +48,11 @@ class Encoded(Spliced):
 
 
 class PromptEncoder:
-    def __init__(self, config: ServerConfig, backend: Backend) -> None:
+    def __init__(self, config: ServerConfig, backend: Backend, chat_format: ChatFormat) -> None:
         self._tokenizer = backend.tokenizer
         self._info = backend.info
         self._limits = ChatLimits.for_model(self._info.max_model_len, config.max_prompt_chars)
-        self._template = ChatTemplate(self._tokenizer)
+        self._chat_format = chat_format
         self._turns = AssistantTurns(lambda chat: self._encode_chat(chat, Options()).token_ids)
         self._media = None
         self._bos_token = None
@@ -75,8 +75,8 @@ class PromptEncoder:
         if len(kinds) > 1:
             raise ValueError("the prompt mixes token ids and chat messages")
         if kinds != {dict}:
-            for name in _CHAT_OPTIONS:
-                if getattr(options, name) not in (None, {}):
+            for name in CHAT_OPTIONS:
+                if getattr(options, name) != getattr(_DEFAULTS, name):
                     raise ValueError(f"{name} applies to chat messages, and this prompt is not a chat")
         if options.prompt_embeds is not None:
             if prompt:
@@ -115,7 +115,7 @@ class PromptEncoder:
         return np.flatnonzero(self._turns.mask(prompt, tokenize(prompt), tokenize)[-length:]).tolist()
 
     def _encode_chat(self, messages: list[dict[str, Any]], options: Options) -> Encoded:
-        self._limits.check(messages, options.chat_template_kwargs)
+        self._limits.check(messages, options.chat_template_kwargs, msgspec.to_builtins(options.tools))
         text = self._render(messages, options)
         add_special_tokens = options.add_special_tokens
         if add_special_tokens is None:
@@ -163,7 +163,8 @@ class PromptEncoder:
         add_generation_prompt = options.add_generation_prompt
         if add_generation_prompt is None:
             add_generation_prompt = messages[-1]["role"] != "assistant" and not options.continue_final_message
-        return self._template.render(messages, template_options | {"add_generation_prompt": add_generation_prompt})
+        template_options["add_generation_prompt"] = add_generation_prompt
+        return self._chat_format.render(messages, options, template_options)
 
     def _for_template(self, index: int, message: dict[str, Any]) -> dict[str, Any]:
         if not isinstance(message.get("role"), str):

@@ -19,6 +19,14 @@ class Tokenizer(Protocol):
     eos_token_ids: frozenset[int]
     has_text: bool  # false for a checkpoint with no tokenizer files, which serves token ids only
 
+    @property
+    def template_source(self) -> str:
+        """Of its chat template, or of all that it has."""
+
+    @property
+    def response_template(self) -> dict[str, Any] | None:
+        """transformers' account of how its replies are read, if the checkpoint has one."""
+
     def encode(self, text: str, add_special_tokens: bool) -> list[int]: ...
 
     def decode(self, token_ids: list[int], skip_special_tokens: bool) -> str: ...

@@ -3,6 +3,7 @@
 Templates state their rules only as code, so each rule is found by rendering a small chat that breaks it.
 """
 
+import json
 import re
 from collections.abc import Callable, Sequence
 from functools import cached_property
@@ -14,6 +15,7 @@ from omni.tokenizer import Tokenizer
 Message = dict[str, Any]
 Rewrite = Callable[[list[Message]], list[Message]]
 
+SWITCHES = ("enable_thinking", "thinking")  # the variables by which templates turn thoughts off
 _SHORT_ID = re.compile("[A-Za-z0-9]{9}")  # the only ids that Mistral's templates take
 
 
@@ -41,6 +43,7 @@ class ChatTemplate:
         except ValueError:
             return False
         names = [call["function"]["name"] for message in sample for call in _calls(message)]
+        names += [message["thinking"] for message in sample if "thinking" in message]
         return all(word in text for word in [*names, *(message["content"] for message in sample)])
 
 
@@ -98,6 +101,24 @@ def _shorten_call_ids(messages: list[Message]) -> list[Message]:
             message = message | {"tool_call_id": short(message.get("tool_call_id"))}
         shortened.append(message)
     return shortened
+
+
+def _arguments_as_text(messages: list[Message]) -> list[Message]:
+    def as_text(call: dict[str, Any]) -> dict[str, Any]:
+        arguments = json.dumps(call["function"]["arguments"], ensure_ascii=False)
+        return call | {"function": call["function"] | {"arguments": arguments}}
+
+    return [each | {"tool_calls": list(map(as_text, _calls(each)))} if _calls(each) else each for each in messages]
+
+
+def _text_into_thought(messages: list[Message]) -> list[Message]:
+    """For templates that have one place for whatever comes before a call."""
+
+    def merged(message: Message) -> Message:
+        texts = [message["thinking"], *(part.get("text", "") for part in _parts(message["content"]))]
+        return message | {"content": "", "thinking": "\n\n".join(filter(None, texts))}
+
+    return [merged(each) if _calls(each) and isinstance(each.get("thinking"), str) else each for each in messages]
 
 
 def _one_call_a_turn(messages: list[Message]) -> list[Message]:
@@ -158,13 +179,13 @@ def _sample(*roles: str) -> list[Message]:
     return [{"role": role, "content": f"sample{index}"} for index, role in enumerate(roles)]
 
 
-def _sample_with_calls(*call_ids: str) -> list[Message]:
+def _sample_with_calls(*call_ids: str, **fields: str) -> list[Message]:
     calls = [
         {"id": call_id, "type": "function", "function": {"name": f"function{index}", "arguments": {"a": 1}}}
         for index, call_id in enumerate(call_ids)
     ]
     results = [{"role": "tool", "content": f"result{at}", "tool_call_id": each} for at, each in enumerate(call_ids)]
-    return [*_sample("user"), {"role": "assistant", "content": "", "tool_calls": calls}, *results]
+    return [*_sample("user"), {"role": "assistant", "content": "", "tool_calls": calls, **fields}, *results]
 
 
 # Each rewrite, and a chat that needs it. A sample passes through the rewrites above it, so they are applied upwards.
@@ -172,6 +193,8 @@ _SAMPLES: dict[Rewrite, list[Message]] = {
     _content_as_parts: _sample("user", "assistant", "user"),
     _join_repeated_roles: _sample("user", "user"),
     _open_with_user: _sample("assistant", "user"),
+    _arguments_as_text: _sample_with_calls("123456789"),
+    _text_into_thought: _sample_with_calls("123456789", content="text", thinking="thought"),
     _shorten_call_ids: _sample_with_calls("call_0123456789abcdef"),
     _one_call_a_turn: _sample_with_calls("123456789", "abcdefghi"),
     _reply_after_calls: [*_sample_with_calls("123456789"), {"role": "user", "content": "again"}],

@@ -94,6 +94,15 @@ class PretrainedTokenizer:
             raise ValueError(f"{self._name} has no tokenizer files: use token ids, and no option that needs text")
         return self._auto
 
+    @property
+    def template_source(self) -> str:
+        source = self._auto.chat_template if self.has_text else None
+        return "".join(source.values()) if isinstance(source, dict) else source or ""
+
+    @property
+    def response_template(self) -> dict[str, Any] | None:
+        return self._auto.response_template if self.has_text else None
+
     def encode(self, text: str, add_special_tokens: bool) -> list[int]:
         # The batch forms release the GIL, so a long text doesn't pause the step loop.
         return self._codec.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids

@@ -10,6 +10,7 @@ from omni.loadables.features import Features
 from omni.loadables.lora import Lora
 from omni.options.guide import Guide
 from omni.options.sampling import Sampling
+from omni.options.tools import Tool, ToolChoice
 from omni.program.program import Program
 from omni.program.steer import Steer
 from omni.transport.info import Info
@@ -28,6 +29,10 @@ class Options(Sampling, kw_only=True):
     add_generation_prompt: bool | None = None
     continue_final_message: bool | None = None  # leave the last message open, for the model to go on with
     chat_template_kwargs: dict[str, Any] = {}
+    tools: list[Tool] = []
+    tool_choice: ToolChoice = "auto"
+    parallel_tool_calls: bool = True
+    tool_call_parser: str | None = None  # in place of the format that the chat template shows
     truncate_prompt_tokens: int | None = None
     cache_salt: str | None = None
     topic: str | None = None
@@ -52,6 +57,10 @@ class Options(Sampling, kw_only=True):
         return self.program.edited if isinstance(self.program, Program) else []
 
 
+CHAT_OPTIONS = (
+    *("add_generation_prompt", "continue_final_message", "chat_template_kwargs", "media_options"),
+    *("tools", "tool_choice", "parallel_tool_calls", "tool_call_parser"),
+)
 PIPELINE_OPTIONS = ("speaker", "stages", "stage_options")
 
 

@@ -27,6 +27,18 @@ class MediaPlace(msgspec.Struct):
     grids: list[tuple[int, int]]  # the height and width of each tile or frame. They share out `positions`, line by line
 
 
+class ToolCall(msgspec.Struct, frozen=True):
+    """A call that the model made. In a stream it comes in pieces, which have one `id` and share out its `arguments`."""
+
+    id: str
+    name: str
+    arguments: str  # a JSON object
+
+    def for_chat(self) -> dict[str, object]:
+        """As an entry of a message's `tool_calls`."""
+        return {"id": self.id, "type": "function", "function": {"name": self.name, "arguments": self.arguments}}
+
+
 class Details(TypedDict, total=False):
     """What only some chunks carry. All but `watched_id`, `named_hidden` and `widths` are fields of `Chunk`."""
 
@@ -35,6 +47,7 @@ class Details(TypedDict, total=False):
     prompt_logprobs: list[Logprobs | None]
     prompt_ranks: list[int | None]
     reasoning: str
+    tool_calls: list[ToolCall]
     # On a request's first chunk.
     prompt_token_ids: list[int]
     metadata: dict[str, str]

@@ -19,10 +19,10 @@ class RowFormat(NamedTuple):
     key: int = 0  # by which a runner knows how to compute them
     planes: tuple[Plane, ...] = ()  # that they are computed from
     depth: int = 0  # of the arrays that are read
-    no_rows: np.ndarray | None = None  # `[depth, 0, width]` in the dtype to deliver. If None, rows go as they come
+    no_rows: np.ndarray | None = None  # of the shape and dtype to deliver. If None, rows go as they come
     pools: bool = False
     widths: list[int] | None = None  # of the sites, if they differ and so lie side by side
-    is_refined: bool = False  # then what is read is `[1, rows, any width]`, and each reader's `Refiner` makes its rows
+    is_refined: bool = False  # then nothing is summed on the device, and each reader's `Refiner` makes its rows
     refuses_nan: bool = False
 
     @property
@@ -30,7 +30,7 @@ class RowFormat(NamedTuple):
         """To reserve for each position."""
         if self.no_rows is None or self.pools:
             return 0
-        return self.depth * self.no_rows.shape[2] * self.no_rows.itemsize + POSITION_BYTES
+        return len(self.no_rows) * self.no_rows.shape[2] * self.no_rows.itemsize + POSITION_BYTES
 
 
 NO_ROWS = RowFormat()

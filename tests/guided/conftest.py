@@ -47,8 +47,8 @@ def language(byte_tokenizer):
     vocabulary = Vocabulary(byte_tokenizer.auto, VOCAB_SIZE, [EOS_TOKEN_ID])
     compiler = Compiler(vocabulary.tokens)
 
-    def language(thought=None, **fields):
+    def language(preamble=None, **fields):
         guide = Guide(**fields).checked()
-        return Language(Compiled(vocabulary, guide, thought, compiler.build(guide, thought)))
+        return Language(Compiled(vocabulary, guide, preamble, compiler.build(guide, preamble)))
 
     return language

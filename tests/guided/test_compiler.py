@@ -14,8 +14,8 @@ from xgrammar import GrammarMatcher
 from omni import Guide
 from omni.guided.compiler import Compiler
 from omni.guided.constraint import Vocabulary
+from omni.guided.preamble import Preamble
 from omni.guided.tags import format_of
-from omni.guided.thoughts import Thought
 from omni.guided.validation import check_json, time_limit
 from omni.kernels.masks import apply_bitmask, bitmask_of
 from omni.kernels.plain import mask_logits
@@ -72,10 +72,10 @@ def test_a_structural_tag_may_name_a_token(language):
 
 
 def test_the_constraint_starts_after_the_thought(language):
-    optional = language(Thought("<think>", "</think>"), choice=["yes"])
+    optional = language(Preamble("<think>", "</think>"), choice=["yes"])
     assert all(text in optional for text in ("yes", "<think>no</think>\n\nyes"))
     assert not any(text in optional for text in ("no</think>yes", "<think>yes", "<think></think>no"))
-    begun = language(Thought("", "</think>"), choice=["yes"])
+    begun = language(Preamble("", "</think>"), choice=["yes"])
     assert "no</think>yes" in begun
     assert "yes" not in begun
 

@@ -5,7 +5,7 @@ import random
 
 import pytest
 
-from omni.guided.thoughts import Thought
+from omni.guided.preamble import Preamble
 
 # Hex digits are common, since one after a character is what an escape can swallow.
 ALPHABET = "0123456789abcdefABCDEF" + "x u-]^" + "éçüßÿÃ¼\x7f\x80\xa0\x01" + "Āωжשع日本한\u2028\uffff😀𝒜\U0010ffff"  # noqa: RUF001
@@ -80,7 +80,7 @@ def test_a_class_that_begins_with_a_caret_is_not_negated(language, characters, e
 
 
 def test_text_after_a_thought_is_kept_too(language):
-    assert "hm</think>décembre" in language(Thought("", "</think>"), choice=["décembre"])
+    assert "hm</think>décembre" in language(Preamble("", "</think>"), choice=["décembre"])
 
 
 @pytest.mark.parametrize("whitespace", [None, " ?"])

@@ -26,7 +26,11 @@ def stalled(monkeypatch, byte_tokenizer):
     monkeypatch.setattr(GrammarPool, "_start", start)
     monkeypatch.setattr("omni.guided.pool.MAX_QUEUED", 2)
     monkeypatch.setattr("omni.server.intake.PromptEncoder", lambda *_: SimpleNamespace(has_media=lambda _: False))
-    monkeypatch.setattr(Intake, "_accept", lambda _, submit, __: SimpleNamespace(options=submit.options, thought=None))
+    monkeypatch.setattr(
+        Intake,
+        "_accept",
+        lambda _, submit, __: SimpleNamespace(options=submit.options, expected=SimpleNamespace(preamble=None)),
+    )
     info = SimpleNamespace(vocab_size=1, generates=True)
     intake = Intake(ServerConfig(), SimpleNamespace(info=info, tokenizer=byte_tokenizer))
 

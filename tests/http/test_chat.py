@@ -10,8 +10,8 @@ from openai.types.chat import ChatCompletionMessage
 from openai.types.chat.completion_create_params import CompletionCreateParamsBase
 
 from omni import PromptTooLongError, RequestError
-from omni.backends.fake import CharacterTokenizer
 from omni.server.prompts import PromptEncoder
+from tests.chat.support import Templated
 from tests.http import templates
 from tests.http.support import CHAT, gateway_for
 from tests.servers import serve_in_thread
@@ -41,16 +41,6 @@ def reply(**fields):
 @pytest.fixture(scope="module")
 def served():
     """The client and the gateway of a fake server that has the named template."""
-
-    class Templated(CharacterTokenizer):
-        def __init__(self, template):
-            self._template = template
-
-        def render_chat(self, messages, **options):
-            try:
-                return templates.render(self._template, messages, **options)
-            except Exception as error:
-                raise ValueError(f"the chat template refused the messages: {error}") from None
 
     @cache
     def client_for(name):

@@ -2,7 +2,6 @@
 
 import asyncio
 import json
-from types import SimpleNamespace
 from typing import Literal
 
 import numpy as np
@@ -12,11 +11,7 @@ from openai.types.responses import Response, ResponseStreamEvent
 from pydantic import BaseModel, TypeAdapter
 
 from omni import Capture
-from omni.client.chunks import Chunk
-from omni.errors import ServerError
-from omni.http.core.tool_calls import FORMATS, CallReader
-from omni.http.openai.response_input import ResponsesRequest, messages_from
-from omni.http.openai.responses import Output, _Writer
+from omni.http.openai.response_input import messages_from
 from omni.testing import FakeServer
 from tests.conftest import SMOLLM
 from tests.http.support import Http, array_in, gateway_for
@@ -181,24 +176,6 @@ def test_the_agents_sdk_runs_a_tool(http, streams):
     assert asked == ["Paris"]
 
 
-def test_a_thought_text_and_calls_are_items_that_come_back_as_one_message():
-    output = Output(CallReader(FORMATS["hermes"], ["f"]), "resp-1", {}, summarizes=True)
-    call = '<tool_call>\n{"name": "f", "arguments": {"a": 1}}\n</tool_call>'
-    chunks = [
-        Chunk(reasoning="Hm"),
-        Chunk(reasoning=".", text="So " + call[:44]),
-        Chunk(text=call[44:] + "Done", finish_reason="stop"),
-    ]
-    events = [EVENT.validate_python(event | {"sequence_number": 0}) for chunk in chunks for event in output.push(chunk)]
-    assert [event.delta for event in events if event.type == "response.reasoning_summary_text.delta"] == ["Hm", "."]
-    assert output.items[0]["summary"] == [{"type": "summary_text", "text": "Hm."}]
-    assert messages_from([output.items[0] | {"content": None}])[0]["reasoning_content"] == "Hm."
-    assert [item["type"] for item in output.items] == ["reasoning", "message", "function_call", "message"]
-    [message] = messages_from(output.items)
-    assert (message["reasoning_content"], message["content"]) == ("Hm.", "SoDone")
-    assert message["tool_calls"][0]["function"] == {"name": "f", "arguments": '{"a": 1}'}
-
-
 @pytest.mark.parametrize(
     ("fields", "named"),
     [
@@ -219,19 +196,11 @@ def test_what_is_not_served_is_refused_by_name(http, fields, named):
     assert named in http.refusal("/v1/responses", {"input": "Hi"} | fields)
 
 
-def test_a_stream_that_fails_says_that_it_is_not_stored():
-    async def chunks():
-        yield 0, Chunk(text="So")
-        raise ServerError("lost")
-
-    async def run():
-        service = SimpleNamespace(responses=None, info=SimpleNamespace(model="any"))
-        output = Output(CallReader(FORMATS["hermes"], ["f"]), "resp-1", {})
-        writer = _Writer(service, ResponsesRequest(), [], SimpleNamespace(chunks=chunks), output)
-        return [event async for event in writer.events()][-1]
-
-    last = asyncio.run(run())
+def test_a_stream_that_fails_says_that_it_is_not_stored(tiny_http):
+    asked = {"input": "Hi", "text": {"format": {"type": "json_object"}}, "stop": ['"'], "logit_bias": {ord('"'): 100}}
+    last = streamed(tiny_http, **asked)[-1]
     assert (last["type"], last["response"]["store"]) == ("response.failed", False)
+    assert last["response"]["output"][0]["status"] == "incomplete"
 
 
 def test_the_store_keeps_within_its_bound():

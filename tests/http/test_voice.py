@@ -56,4 +56,4 @@ def test_text_is_spoken_with_tools_on_offer(http):
 
 
 def test_a_server_with_no_voice_says_so(tiny_http):
-    assert "no stage speaks" in tiny_http.refusal(CHATS, ASKED | TOOLS | SPOKEN)
+    assert "needs a pipeline" in tiny_http.refusal(CHATS, ASKED | TOOLS | SPOKEN)

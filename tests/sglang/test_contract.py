@@ -12,9 +12,10 @@ import numpy as np
 import openai
 import pytest
 
-from omni import Capture, Client, Guide, Program, ServerError
+from omni import Capture, Client, Guide, Program, ServerError, Steer
+from tests.chat_templates import ARGUMENTS, QUESTION, THOUGHT, TOOLS, Puppet, Template, reply
 from tests.servers import wait_until
-from tests.sglang.servers import BUFFERED_MB, LAYERS, assert_states, prompt_of
+from tests.sglang.servers import BUFFERED_MB, LAYERS, assert_states, prompt_of, serve_on_sglang
 from tests.tiny_models import EOS_TOKEN_ID, VOCAB_SIZE, assert_rows_match
 
 EVERYTHING = Capture(LAYERS)
@@ -372,3 +373,15 @@ def test_both_backends_give_one_checkpoint_the_same_id(native_server, sglang_ser
         ids = [(each.info().weights_id, each.generate([5, 6], max_tokens=1).weights_id) for each in (native, sglang)]
         assert ids[0] == ids[1] == (native.info().weights_id,) * 2 and len(ids[0][0]) == 32
         assert native.info().config_id == sglang.info().config_id
+
+
+def test_a_thought_and_a_call_are_read_in_the_models_format_and_a_capture_chooses_the_thought(tmp_path):
+    puppet = Puppet(Template("gptoss"), tmp_path)
+    text, _ = puppet.template.script(reply(calls=[ARGUMENTS]), TOOLS)
+    with serve_on_sglang(model=str(tmp_path), kv_cache_tokens=4096, max_model_len=2048) as client:
+        length = len(client.tokenize([QUESTION], tools=TOOLS))
+        options = {"steer": Steer(**puppet.steer(text, length)), "max_tokens": 300, "tools": TOOLS}
+        result = client.generate([QUESTION], capture=Capture([1], "reasoning"), **options)
+    assert (result.reasoning, json.loads(result.tool_calls[0].arguments)) == (THOUGHT, ARGUMENTS)
+    thought = puppet.token_ids(f"<|channel|>analysis<|message|>{THOUGHT}<|end|>")[:-1]
+    assert result.positions.tolist() == list(range(length, length + len(thought)))

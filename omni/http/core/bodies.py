@@ -20,6 +20,10 @@ MAX_STRUCTURES = 400_000  # strings, lists and objects, which cost several times
 _FLOAT_TYPES = ("float32", "float16", "bfloat16", "float64")
 
 
+class Strict(msgspec.Struct, forbid_unknown_fields=True, omit_defaults=True):
+    """An object inside a body."""
+
+
 async def decode_object(pieces: AsyncIterable[bytes], what: str) -> Fields:
     text, counter = bytearray(), ValueCounter()
     async for piece in pieces:

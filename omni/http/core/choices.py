@@ -3,8 +3,8 @@
 import asyncio
 import time
 from collections import deque
-from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Callable, Iterable, Mapping, Sequence
-from contextlib import aclosing, closing, nullcontext
+from collections.abc import AsyncGenerator, AsyncIterator, Iterable, Mapping, Sequence
+from contextlib import aclosing, closing
 from typing import Any
 
 from omni.client.base import Prompt
@@ -15,31 +15,23 @@ from omni.http.core.errors import current_request
 from omni.http.core.memory import HeldChunks, least_bytes, num_at_once, num_bytes
 from omni.http.core.pacing import Merged, pause
 from omni.http.core.service import Service
+from omni.transport.messages import CHAT_OPTIONS
 
 _MAX_CHOICES = 2048
 _MAX_HELD_BYTES = 1 << 30
 # The options that decide how many tokens a prompt has.
 _PROMPT_OPTIONS = (
-    *("add_special_tokens", "add_generation_prompt", "chat_template_kwargs", "media_options", "prompt_embeds"),
-    *("truncate_prompt_tokens", "max_tokens", "fit_max_tokens", "cache_salt"),
+    *CHAT_OPTIONS,
+    *("add_special_tokens", "prompt_embeds", "truncate_prompt_tokens", "max_tokens", "fit_max_tokens", "cache_salt"),
 )
-
-Through = Callable[[AsyncIterable[Chunk]], AsyncGenerator[Chunk, None]]
 
 
 class Choices:
     """Nothing is submitted until it is read, and whatever is unfinished when the reader leaves is aborted."""
 
     def __init__(
-        self,
-        service: Service,
-        reply_id: str,
-        prompts: Sequence[Prompt],
-        options: Mapping[str, Any],
-        n: int = 1,
-        through: Through | None = None,
+        self, service: Service, reply_id: str, prompts: Sequence[Prompt], options: Mapping[str, Any], n: int = 1
     ) -> None:
-        """`through` makes a choice's chunks from those of its request."""
         self.count = len(prompts) * n
         if self.count > _MAX_CHOICES:
             raise RequestError(f"{len(prompts)} prompts with n {n} make {self.count} choices: at most {_MAX_CHOICES}")
@@ -50,7 +42,6 @@ class Choices:
         self._service = service
         self._prompts = prompts
         self._n = n
-        self._through = through
         self._prompt_token_ids: dict[int, list[int]] = {}
         self.reply_id = current_request.get().request_id = reply_id
 
@@ -152,9 +143,8 @@ class Choices:
                 options["prompt_logprobs"] = None
             options["request_id"] = self.reply_id if self.count == 1 else f"{self.reply_id}-{index}"
             with closing(self._service.client.stream(self.prompt_of(index), **options)) as stream:
-                async with aclosing(self._through(stream)) if self._through else nullcontext(stream) as chunks:
-                    async for chunk in chunks:
-                        yield index, self._sharing_prompt(index, chunk)
+                async for chunk in stream:
+                    yield index, self._sharing_prompt(index, chunk)
 
     def _sharing_prompt(self, index: int, chunk: Chunk) -> Chunk:
         """A prompt's `n` choices keep one list of its tokens between them."""

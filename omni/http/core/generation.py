@@ -51,11 +51,11 @@ class Generation(ModelBody, kw_only=True):
             defaults["temperature"] = 1.0
         if max_tokens is None and not info.stages:
             defaults |= {"max_tokens": info.max_model_len, "fit_max_tokens": True}
-        given = {name: getattr(self, name) for name in OPTION_FIELDS} | {"max_tokens": max_tokens}
+        given = {name: getattr(self, name) for name in _OPTION_FIELDS} | {"max_tokens": max_tokens}
         return defaults | {name: value for name, value in given.items() if value is not None}
 
 
-OPTION_FIELDS = [name for name in Generation.__struct_fields__ if name != "model"]
+_OPTION_FIELDS = [name for name in Generation.__struct_fields__ if name != "model"]
 
 
 class StreamOptions(msgspec.Struct, forbid_unknown_fields=True):

@@ -71,7 +71,7 @@ def least_bytes(info: Info, options: Mapping[str, Any], num_prompt_tokens: int) 
             width = max(1, top_count, len(set(options.get("logprob_token_ids", ()))))
             total += count * min(width, info.vocab_size) * _LOGPROB_BYTES
     capture: Capture | None = options.get("capture")
-    if capture is not None:
+    if capture is not None and capture.part is None:
         end_position = num_prompt_tokens + max(0, num_generated - 1)
         # A list may be far longer than the context, and other streams wait while it is sorted.
         positions = capture.positions if isinstance(capture.positions, str) else capture.positions[:_MOST_LISTED]

@@ -1,7 +1,6 @@
 """JSON replies and server-sent events, built and sent in pieces: one large encoding would stop every other stream."""
 
 import base64
-import itertools
 import math
 from collections.abc import AsyncGenerator, Iterable, Iterator, Mapping
 from contextlib import aclosing
@@ -121,14 +120,13 @@ class Json(Streamed):
 def event_stream(events: AsyncGenerator[Any, None], *, done: bool = True, named: bool = False) -> Streamed:
     """An error before the first event is a refusal, and a later one the last event.
 
-    `named` events are those of the Responses API: each goes under the name of its `type`, with a `sequence_number`.
+    `named` events each go under the name of its `type`.
     """
-    numbers = itertools.count()
 
     def text_of(event: Any) -> JsonText:
         text = JsonText()
         text.write(f"event: {event.get('type', 'error')}\ndata: ".encode() if named else b"data: ")
-        text.encode(event | {"sequence_number": next(numbers)} if named else event)
+        text.encode(event)
         text.write(b"\n\n")
         return text
 

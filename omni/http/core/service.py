@@ -12,7 +12,6 @@ from omni.http.core.access import Access
 from omni.http.core.errors import HttpError
 from omni.http.core.metrics import Metrics
 from omni.http.core.store import ResponseStore
-from omni.http.core.tools import Tools
 from omni.transport.info import Info
 
 
@@ -27,7 +26,6 @@ class Service:
         self.metrics = Metrics()
         self.num_sessions = 0  # of /v1/realtime
         self.responses = ResponseStore(config.max_stored_mb)
-        self.tools = Tools(config.tool_call_parser)
         self.states = StatesFolder(config.states_dir, info, config.states_layers) if config.states_dir else None
         self._spellings: dict[int, bytes] = {}
 

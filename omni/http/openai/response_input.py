@@ -7,9 +7,12 @@ from typing import Annotated, Any, Literal
 import msgspec
 
 from omni.errors import RequestError
-from omni.http.core.chats import ReasoningEffort
-from omni.http.core.generation import OPTION_FIELDS, Generation, StreamOptions
-from omni.http.core.tool_calls import Message
+from omni.http.core.bodies import Fields, Strict
+from omni.http.core.generation import Generation, StreamOptions
+from omni.http.core.guides import guide_from
+from omni.http.core.turn import Chat, ReasoningEffort, Turn
+from omni.options import tools as chat_tools
+from omni.tokenizer.chat_template import Message
 
 _ECHOED = (
     *("instructions", "previous_response_id", "max_output_tokens", "tool_choice", "parallel_tool_calls"),
@@ -25,15 +28,11 @@ _ITEMS = "An item may be a `reasoning`, or an `item_reference` with the `id` of 
 )
 
 
-class _Strict(msgspec.Struct, forbid_unknown_fields=True, omit_defaults=True):
-    pass
-
-
-class NamedFunction(_Strict, tag="function"):
+class NamedFunction(Strict, tag="function"):
     name: str
 
-    def for_chat(self) -> dict[str, Any]:
-        return {"type": "function", "function": msgspec.structs.asdict(self)}
+    def for_chat(self) -> chat_tools.Tool:
+        return chat_tools.FunctionTool(chat_tools.Function(**msgspec.structs.asdict(self)))
 
 
 class FunctionTool(NamedFunction, omit_defaults=False):
@@ -42,7 +41,7 @@ class FunctionTool(NamedFunction, omit_defaults=False):
     strict: bool | None = None
 
 
-class Namespace(_Strict, tag="namespace", omit_defaults=False):
+class Namespace(Strict, tag="namespace", omit_defaults=False):
     name: str
     tools: list[FunctionTool]
     description: str = ""
@@ -53,7 +52,7 @@ class Namespace(_Strict, tag="namespace", omit_defaults=False):
         return msgspec.structs.replace(tool, name=full_name(self.name, tool.name), description=description)
 
 
-class CachedSearch(_Strict, tag="web_search"):
+class CachedSearch(Strict, tag="web_search"):
     """Codex offers by default a search of the server's own copy of the web. There is none, so it is never called."""
 
     external_web_access: bool = True
@@ -63,33 +62,32 @@ class CachedSearch(_Strict, tag="web_search"):
             raise ValueError("the tool web_search is not supported: give the model a function that searches")
 
 
-class AllowedTools(_Strict, tag="allowed_tools"):
+class AllowedTools(Strict, tag="allowed_tools"):
     mode: Literal["auto", "required"]
     tools: list[NamedFunction]
 
-    def for_chat(self) -> dict[str, Any]:
-        allowed = {"mode": self.mode, "tools": [tool.for_chat() for tool in self.tools]}
-        return {"type": "allowed_tools", "allowed_tools": allowed}
+    def for_chat(self) -> chat_tools.AllowedTools:
+        return chat_tools.AllowedTools(chat_tools.Subset(self.mode, [tool.for_chat() for tool in self.tools]))
 
 
-class TextFormat(_Strict):
+class TextFormat(Strict):
     type: Literal["text", "json_object", "json_schema"]
     name: str | None = None
     description: str | None = None
     schema: dict[str, Any] | None = None
     strict: bool | None = None
 
-    def for_chat(self) -> dict[str, Any]:
+    def for_chat(self) -> Fields:
         named = {} if self.schema is None else {"json_schema": {"schema": self.schema, "strict": self.strict}}
         return {"type": self.type, **named}
 
 
-class TextSettings(_Strict):
+class TextSettings(Strict):
     format: TextFormat | None = None
     verbosity: Literal["low", "medium", "high"] | None = None  # a hint
 
 
-class Reasoning(_Strict):
+class Reasoning(Strict):
     effort: ReasoningEffort | None = None
     summary: Literal["auto", "concise", "detailed"] | None = None  # each gives the whole thought
 
@@ -120,18 +118,18 @@ class ResponsesRequest(Generation, kw_only=True):
         if self.logprob_token_ids:
             raise RequestError("logprob_token_ids is not supported on this route: use /v1/chat/completions")
 
-    def chat_fields(self, messages: list[dict[str, Any]]) -> dict[str, Any]:
-        """Those that the chat route names or shapes differently."""
-        opening = [{"role": "system", "content": self.instructions}] if self.instructions else []
-        return {
-            "messages": opening + messages,
-            "max_tokens": self.max_output_tokens,
-            "tools": [tool.for_chat() for tool in self._functions()],
-            "tool_choice": self.tool_choice if isinstance(self.tool_choice, str) else self.tool_choice.for_chat(),
-            "parallel_tool_calls": self.parallel_tool_calls,
-            "response_format": self.text.format and self.text.format.for_chat(),
-            "reasoning_effort": self.reasoning.effort,
-        }
+    def turn(self, messages: list[Message]) -> Turn:
+        chat = Chat(
+            [{"role": "system", "content": self.instructions}, *messages] if self.instructions else messages,
+            [tool.for_chat() for tool in self._functions()],
+            self.tool_choice if isinstance(self.tool_choice, str) else self.tool_choice.for_chat(),
+            parallel_tool_calls=self.parallel_tool_calls,
+            reasoning_effort=self.reasoning.effort,
+            chat_template_kwargs=self.chat_template_kwargs,
+            media_options=self.media_options,
+        )
+        guide = guide_from({"response_format": self.text.format and self.text.format.for_chat()})
+        return Turn(chat, self, self.max_output_tokens, guide)
 
     def echoed(self) -> dict[str, Any]:
         """The settings that a response repeats."""
@@ -155,9 +153,6 @@ class ResponsesRequest(Generation, kw_only=True):
                 yield tool
 
 
-SHARED_FIELDS = (*OPTION_FIELDS, "chat_template_kwargs", "media_options")
-
-
 def full_name(namespace: str | None, name: str) -> str:
     """By which the model knows a function."""
     return f"{namespace}.{name}" if namespace else name
@@ -177,7 +172,7 @@ def messages_from(items: Iterable[dict[str, Any]]) -> list[Message]:
             case {"type": "message", "role": "assistant", "content": content}:
                 reply()["content"] += _text(index, content)
             case {"type": "message", "role": "user" | "system" | "developer" as role, "content": content}:
-                messages.append({"role": role, "content": _content(index, content)})
+                messages.append({"role": role.replace("developer", "system"), "content": _content(index, content)})
             case {"type": "reasoning"}:
                 if thought := _text(index, item.get("content") or item.get("summary") or ""):
                     reply()["reasoning_content"] = thought

@@ -1,7 +1,8 @@
-"""`/v1/responses`: OpenAI's Responses API, as a translation to and from a chat."""
+"""`/v1/responses`: OpenAI's Responses API."""
 
+import itertools
 import time
-from collections.abc import AsyncGenerator, Iterator, Mapping
+from collections.abc import AsyncGenerator, Iterator
 from contextlib import aclosing
 from typing import Any
 
@@ -12,7 +13,6 @@ from starlette.responses import Response
 from omni.client.chunks import Chunk
 from omni.errors import RequestError
 from omni.http.core.bodies import Fields
-from omni.http.core.choices import Choices
 from omni.http.core.errors import new_id, report
 from omni.http.core.memory import joined
 from omni.http.core.pacing import pause
@@ -20,117 +20,24 @@ from omni.http.core.replies import Json, event_stream, hidden_states
 from omni.http.core.routing import Router
 from omni.http.core.service import Service
 from omni.http.core.store import item_id_in
-from omni.http.core.tool_calls import CallReader, Message
-from omni.http.openai.chat import ChatRequest, open_chat
-from omni.http.openai.response_input import SHARED_FIELDS, ResponsesRequest, messages_from
-from omni.http.openai.writer import incomplete_details
+from omni.http.core.turn_events import Closed, Event, Grew, Item, Opened, Reply
+from omni.http.openai.response_input import ResponsesRequest, messages_from
+from omni.http.openai.writer import incomplete_details, usage_of
+from omni.tokenizer.chat_template import Message
 
 router = Router()
 
-Event = dict[str, Any]
-
-_PART_TYPES = {"message": "output_text", "reasoning": "reasoning_text"}
-_CUT_CALL = ("function_call", "incomplete")  # its arguments are no JSON
-
-
-class Output:
-    """A response's output items, and the events that report them as they grow.
-
-    One item is open at a time. An event must be sent before the next is made, since items change in place.
-    """
-
-    def __init__(
-        self, calls: CallReader, response_id: str, call_names: Mapping[str, dict[str, str]], *, summarizes: bool = False
-    ) -> None:
-        """If it `summarizes`, a thought is its own summary too, since some clients show only that."""
-        self.items: list[dict[str, Any]] = []
-        self._calls = calls
-        self.response_id = response_id
-        self._call_names = call_names
-        self._summarizes = summarizes
-        self._open: dict[str, Any] | None = None
-
-    def push(self, chunk: Chunk) -> Iterator[Event]:
-        text, calls = self._calls.push(chunk.text, last=chunk.finish_reason is not None)
-        yield from self._write("reasoning", chunk.reasoning)
-        if self._summarizes and chunk.reasoning:
-            yield from self._write_summary(chunk.reasoning)
-        # The rest of an open call comes before any text that follows it.
-        rest = [call for call in calls if "id" not in call]
-        for call in rest:
-            yield from self._write_call(call)
-        yield from self._write("message", text)
-        for call in calls[len(rest) :]:
-            yield from self._write_call(call)
-
-    def close(self, status: str = "completed") -> Iterator[Event]:
-        if (item := self._open) is None:
-            return
-        if item["type"] == "function_call":
-            yield self._event("function_call_arguments.done", name=item["name"], arguments=item["arguments"])
-        else:
-            [part] = item["content"]
-            yield self._event(f"{part['type']}.done", content_index=0, text=part["text"], logprobs=[])
-            yield self._event("content_part.done", content_index=0, part=part)
-        for part in item.get("summary", ()):
-            yield self._event("reasoning_summary_text.done", summary_index=0, text=part["text"])
-            yield self._event("reasoning_summary_part.done", summary_index=0, part=part)
-        item["status"], self._open = status, None
-        yield self._event("output_item.done", item=item)
-
-    def _begin(self, kind: str, prefix: str, **fields: Any) -> Iterator[Event]:
-        yield from self.close()
-        item_id = item_id_in(self.response_id, prefix, len(self.items))
-        self._open = {"type": kind, "id": item_id, "status": "in_progress", **fields}
-        self.items.append(self._open)
-        yield self._event("output_item.added", item=self._open)
-
-    def _write(self, kind: str, text: str) -> Iterator[Event]:
-        if not text:
-            return
-        if self._open is None or self._open["type"] != kind:
-            if kind == "message":
-                yield from self._begin(kind, "msg", role="assistant", content=[])
-            else:
-                yield from self._begin(kind, "rs", summary=[], content=[])
-            extras: dict[str, Any] = {"annotations": [], "logprobs": []} if kind == "message" else {}
-            self.items[-1]["content"].append(part := {"type": _PART_TYPES[kind], "text": "", **extras})
-            yield self._event("content_part.added", content_index=0, part=part)
-        self.items[-1]["content"][0]["text"] += text
-        yield self._event(f"{_PART_TYPES[kind]}.delta", content_index=0, delta=text, logprobs=[])
-
-    def _write_summary(self, text: str) -> Iterator[Event]:
-        if not (summary := self.items[-1]["summary"]):
-            summary.append({"type": "summary_text", "text": ""})
-            yield self._event("reasoning_summary_part.added", summary_index=0, part=summary[0])
-        summary[0]["text"] += text
-        yield self._event("reasoning_summary_text.delta", summary_index=0, delta=text)
-
-    def _write_call(self, delta: dict[str, Any]) -> Iterator[Event]:
-        function = delta["function"]
-        if "id" in delta:
-            names = self._call_names.get(function["name"], {"name": function["name"]})
-            yield from self._begin("function_call", "fc", call_id=delta["id"], **names, arguments="")
-        if function["arguments"]:
-            self.items[-1]["arguments"] += function["arguments"]
-            yield self._event("function_call_arguments.delta", delta=function["arguments"])
-
-    def _event(self, kind: str, **fields: Any) -> Event:
-        place = {"item_id": self.items[-1]["id"], "output_index": len(self.items) - 1}
-        return {"type": f"response.{kind}", **place, **fields}
+_ID_PREFIXES = {"thought": "rs", "text": "msg", "call": "fc"}
+_TEXT_EVENTS = {"thought": "reasoning_text", "text": "output_text", "call": "function_call_arguments"}
 
 
 @router.route("POST", "/v1/responses")
-async def create_response(service: Service, body: ResponsesRequest, fields: Fields) -> Response:
+async def create_response(service: Service, body: ResponsesRequest) -> Response:
     """OpenAI's Responses API, with `capture` and `steer`."""
-    messages = await _conversation(service, body)
-    as_chat = {name: fields[name] for name in SHARED_FIELDS if name in fields} | body.chat_fields(messages)
-    chat, choices = await open_chat(service, ChatRequest.parse(as_chat), as_chat, reply_id := new_id("resp"))
-    output = Output(chat.reader(), reply_id, body.call_names(), summarizes=body.reasoning.summary is not None)
-    writer = _Writer(service, body, messages, choices, output)
+    writer = _Writer(service, body, await _conversation(service, body))
     if body.stream:
-        return event_stream(writer.events(), done=False, named=True)
-    result = await joined((await choices.collect())[0])
+        return event_stream(_numbered(writer.events()), done=False, named=True)
+    result = await joined((await writer.choices.collect())[0])
     list(writer.push(result))
     return Json(writer.response | hidden_states(result))
 
@@ -169,38 +76,44 @@ async def _resolved(service: Service, item: dict[str, Any]) -> dict[str, Any]:
     return item
 
 
+async def _numbered(events: AsyncGenerator[Fields, None]) -> AsyncGenerator[Fields, None]:
+    numbers = itertools.count()
+    async with aclosing(events):
+        async for event in events:
+            yield event | {"sequence_number": next(numbers)}
+
+
 class _Writer:
-    def __init__(
-        self, service: Service, body: ResponsesRequest, messages: list[Message], choices: Choices, output: Output
-    ) -> None:
-        self._store = service.responses
-        self._messages = messages
-        self._choices = choices
-        self._output = output
-        self.response: dict[str, Any] = {
-            "id": output.response_id,
+    def __init__(self, service: Service, body: ResponsesRequest, messages: list[Message]) -> None:
+        self.choices = body.turn(messages).choices(service, new_id("resp"))
+        self._store, self._messages, self._reply = service.responses, messages, Reply()
+        self._call_names = body.call_names()
+        self._summarizes = body.reasoning.summary is not None  # with the whole thought: some clients show only that
+        self.response: Fields = {
+            "id": self.choices.reply_id,
             "object": "response",
             "created_at": int(time.time()),
             "model": body.lora or service.info.model,
             "status": "in_progress",
-            "output": output.items,
+            "output": [],
             "store": body.store,
             **body.echoed(),
         }
 
-    def push(self, chunk: Chunk) -> Iterator[Event]:
-        yield from self._output.push(chunk)
+    def push(self, chunk: Chunk) -> Iterator[Fields]:
+        for event in self._reply.push(chunk):
+            place = {"item_id": self._id_of(event.item), "output_index": event.item.index}
+            yield from ({"type": f"response.{kind}", **place, **fields} for kind, fields in self._translated(event))
         if chunk.finish_reason is not None:
-            status = "completed" if chunk.finish_reason == "stop" else "incomplete"
-            yield from self._output.close(status)
-            self._finish(status, chunk.finish_reason)
+            self._finish(chunk.finish_reason)
 
-    async def events(self) -> AsyncGenerator[Event, None]:
+    async def events(self) -> AsyncGenerator[Fields, None]:
         """States go in an event of the chunk that they came with."""
-        async with aclosing(self._choices.chunks()) as chunks:
+        async with aclosing(self.choices.chunks()) as chunks:
             _, chunk = await anext(chunks)  # first, so that a refusal is a 400
+            opening = dict(self.response)
             for kind in ("created", "in_progress"):
-                yield {"type": f"response.{kind}", "response": self.response}
+                yield {"type": f"response.{kind}", "response": opening}
             try:
                 while True:
                     states = hidden_states(chunk) if len(chunk.positions) else {}
@@ -208,28 +121,68 @@ class _Writer:
                         yield event | states
                         states = {}
                     if states:
-                        yield {"type": "response.in_progress", "response": self.response | {"output": []}, **states}
+                        yield {"type": "response.in_progress", "response": opening, **states}
                     if chunk.finish_reason is not None:
                         break
                     _, chunk = await anext(chunks)
                 await anext(chunks, None)  # so that it counts as finished
             except Exception as error:
                 failure = {"code": "server_error", "message": report(error).error["message"]}
-                self.response |= {"status": "failed", "error": failure, "store": False}
+                self.response |= {"status": "failed", "error": failure, "store": False, "output": self._output()}
         yield {"type": f"response.{self.response['status']}", "response": self.response}
 
-    def _finish(self, status: str, reason: str) -> None:
-        counts = self._choices.usage()
-        usage = {
-            "input_tokens": counts["prompt_tokens"],
-            "output_tokens": counts["completion_tokens"],
-            "total_tokens": counts["total_tokens"],
+    def _translated(self, event: Event) -> Iterator[tuple[str, Fields]]:
+        item, kind = event.item, _TEXT_EVENTS[event.item.kind]
+        # Each text that the item holds: the names of its events, and its place.
+        texts: list[tuple[str, str, str, Fields]] = []
+        if item.kind != "call":
+            texts.append((kind, "content", "content_part", {"logprobs": []}))
+        if item.kind == "thought" and self._summarizes:
+            texts.append(("reasoning_summary_text", "summary", "reasoning_summary_part", {}))
+        match event:
+            case Opened():
+                whole = self._described(item, "in_progress")
+                yield "output_item.added", {"item": whole | {field: [] for _, field, *_ in texts}}
+                for _, field, part, _ in texts:
+                    yield f"{part}.added", {f"{field}_index": 0, "part": whole[field][0]}
+            case Grew(delta=delta):
+                if item.kind == "call":
+                    yield f"{kind}.delta", {"delta": delta}
+                for name, field, _, extras in texts:
+                    yield f"{name}.delta", {f"{field}_index": 0, "delta": delta, **extras}
+            case Closed():
+                whole = self._described(item)
+                if item.kind == "call":
+                    yield f"{kind}.done", {"name": whole["name"], "arguments": item.text}
+                for name, field, part, extras in texts:
+                    yield f"{name}.done", {f"{field}_index": 0, "text": item.text, **extras}
+                    yield f"{part}.done", {f"{field}_index": 0, "part": whole[field][0]}
+                yield "output_item.done", {"item": whole}
+
+    def _id_of(self, item: Item) -> str:
+        return item_id_in(self.choices.reply_id, _ID_PREFIXES[item.kind], item.index)
+
+    def _described(self, item: Item, status: str | None = None) -> Fields:
+        head = {"id": self._id_of(item), "status": status or ("completed" if item.is_whole else "incomplete")}
+        part = {"type": _TEXT_EVENTS[item.kind], "text": item.text}
+        if item.kind == "call":
+            names = self._call_names.get(item.name, {"name": item.name})
+            return {"type": "function_call", **head, "call_id": item.call_id, **names, "arguments": item.text}
+        if item.kind == "thought":
+            summary = [part | {"type": "summary_text"}] if self._summarizes else []
+            return {"type": "reasoning", **head, "summary": summary, "content": [part]}
+        return {"type": "message", **head, "role": "assistant", "content": [part | {"annotations": [], "logprobs": []}]}
+
+    def _output(self) -> list[Fields]:
+        return list(map(self._described, self._reply.items))
+
+    def _finish(self, reason: str) -> None:
+        usage = usage_of(self._reply) | {
             # OpenAI's types require these, and they aren't counted for each request.
             "input_tokens_details": {"cached_tokens": 0, "cache_write_tokens": 0},
             "output_tokens_details": {"reasoning_tokens": 0},
         }
-        details = None if reason == "stop" else incomplete_details(reason)
-        self.response |= {"status": status, "incomplete_details": details, "usage": usage}
+        status, details = ("completed", None) if reason == "stop" else ("incomplete", incomplete_details(reason))
+        self.response |= {"status": status, "incomplete_details": details, "usage": usage, "output": self._output()}
         if self.response["store"]:
-            whole = [item for item in self._output.items if (item["type"], item["status"]) != _CUT_CALL]
-            self.response["store"] = self._store.put(self.response, self._messages + messages_from(whole))
+            self.response["store"] = self._store.put(self.response, [*self._messages, self._reply.message()])

@@ -2,9 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import AsyncGenerator, AsyncIterable, Mapping
-from contextlib import aclosing, closing
-from dataclasses import replace
+from collections.abc import AsyncGenerator
 from typing import Any, Literal
 
 import msgspec
@@ -13,11 +11,9 @@ from starlette.responses import Response
 from omni.client.chunks import Chunk
 from omni.errors import RequestError
 from omni.http.core.errors import current_request, new_id
-from omni.http.core.pacing import Merged
 from omni.http.core.replies import Streamed
 from omni.http.core.routing import Body, Router
 from omni.http.core.service import Service, stages_with
-from omni.http.core.tools import ToolChat
 from omni.transport.info import Info
 
 router = Router()
@@ -74,10 +70,10 @@ class SpokenReply:
         self._encoder = _Encoder(name)
         self._id = new_id("audio")
 
-    async def write(self, chunk: Chunk, transcript: str) -> dict[str, Any]:
+    async def write(self, chunk: Chunk) -> dict[str, Any]:
         data = await self._encoder.push(chunk)  # JSON writes bytes as base64
         expiry = {} if chunk.finish_reason is None else {"expires_at": int(time.time())}  # nothing is stored
-        return {"id": self._id, "data": data, "transcript": transcript, **expiry}
+        return {"id": self._id, "data": data, "transcript": chunk.text, **expiry}
 
 
 class _Encoder:
@@ -103,42 +99,3 @@ def options_for_stage(role: str, info: Info, own: dict[str, Any]) -> dict[str, A
     if not (stages := stages_with(role, info)):
         raise RequestError(f"this route needs a pipeline with a {role.title()} stage, such as configs/voice.yaml")
     return {"request_id": current_request.get().request_id, "stages": stages[:1], "stage_options": {stages[0]: own}}
-
-
-async def with_voice(
-    service: Service, chat: ToolChat, speech: Mapping[str, Any], written: AsyncIterable[Chunk]
-) -> AsyncGenerator[tuple[Chunk, bool], None]:
-    """The chunks of `written` and of its speech, as they come, each with whether it is speech.
-
-    The speech is a request of its own, so that no tool call reaches the voice.
-    """
-
-    async def dictated() -> AsyncGenerator[tuple[Chunk, bool], None]:
-        reader = chat.reader()
-        async for chunk in written:
-            if text := reader.push(chunk.text, last=chunk.finish_reason is not None)[0]:
-                await voice.send(Chunk(text=text))
-            yield chunk, False
-        await voice.end()
-
-    async with service.client.open(stages=stages_with("speak", service.info), **speech) as voice:
-        with closing(Merged[tuple[Chunk, bool]](room=1)) as arrivals:
-            arrivals.start(dictated())
-            arrivals.start((chunk, True) async for chunk in voice)
-            async for arrival in arrivals:
-                yield arrival
-
-
-async def as_one_reply(
-    service: Service, chat: ToolChat, speech: Mapping[str, Any], written: AsyncIterable[Chunk]
-) -> AsyncGenerator[Chunk, None]:
-    """The same chunks as one request's: the text comes once, and the end comes last."""
-    finish_reason = None
-    async with aclosing(with_voice(service, chat, speech, written)) as arrivals:
-        async for chunk, is_speech in arrivals:
-            if is_speech:
-                yield Chunk(data=chunk.data, sample_rate=chunk.sample_rate)
-            else:
-                finish_reason = chunk.finish_reason
-                yield replace(chunk, finish_reason=None)
-    yield Chunk(finish_reason=finish_reason)

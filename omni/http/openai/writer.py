@@ -17,6 +17,7 @@ from omni.http.core.logprobs import LogprobWriter
 from omni.http.core.memory import joined
 from omni.http.core.replies import Json, event_stream, hidden_states, json_list
 from omni.http.core.service import Service
+from omni.http.core.turn_events import Reply
 from scheduling.delivery.chunks import FILTERED
 
 _INCOMPLETE_REASONS = {"length": "max_output_tokens", FILTERED: "content_filter"}
@@ -25,6 +26,12 @@ _INCOMPLETE_REASONS = {"length": "max_output_tokens", FILTERED: "content_filter"
 def incomplete_details(finish_reason: str) -> dict[str, str | None]:
     """Why a response was cut short, in the words of OpenAI's Responses and Realtime APIs, and in ours."""
     return {"reason": _INCOMPLETE_REASONS.get(finish_reason), "finish_reason": finish_reason}
+
+
+def usage_of(reply: Reply) -> dict[str, Any]:
+    """In the words of those two APIs."""
+    counts = {"input_tokens": reply.num_prompt_tokens, "output_tokens": reply.num_tokens}
+    return counts | {"total_tokens": sum(counts.values())}
 
 
 class ChoiceWriter:

@@ -15,7 +15,7 @@ from omni.program.program import Program
 from omni.transport.messages import Prompt
 from scheduling.capture import Layer
 
-_NEED_A_MODEL = ("capture", "steer", "program", "guide", "logprobs", "prompt_logprobs", "prompt_embeds")
+_NEED_A_MODEL = ("capture", "steer", "program", "guide", "tools", "logprobs", "prompt_logprobs", "prompt_embeds")
 _MAX_NAMES = 1024
 
 
@@ -104,7 +104,11 @@ class Graph:
             for option in _NEED_A_MODEL:
                 if option in options:
                     raise RequestError(f"{option} needs a Generate stage, and none runs for this request: leave it out")
-        if not any(self.roles[name] == "speak" for name in active):
+        voices = [name for name in active if self.roles[name] == "speak"]
+        if options.tools and options.tool_choice != "none":
+            for name in (name for name in voices if not self._types[name].reads_text):
+                raise RequestError(f"stage {name!r} would speak the calls too: leave out tools or audio")
+        if not voices:
             if "audio" in options.get("modalities", ()):
                 raise RequestError('modalities has "audio", and no stage speaks: add one, such as omni.pipeline.Speak')
             if options.speaker is not None:

@@ -17,11 +17,10 @@ from omni.pipeline.stage import Ending, Request, Stage, await_prompt
 from omni.program.program import Program
 from omni.runtime.process import Child
 from omni.transport import framing
-from omni.transport.messages import PIPELINE_OPTIONS, Options, Prompt, Submit
+from omni.transport.messages import CHAT_OPTIONS, PIPELINE_OPTIONS, Options, Prompt, Submit
 from scheduling.capture import Capture
 
 _NOT_FOR_A_MODEL = (*PIPELINE_OPTIONS, "modalities")
-_CHAT_OPTIONS = ("add_generation_prompt", "continue_final_message", "chat_template_kwargs", "media_options")
 _DEFAULTS = [name for name in Options.__struct_fields__ if name not in _NOT_FOR_A_MODEL]
 _SETTINGS = [name for name in ServerConfig.__struct_fields__ if name not in HTTP_SETTINGS]
 
@@ -136,7 +135,7 @@ def _is_chat(prompt: Prompt | None) -> bool:
 
 
 def _without_chat_options(options: Mapping[str, Any]) -> dict[str, Any]:
-    return {name: value for name, value in options.items() if name not in _CHAT_OPTIONS}
+    return {name: value for name, value in options.items() if name not in CHAT_OPTIONS}
 
 
 def _checked_stage_options(request: Request) -> dict[str, Any]:

@@ -2,70 +2,39 @@
 
 import asyncio
 from collections.abc import AsyncGenerator, Awaitable, Callable
-from contextlib import aclosing, closing, suppress
-from dataclasses import replace
+from contextlib import closing, suppress
 from typing import Any
 
 from omni.client.chunks import Chunk
 from omni.errors import OmniError, PromptTooLongError
-from omni.http.core.bodies import Fields
-from omni.http.core.chats import prepare_chat
 from omni.http.core.errors import HttpError
 from omni.http.core.pacing import Merged
 from omni.http.core.service import Service
-from omni.http.core.tool_calls import CallReader
-from omni.http.core.tools import ToolChat
 from omni.http.openai.realtime.conversation import Conversation, as_chat, oldest_turns
 from omni.http.openai.realtime.events import Item, Message, Part
-from omni.http.openai.realtime.response import Piece, Response
+from omni.http.openai.realtime.response import Response
 from omni.http.openai.realtime.settings import Settings
-from omni.http.openai.speech import with_voice
 
 _MAX_RESPONSES = 8  # at once, of which one may write to the conversation
 _ANY_TURN = {"role": "user", "content": "."}
-_READ_ONLY = {"max_tokens": 0, "capture": None, "guide": None}
+_READ_ONLY = {"max_tokens": 0, "capture": None}
 
 
-class _Reply(Merged[Piece]):
-    """The requests behind one response. They say nothing to the client, so they may start before a turn is over."""
+class _Request(Merged[Chunk]):
+    """The request behind one response. It says nothing to the client, so it may start before a turn is over."""
 
     def __init__(self, service: Service, settings: Settings, messages: list[dict[str, Any]]) -> None:
         super().__init__(room=1)
         self.settings = settings
         self.messages = messages
-        self.finish_reason = "stop"
-        self._service = service
-        self.start(self._generate())
+        self.start(self._generate(service))
 
-    async def _generate(self) -> AsyncGenerator[Piece, None]:
-        chat, options = await _prepare(self._service, self.settings, self.messages)
-        reader, speech = chat.reader(), self.settings.speech_options()
-        needs_own_voice = self.settings.speaks and bool(chat.names)
-        if self.settings.speaks and not needs_own_voice:
-            options |= speech | {"stage_options": (options["stage_options"] or {}) | speech["stage_options"]}
-        async with self._service.client.stream(chat.messages, **options) as stream:
-            if not needs_own_voice:
-                async for chunk in stream:
-                    yield self._piece_of(chunk, reader)
-                return
-            async with aclosing(with_voice(self._service, chat, speech, stream)) as arrivals:
-                async for chunk, is_speech in arrivals:
-                    calls = [] if is_speech else self._piece_of(chunk, reader).calls
-                    # The written words are left out, since they come again with their sound.
-                    yield Piece(chunk if is_speech else replace(chunk, text=""), calls)
-
-    def _piece_of(self, chunk: Chunk, reader: CallReader) -> Piece:
-        text, calls = reader.push(chunk.text, last=chunk.finish_reason is not None)
-        self.finish_reason = chunk.finish_reason or self.finish_reason
-        return Piece(replace(chunk, text=text), calls)
-
-
-async def _prepare(service: Service, settings: Settings, messages: list[Fields]) -> tuple[ToolChat, Fields]:
-    fields = settings.fields
-    messages = [{"role": "system", "content": fields.instructions}, *messages] if fields.instructions else messages
-    template = {"reasoning_effort": fields.reasoning.effort, "chat_template_kwargs": fields.chat_template_kwargs}
-    chat, template_options = await prepare_chat(service, {"messages": messages, **template, **settings.tool_fields})
-    return chat, settings.text_options() | template_options | {"guide": chat.guide}
+    async def _generate(self, service: Service) -> AsyncGenerator[Chunk, None]:
+        turn = self.settings.turn(self.messages)
+        options = turn.options(service) | self.settings.stage_options(speaks=self.settings.speaks)
+        async with service.client.stream(turn.chat.messages, **options) as stream:
+            async for chunk in stream:
+                yield chunk
 
 
 class Responder:
@@ -77,7 +46,7 @@ class Responder:
         self._owed: tuple[Settings, Message] | None = None  # for a turn that ended during a response
         self._prefilling: asyncio.Task[None] | None = None
         self._preparing: asyncio.Task[None] | None = None
-        self._early: _Reply | None = None
+        self._early: _Request | None = None
         self._cached: tuple[Settings, list[dict[str, Any]]] | None = None  # what the model has last read or written
 
     @property
@@ -126,8 +95,9 @@ class Responder:
             if self._cached != (settings, messages := as_chat(self._conversation.items)):
                 self._cached = settings, messages
                 with suppress(OmniError):  # the response will meet the same error, and report it
-                    chat, options = await _prepare(self._service, settings, [*messages, _ANY_TURN])
-                    await self._service.client.generate(chat.messages, **options | _READ_ONLY)
+                    turn = settings.turn([*messages, _ANY_TURN])
+                    options = turn.options(self._service) | settings.stage_options(speaks=False) | _READ_ONLY
+                    await self._service.client.generate(turn.chat.messages, **options)
 
         if not self.current and (self._prefilling is None or self._prefilling.done()):
             self._prefilling = self._conversation.spawn(read())
@@ -140,7 +110,7 @@ class Responder:
                 await self._conversation.transcribed()
                 if text := await transcript():
                     turn = Message(role="user", content=[Part("input_audio", transcript=text)])
-                    self._early = _Reply(self._service, settings, as_chat([*self._conversation.items, turn]))
+                    self._early = _Request(self._service, settings, as_chat([*self._conversation.items, turn]))
 
         self.drop_anticipated()
         if not self.current:
@@ -203,11 +173,11 @@ class Responder:
                 else:
                     if items is None and response.conversation is not None:
                         self._cached = settings, as_chat(conversation.items)
-                    return reply.finish_reason
+                    return response.reply.finish_reason or "stop"
 
-    def _reply_to(self, settings: Settings, messages: list[dict[str, Any]]) -> _Reply:
+    def _reply_to(self, settings: Settings, messages: list[dict[str, Any]]) -> _Request:
         if (early := self._early) is not None and early.settings is settings and early.messages == messages:
             self._early = None
             return early
         self.drop_anticipated()
-        return _Reply(self._service, settings, messages)
+        return _Request(self._service, settings, messages)

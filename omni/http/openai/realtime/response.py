@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import AsyncIterable
-from typing import Any, NamedTuple
+from typing import Any
 
 from omni.client.chunks import Chunk, join_chunks
 from omni.config import MB
@@ -10,19 +10,15 @@ from omni.errors import RequestError
 from omni.http.core.errors import new_id, report
 from omni.http.core.memory import num_bytes
 from omni.http.core.replies import hidden_states
+from omni.http.core.turn_events import Event, Grew, Opened, Reply
 from omni.http.openai.realtime.conversation import Conversation, Playback
 from omni.http.openai.realtime.events import Call, Item, Message, Part, Sender, described
 from omni.http.openai.realtime.settings import Settings
-from omni.http.openai.writer import incomplete_details
+from omni.http.openai.writer import incomplete_details, usage_of
 from omni.media.audio_streams import AudioEncoder
 
 _DELTAS_PER_SECOND = 4
 _MAX_STATE_BYTES = 64 * MB  # in one event
-
-
-class Piece(NamedTuple):
-    chunk: Chunk  # its `text` has no tool call in it
-    calls: list[dict[str, Any]]  # as a chat's `delta.tool_calls`
 
 
 class Response:
@@ -35,20 +31,19 @@ class Response:
         self.earlier: set[Item] = set()  # the conversation's items as it began: any later one follows its output
         self.message: Message | None = None
         self.playback = Playback()
+        self.reply = Reply()
         self._sender = sender
         self._output: list[Message | Call] = []
-        self._calls: list[Call] = []
+        self._calls: dict[str, Call] = {}
         self._states: list[Chunk] = []  # they go out with the next delta
-        self._state_bytes = self._num_prompt_tokens = self._num_tokens = 0
+        self._state_bytes = 0
         self._text_event = "response.output_audio_transcript" if settings.speaks else "response.output_text"
         self._modality, self._text_field = ("audio", "transcript") if settings.speaks else ("text", "text")
         sender.emit("response.created", response=self._described("in_progress"))
 
-    async def write(self, pieces: AsyncIterable[Piece]) -> None:
+    async def write(self, chunks: AsyncIterable[Chunk]) -> None:
         encoder = AudioEncoder(self.settings.fields.audio.output.format.name)
-        async for chunk, calls in pieces:
-            self._num_prompt_tokens += len(chunk.prompt_token_ids or ())
-            self._num_tokens += len(chunk.token_ids)
+        async for chunk in chunks:
             self._hold_states(chunk)
             samples, rate = chunk.data.get("audio", ()), chunk.sample_rate or 1
             if chunk.text or len(samples):
@@ -57,8 +52,9 @@ class Response:
             for start in range(0, len(samples), step := max(1, rate // _DELTAS_PER_SECOND)):
                 self._write_audio(encoder.push(chunk.data["audio"][start : start + step], rate))
                 await self._sender.drained()
-            for call in calls:
-                self._write_call(call)
+            for event in self.reply.push(chunk):  # its text is one message, which keeps pace with the audio
+                if event.item.kind == "call":
+                    self._write_call(event)
             await self._sender.drained()
             await asyncio.sleep(0)
         self._write_audio(encoder.push(None, None, last=True))
@@ -107,16 +103,15 @@ class Response:
         if data and self.message is not None:
             self._emit("response.output_audio.delta", self.message, content_index=0, delta=data, **self._take_states())
 
-    def _write_call(self, delta: dict[str, Any]) -> None:
-        if delta["index"] == len(self._calls):
-            call = Call(name=delta["function"]["name"], arguments="", call_id=delta["id"], status="in_progress")
-            self._open(call)
-            self._calls.append(call)
-        call, arguments = self._calls[delta["index"]], delta["function"]["arguments"]
-        if arguments:
-            call.arguments += arguments
-            fields = {"call_id": call.call_id, "delta": arguments, **self._take_states()}
-            self._emit("response.function_call_arguments.delta", call, **fields)
+    def _write_call(self, event: Event) -> None:
+        match event:
+            case Opened(item):
+                self._open(call := Call(name=item.name, arguments="", call_id=item.call_id, status="in_progress"))
+                self._calls[item.call_id] = call
+            case Grew(item, delta):
+                (call := self._calls[item.call_id]).arguments = item.text
+                fields = {"call_id": call.call_id, "delta": delta, **self._take_states()}
+                self._emit("response.function_call_arguments.delta", call, **fields)
 
     def _open(self, item: Message | Call) -> None:
         if self.conversation is not None:
@@ -138,9 +133,7 @@ class Response:
                 self._emit(f"{self._text_event}.done", item, content_index=0, **text)
                 self._emit_part(item, "done", text)
             self._report_item(item, "done")
-        usage = {"input_tokens": self._num_prompt_tokens, "output_tokens": self._num_tokens}
-        outcome = {"status_details": details and {"type": status, **details}}
-        outcome["usage"] = usage | {"total_tokens": sum(usage.values())}
+        outcome = {"status_details": details and {"type": status, **details}, "usage": usage_of(self.reply)}
         self._sender.emit("response.done", response=self._described(status) | outcome, **self._take_states())
 
     def _emit(self, kind: str, item: Message | Call, **fields: Any) -> None:

@@ -6,11 +6,12 @@ from typing import Annotated, Any, Literal
 import msgspec
 
 from omni.errors import RequestError, reraising
-from omni.http.core.chats import ReasoningEffort
 from omni.http.core.generation import Generation
 from omni.http.core.service import stages_with
+from omni.http.core.turn import Chat, ReasoningEffort, Turn
 from omni.http.openai.speech import VoiceId, speaker_of
 from omni.media.voice_activity import TurnRules
+from omni.options import tools
 from omni.transport.info import Info
 
 _MERGED = ("audio", "input", "output")  # an update replaces any other object whole
@@ -90,9 +91,8 @@ class Function(Strict, kw_only=True):
     description: str | None = None
     parameters: dict[str, Any] | None = None
 
-    def for_chat(self) -> dict[str, Any]:
-        fields = {"name": self.name, "description": self.description, "parameters": self.parameters}
-        return {"type": "function", "function": fields}
+    def for_chat(self) -> tools.Tool:
+        return tools.FunctionTool(tools.Function(self.name, self.description, self.parameters))
 
 
 class Reasoning(Strict, kw_only=True):
@@ -179,29 +179,27 @@ class Settings:
             return truncation.retention_ratio
         return None if truncation == "disabled" else 0.5
 
-    @property
-    def tool_fields(self) -> dict[str, Any]:
-        """As the chat route takes them."""
-        choice = self.fields.tool_choice
-        return {
-            "tools": [tool.for_chat() for tool in self.fields.tools],
-            "tool_choice": choice.for_chat() if isinstance(choice, Function) else choice,
-            "parallel_tool_calls": self.fields.parallel_tool_calls,
-        }
+    def turn(self, messages: list[dict[str, Any]]) -> Turn:
+        fields = self.fields
+        chat = Chat(
+            [{"role": "system", "content": fields.instructions}, *messages] if fields.instructions else messages,
+            [tool.for_chat() for tool in fields.tools],
+            fields.tool_choice.for_chat() if isinstance(fields.tool_choice, Function) else fields.tool_choice,
+            parallel_tool_calls=fields.parallel_tool_calls,
+            reasoning_effort=fields.reasoning.effort,
+            chat_template_kwargs=fields.chat_template_kwargs,
+        )
+        return Turn(chat, fields, None if fields.max_output_tokens == "inf" else fields.max_output_tokens)
 
-    def text_options(self) -> dict[str, Any]:
-        """The client options of a reply that is not spoken."""
-        limit = self.fields.max_output_tokens
-        options = self.fields.options(self._info, None if limit == "inf" else limit)
-        others = stages_with("speak", self._info) + stages_with("transcribe", self._info)
+    def stage_options(self, *, speaks: bool) -> dict[str, Any]:
+        """The client options that choose a turn's stages, and set them."""
+        output, voices = self.fields.audio.output, stages_with("speak", self._info)
+        others = voices + stages_with("transcribe", self._info)
         own = {name: each for name, each in (self.fields.stage_options or {}).items() if name not in others}
-        return options | {"stage_options": own or None}
-
-    def speech_options(self) -> dict[str, Any]:
-        """Those that make a request speak."""
-        output, stages = self.fields.audio.output, stages_with("speak", self._info)
+        if not speaks:
+            return {"stage_options": own or None}
         speed = {} if output.speed == 1 else {"speed": output.speed}
-        own = {stage: self._for_stage(stage) | (speed if stage == stages[-1] else {}) for stage in stages}
+        own |= {stage: self._for_stage(stage) | (speed if stage == voices[-1] else {}) for stage in voices}
         return {"modalities": ["text", "audio"], "speaker": speaker_of(output.voice), "stage_options": own}
 
     def transcription_options(self) -> dict[str, Any]:

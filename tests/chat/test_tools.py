@@ -1,23 +1,18 @@
 """Tool grammars and the reading of calls, with no model."""
 
-import asyncio
 import json
 
 import pytest
 
-from omni import Guide, LaunchError, RequestError
-from omni.guided.thoughts import Thought
-from omni.guided.validation import check_json
-from omni.http.core.tools import Tools
+from omni import Guide
+from tests.chat.support import QUESTION, Prepared, calls_in
 from tests.guided.conftest import byte_tokenizer, language  # noqa: F401
 from tests.http import templates
-from tests.http.templates import render
 
 TOOLS = [
     {"type": "function", "function": {"name": "say", "parameters": {"properties": {"text": {"type": "string"}}}}},
     {"type": "function", "function": {"name": "say_less"}},
 ]
-QUESTION = [{"role": "user", "content": "Hello"}]
 TRICKY = json.dumps({"text": '}\\" </tool_call> {'})
 CALLS = {
     "hermes": lambda name, arguments: f'<tool_call>\n{{"name": "{name}", "arguments": {arguments}}}\n</tool_call>',
@@ -26,21 +21,8 @@ CALLS = {
 SEPARATORS = {"hermes": "\n", "llama3_json": "; "}
 
 
-class TemplateClient:
-    """Stands for a server with this chat template, and a token a character."""
-
-    def __init__(self, template):
-        self._template = template
-
-    async def tokenize(self, messages, chat_template_kwargs=None):
-        return list(map(ord, render(self._template, messages, **chat_template_kwargs or {})))
-
-    async def detokenize(self, token_ids):
-        return "".join(map(chr, token_ids))
-
-
-def prepare(parser="hermes", messages=QUESTION, guide=None, template=templates.HERMES, **fields):
-    return asyncio.run(Tools(parser).prepare(TemplateClient(template), {"tools": TOOLS} | fields, messages, guide))
+def prepare(parser="hermes", messages=QUESTION, template=templates.HERMES, **options):
+    return Prepared(template, messages, **{"tools": TOOLS, "tool_call_parser": parser} | options)
 
 
 def only(mode, *tools):
@@ -49,51 +31,35 @@ def only(mode, *tools):
 
 def with_call(arguments):
     call = {"id": "1", "type": "function", "function": {"name": "say", "arguments": arguments}}
-    return [*QUESTION, {"role": "assistant", "tool_calls": [call]}, {"role": "tool", "content": "ok"}]
+    return [*QUESTION, {"role": "assistant", "content": "", "tool_calls": [call]}, {"role": "tool", "content": "ok"}]
 
 
 @pytest.fixture
 def admitted(language):  # noqa: F811
-    return lambda chat, thought=None: language(thought, structural_tag=chat.guide.structural_tag)
+    return lambda chat: chat.language(language)
 
 
 @pytest.mark.parametrize(("parser", "lead"), [("hermes", "\n"), ("llama3_json", "<|python_tag|>")])
 def test_parallel_calls_are_read_alike_however_the_text_is_cut(admitted, parser, lead):
     call, chat = CALLS[parser], prepare(parser)
-    text = f"Sure: <b> {{x}}{lead}{call('say', TRICKY)}{SEPARATORS[parser]}{call('say_less', '{}')}\n"
+    text = f"Sure: <b> {{x}}{lead}{call('say', TRICKY)}{SEPARATORS[parser]}{call('say_less', '{}')}"
     assert text in admitted(chat)
     for size in range(1, len(text) + 1):
-        reader = chat.reader()
-        pieces = [reader.push(text[start : start + size]) for start in range(0, len(text), size)]
-        pieces.append(reader.push("", last=True))
-        streamed = {}
-        for delta in (delta for _, deltas in pieces for delta in deltas):
-            if "id" in delta:
-                streamed[delta["index"]] = {"name": delta["function"]["name"], "arguments": ""}
-            streamed[delta["index"]]["arguments"] += delta["function"]["arguments"]
-        expected = [{"name": "say", "arguments": TRICKY}, {"name": "say_less", "arguments": "{}"}]
-        assert [each["function"] for each in reader.calls] == list(streamed.values()) == expected
-        assert "".join(content for content, _ in pieces) == "Sure: <b> {x}"
-        assert (chat.finish_reason("stop", True), chat.finish_reason("length", True)) == ("tool_calls", "length")
+        read = chat.read(text, size)
+        assert [(each.name, each.arguments) for each in read.tool_calls] == [("say", TRICKY), ("say_less", "{}")]
+        assert read.text == "Sure: <b> {x}"
+
+
+def test_arguments_that_are_json_go_out_as_they_come():
+    assert (
+        prepare().expected.reader().read(CALLS["hermes"]("say", '{"text": "abc"}')[:-17])[1]["tool_calls"][0].arguments
+        == '{"text": "ab'
+    )
 
 
 def test_text_without_a_call_comes_through_whole():
-    reader, text = prepare().reader(), "a \n<tool b <tool_"
-    assert "".join(reader.push(each)[0] for each in text) + reader.push("", last=True)[0] == text
-    assert not reader.calls
-
-
-def test_the_finish_reason_tells_of_calls_only_if_the_model_chose_them():
-    older = {"tools": None, "functions": [each["function"] for each in TOOLS]}
-    for fields, reason in [
-        ({"tool_choice": "required"}, "tool_calls"),
-        ({"tool_choice": only("required", TOOLS[0])}, "tool_calls"),
-        ({"tool_choice": TOOLS[0]}, "stop"),
-        (older, "function_call"),
-        (older | {"function_call": {"name": "say"}}, "stop"),
-    ]:
-        assert prepare(**fields).finish_reason("stop", True) == reason
-    assert prepare().finish_reason("stop", False) == "stop"
+    read = prepare().read(text := "a \n<tool b <tool_ ", 1)
+    assert (read.text, read.tool_calls) == (text, [])
 
 
 @pytest.mark.parametrize("fields", [{}, {"tool_choice": "required"}])
@@ -103,7 +69,7 @@ def test_a_tool_that_is_not_strict_gets_all_its_arguments_in_any_order(admitted,
     function = {"name": "say", "parameters": parameters, "strict": strict}
     chat, arguments = prepare(tools=[{"type": "function", "function": function}], **fields), '{"c": 1, "b": 2, "a": 3}'
     assert (call := CALLS["hermes"]("say", arguments)) in admitted(chat)
-    assert chat.reader().push(call, last=True)[1][0]["function"]["arguments"] == arguments
+    assert chat.read(call).tool_calls[0].arguments == arguments
 
 
 @pytest.mark.parametrize("parser", CALLS)
@@ -126,7 +92,6 @@ def test_tool_choice_decides_what_may_be_written(admitted, parser):
         ({"tool_choice": TOOLS[1]}, {"less"}),
         ({"tool_choice": only("auto", TOOLS[1])}, {"prose", "json", "less"}),
         ({"tool_choice": only("required", *TOOLS)}, {"say", "less", "both"}),
-        ({"tools": None, "functions": [each["function"] for each in TOOLS]}, {"prose", "json", "say", "less"}),
         ({"guide": Guide(json={"type": "array"})}, {"json", "say", "less", "both"}),
         ({"tools": loose}, {"prose", "json", "say", "bad arguments"}),
         ({"tools": loose, "tool_choice": "required"}, {"say"}),
@@ -137,37 +102,41 @@ def test_tool_choice_decides_what_may_be_written(admitted, parser):
 
 @pytest.mark.parametrize("parser", CALLS)
 def test_an_answer_beside_tools_is_validated(admitted, parser):
-    layout = admitted(prepare(parser, guide=Guide(json={"minProperties": 2}))).compiled.layout
-    check_json(CALLS[parser]("say", '{"text": "a"}'), layout)
-    check_json('{"a": 1, "b": 1}', layout)
+    allowed = admitted(chat := prepare(parser, guide=Guide(json={"minProperties": 2})))
+    assert chat.read(CALLS[parser]("say", '{"text": "a"}'), admitted=allowed).tool_calls
+    assert chat.read('{"a": 1, "b": 1}', 1, admitted=allowed).text
     with pytest.raises(ValueError, match="enough properties"):
-        check_json('{"a": 1, "a": 1}', layout)
+        chat.read('{"a": 1, "a": 1}', 1, admitted=allowed)
 
 
 def test_a_forced_call_comes_after_the_thought(admitted):
-    allowed = admitted(prepare(tool_choice="required"), Thought("", "</think>"))
+    allowed = admitted(prepare(tool_choice="required", template=templates.HERMES + "<think>{# </think> #}"))
     assert "Maybe <tool_call> it.</think>\n\n" + CALLS["hermes"]("say_less", "{}") in allowed
     assert "Maybe.</think>\n\nNo." not in allowed
 
 
-def test_a_template_with_tools_gets_them_and_parsed_arguments():
+def test_a_template_with_tools_gets_them_all_and_parsed_arguments():
     chat = prepare(messages=with_call('{"text": "a"}'), tool_choice=only("auto", TOOLS[1]))
-    assert (chat.messages, chat.template_kwargs) == (with_call({"text": "a"}), {"tools": TOOLS})
+    assert chat.prompt == templates.render(templates.HERMES, with_call({"text": "a"}), tools=TOOLS)
+
+
+def in_history(arguments):
+    prompt = prepare(messages=with_call(arguments)).prompt
+    return json.loads(prompt.partition("<tool_call>")[2].partition("</tool_call>")[0])["arguments"]
 
 
 def test_arguments_cut_anywhere_are_read_as_far_as_they_go():
     whole = r' {"text": "caf\u00e9 \"x\"", "more": [-1.5e3, true, null, {"a": {}}]}'
     for end in range(len(whole) + 1):
-        [call] = prepare(messages=with_call(whole[:end])).messages[1]["tool_calls"]
-        arguments = call["function"]["arguments"]
+        arguments = in_history(whole[:end])
         assert list(arguments) == ["text", "more"][: len(arguments)], whole[:end]
         assert 'café "x"'.startswith(arguments.get("text", ""))
     assert arguments == json.loads(whole)
 
 
-@pytest.mark.parametrize("text", ["say hello", '{"n": 1' + "0" * 30 + "}", r'{"a": "\ud800x"}'])
+@pytest.mark.parametrize("text", ["say hello", "[1]", r'{"a": "\ud800x"}'])
 def test_arguments_that_cannot_be_read_stay_text(text):
-    assert prepare(messages=with_call(text)).messages == with_call({"arguments": text})
+    assert in_history(text) == {"arguments": text}
 
 
 @pytest.mark.parametrize(
@@ -178,18 +147,16 @@ def test_the_parser_follows_the_template(admitted, template, parser):
     chat = prepare(None, with_call('{"text": "a"}'), template=getattr(templates, template), tool_choice="required")
     call = CALLS[parser]("say", '{"text": "a"}')
     assert call in admitted(chat)
-    assert [each["function"]["name"] for each in chat.reader().push(call, last=True)[1]] == ["say"]
-    if template != "GEMMA_2":  # whose system message only a server mends
-        assert call in render(getattr(templates, template), chat.messages, **chat.template_kwargs)
+    assert calls_in(chat.read(call)) == [("say", {"text": "a"})]
+    assert call in chat.prompt
 
 
 @pytest.mark.parametrize("template", [templates.MISTRAL, templates.XML_CALLS])
 def test_tools_are_refused_with_the_flag_to_set_if_no_parser_reads_the_templates_calls(template):
-    with pytest.raises(RequestError, match="--tool-call-parser generic"):
+    with pytest.raises(ValueError, match="--tool-call-parser generic"):
         prepare(None, template=template)
-    chat = prepare("generic", template=template)
-    assert CALLS["hermes"]("FUNCTION_NAME", "{...}") in render(template, chat.messages, **chat.template_kwargs)
-    assert prepare("hermes", template=template).template_kwargs == {"tools": TOOLS}
+    assert CALLS["hermes"]("FUNCTION_NAME", "{...}") in prepare("generic", template=template).prompt
+    assert prepare("hermes", template=template).prompt == templates.render(template, QUESTION, tools=TOOLS)
 
 
 @pytest.mark.parametrize(
@@ -213,7 +180,7 @@ def test_a_tool_that_is_not_strict_is_held_to_the_keywords_that_a_grammar_can_ho
     good, bad = (CALLS["hermes"]("say", json.dumps({"a": value})) for value in (held, broken))
     for allowed in (admitted(chat()), admitted(chat(strict=False))):
         assert good in allowed and bad not in allowed
-        check_json(good, allowed.compiled.layout)
+        assert calls_in(chat().read(good, admitted=allowed)) == [("say", {"a": held})]
     with pytest.raises(ValueError, match="can't be enforced"):
         admitted(chat(strict=True))
 
@@ -226,6 +193,14 @@ def test_a_tool_that_is_not_strict_takes_any_object_if_its_schema_makes_no_gramm
     assert CALLS["hermes"]("say", "[1]") not in allowed
 
 
-def test_an_unknown_parser_is_a_launch_error():
-    with pytest.raises(LaunchError, match=r"'pythonic' is unknown.*hermes"):
-        Tools("pythonic")
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [
+        ({"parser": "pythonic"}, r"'pythonic' is unknown.*hermes"),
+        ({"chat_template_kwargs": {"tools": TOOLS}}, "give only the option"),
+        ({"tools": [{"type": "function", "function": {"name": 'a"b'}}]}, "rename it"),
+    ],
+)
+def test_what_cannot_work_is_refused_by_name(options, words):
+    with pytest.raises(ValueError, match=words):
+        prepare(**options)
