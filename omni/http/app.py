@@ -3,6 +3,7 @@
 import asyncio
 import re
 from collections import deque
+from collections.abc import Mapping
 
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
@@ -13,7 +14,8 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from omni.config import MB
 from omni.http import llama_cpp, status, tokens
-from omni.http.core.errors import HttpError, RequestLog, current_request, report
+from omni.http.anthropic import messages
+from omni.http.core.errors import HttpError, Report, RequestLog, current_request, report
 from omni.http.core.pacing import pause
 from omni.http.core.replies import Json
 from omni.http.core.service import Service
@@ -23,10 +25,10 @@ from omni.http.pages import lens, site
 
 _REQUEST_ID_HEADER = "x-request-id"
 
-# OpenAI's routes. A client whose base URL lacks "/v1" gets them too.
-_VERSIONED = re.compile(r"/(completions|chat|embeddings|audio|models|realtime|responses)(/|$)")
+# OpenAI's and Anthropic's routes. A client whose base URL lacks "/v1" gets them too.
+_VERSIONED = re.compile(r"/(completions|chat|embeddings|audio|models|realtime|responses|messages)(/|$)")
 _OPENAI_MODULES = (chat, completions, responses, embeddings, transcriptions, speech, realtime)
-_MODULES = (*_OPENAI_MODULES, status, llama_cpp, tokens, lens, site)
+_MODULES = (*_OPENAI_MODULES, messages, status, llama_cpp, tokens, lens, site)
 _PIECE_BYTES = 1 << 16
 _ERROR_HEADERS = {401: {"www-authenticate": "Bearer"}, 429: {"retry-after": "1"}}
 
@@ -49,10 +51,15 @@ def create_app(service: Service) -> Starlette:
 
 
 async def _refuse(request: Request, error: Exception) -> Response:
-    """The framework's own refusals, in OpenAI's shape."""
+    """The framework's own refusals."""
     assert isinstance(error, HTTPException)
     refusal = HttpError(error.status_code, f"{request.method} {request.scope['path']}: {error.detail}")
-    return Json({"error": report(refusal).error}, error.status_code, error.headers)
+    return _failure(request.scope, report(refusal), error.headers)
+
+
+def _failure(scope: Scope, failure: Report, headers: Mapping[str, str] | None) -> Response:
+    body = messages.error_body(failure) if scope["path"].startswith(messages.PATH) else {"error": failure.error}
+    return Json(body, failure.status, headers)
 
 
 class _Middleware:
@@ -95,9 +102,9 @@ class _Middleware:
         except ClientDisconnect:
             pass
         except Exception as error:
-            status, described = report(error)
+            failure = report(error)
             if not started:  # or else the web server breaks the connection, since the reply is unfinished
-                await Json({"error": described}, status, _ERROR_HEADERS.get(status))(scope, receive, counted)
+                await _failure(scope, failure, _ERROR_HEADERS.get(failure.status))(scope, receive, counted)
 
     async def _read_body(self, request: Request) -> deque[bytes]:
         """In pieces, so that a route can parse it with pauses."""

@@ -53,6 +53,7 @@ class Access:
     def _check_key(self, headers: Mapping[str, str], *others: bytes) -> None:
         scheme, _, given = headers.get("authorization", "").partition(" ")
         keys = [given.strip().encode("latin-1"), *others] if scheme.lower() == "bearer" else others
+        keys = [*keys, headers.get("x-api-key", "").encode("latin-1")]  # Anthropic's
         if self._key and not any(hmac.compare_digest(key, self._key.encode()) for key in keys):
             message = "the API key is missing or wrong: send the header `Authorization: Bearer KEY`"
             raise HttpError(401, message, "invalid_api_key")
