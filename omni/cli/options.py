@@ -17,7 +17,8 @@ Layers = Annotated[
     str | None, typer.Option(help='Layers or sites to capture, such as "0,15,final,mlp_out.3", or "all".')
 ]
 Positions = Annotated[
-    str, typer.Option(help='all, prompt, generated, last_prompt, media, assistant, or a list such as "0,-1".')
+    str,
+    typer.Option(help='all, prompt, generated, last_prompt, media, assistant, reasoning, answer, or a list: "0,-1".'),
 ]
 Connect = Annotated[list[str] | None, typer.Option(help="A running server's address. Repeat it for replicas.")]
 Keys = Annotated[Path | None, typer.Option(help="Folder of CURVE keys for that server.")]

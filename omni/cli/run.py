@@ -57,6 +57,7 @@ def run(
             media_options=media_options or None,
             modalities=["text", "audio"] if as_wav else None,
         ):
+            typer.secho(chunk.reasoning, nl=False, err=True, dim=True)
             typer.echo(chunk.text, nl=False)
             chunks.append(chunk)
         model_name = client.info().model

@@ -4,6 +4,7 @@ import contextlib
 import json
 from typing import Annotated
 
+import msgspec
 import numpy as np
 import typer
 
@@ -39,6 +40,8 @@ def watch(
                 "dropped": chunk.dropped,
                 "finish_reason": chunk.finish_reason,
             }
+            others = {"reasoning": chunk.reasoning, "tool_calls": msgspec.to_builtins(chunk.tool_calls)}
+            line |= {name: value for name, value in others.items() if value}
             typer.echo(json.dumps(line, ensure_ascii=False))
             num_ended += chunk.finish_reason is not None
             if num_ended == count:

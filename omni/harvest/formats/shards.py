@@ -41,6 +41,8 @@ class Shards(Format):
         rows = [_fields(each if isinstance(each, Sample) else blank) for each in shard]
         tensors = {}
         for name in rows[0]:
+            if name == "reasoning" and not any(len(row[name]) for row in rows):
+                continue
             tensors[name] = np.concatenate([row[name] for row in rows])
             tensors[f"{name}.offsets"] = np.cumsum([0, *(len(row[name]) for row in rows)])
         save_tensors(_shard_path(self.folder, index), tensors)
@@ -63,6 +65,7 @@ def _read_row(path: Path, index: int, layers: list[Layer], dtype: str) -> Result
             prompt_token_ids=field("prompt_token_ids").tolist(),
             token_ids=field("token_ids").tolist(),
             text=bytes(field("text")).decode(),
+            reasoning=bytes(field("reasoning")).decode() if "reasoning" in shard.keys() else "",  # noqa: SIM118
             finish_reason=bytes(field("finish_reason")).decode(),
             positions=field("positions"),
             hidden={layer: field(f"hidden.{layer}", stored_as).astype(np.float32, copy=False) for layer in layers},
@@ -79,6 +82,7 @@ def _fields(sample: Sample) -> dict[str, np.ndarray]:
         "token_ids": np.array(result.token_ids, np.int64),
         "loss_mask": sample.loss_mask,
         "text": np.frombuffer(result.text.encode(), np.uint8),
+        "reasoning": np.frombuffer(result.reasoning.encode(), np.uint8),
         "finish_reason": np.frombuffer((result.finish_reason or "").encode(), np.uint8),
     }
 
