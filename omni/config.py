@@ -133,8 +133,8 @@ class ServerConfig(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fie
     states_dir: Annotated[str | None, "Folder for the state files of online draft-model training."] = None
     states_layers: Annotated[list[int | str], "Layers in those files. Default: 2, L//2, L-3 and L."] = []
 
-    reasoning_parser: Annotated[str | None, "How the model marks its thoughts."] = None
-    tool_call_parser: Annotated[str | None, "How the model writes tool calls."] = None
+    reasoning_parser: Annotated[str | None, "How the model marks its thoughts. Default: as its template shows."] = None
+    tool_call_parser: Annotated[str | None, "How the model writes tool calls. Default: as its template shows."] = None
     max_guide_kb: Annotated[Positive, "Largest schema or grammar."] = 256.0
     guide_compile_s: Annotated[Positive, "How long a grammar may take to compile."] = 30.0
     guide_mask_s: Annotated[Positive, "CPU time that a grammar may take to mask one token."] = 0.2

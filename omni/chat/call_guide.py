@@ -14,8 +14,11 @@ from omni.options.tools import Function, Offer
 Layout = dict[str, Any]  # one of xgrammar's structural-tag formats
 
 _PYTHON_NAME = r"[A-Za-z_][A-Za-z0-9_]*([-.][A-Za-z0-9_]+)*"
+# A string is a recursion, since xgrammar masks a repeat of choices hundreds of times more slowly.
 _PYTHON_LITERALS = r"""
-string ::= "'" ([^'\\\n\r] | escape)* "'" | "\"" ([^"\\\n\r] | escape)* "\""
+string ::= "'" single | "\"" double
+single ::= "'" | [^'\\\n\r] single | escape single
+double ::= "\"" | [^"\\\n\r] double | escape double
 escape ::= "\\" [\\'"/bfnrt]
 integer ::= "-"? ("0" | [1-9] [0-9]{0,14})
 number ::= integer ("." [0-9]+)?

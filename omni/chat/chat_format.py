@@ -35,15 +35,15 @@ class Expected:
     tokenizer: Tokenizer
     form: ReplyFormat
     guide: Guide | None
-    preamble: Preamble | None  # before what the guide shapes
+    preamble: Preamble  # before what the guide shapes
     skips_special_tokens: bool
     special_marks: Mapping[int, str]  # the special tokens that its framing has
+    for_parts: "Expected | None" = None  # how to find the parts of a reply whose text goes out unread
 
     def decoder(self) -> TextDecoder:
         decoder = self.tokenizer.decoder(self.skips_special_tokens)
-        return (
-            _KeepingMarks(decoder, self.special_marks) if self.special_marks and self.skips_special_tokens else decoder
-        )
+        needs_marks = self.special_marks and self.skips_special_tokens
+        return _KeepingMarks(decoder, self.special_marks) if needs_marks else decoder
 
     def reader(self) -> ReplyReader | None:
         return None if self.form == ReplyFormat() else ReplyReader(self.form)
@@ -63,7 +63,7 @@ class ChatFormat:
     """Safe in any thread. A `ValueError` says what is wrong with a request."""
 
     def __init__(self, tokenizer: Tokenizer, reasoning_parser: str | None, tool_call_parser: str | None) -> None:
-        """With a `reasoning_parser`, thoughts are looked for after any prompt, and not only after a chat."""
+        """With a `reasoning_parser`, any reply's thought is taken out of its text, and not only a chat's."""
         if reasoning_parser is not None and not tokenizer.has_text:
             raise LaunchError("--reasoning-parser reads text, and this model has no tokenizer files")
         self._tokenizer, self._template = tokenizer, ChatTemplate(tokenizer)
@@ -92,28 +92,46 @@ class ChatFormat:
 
     def expect(self, prompt: Prompt | None, token_ids: Sequence[int], options: Options) -> Expected:
         """`token_ids` are what `prompt` has become."""
+        # A guide counts every token's text, so none may be left out.
+        skips = options.skip_special_tokens and options.guide is None
+        plain = Expected(self._tokenizer, ReplyFormat(), options.guide, Preamble(), skips, {})
+        if not options.max_tokens:
+            return plain
         last = prompt[-1] if isinstance(prompt, list) and prompt else None
-        is_read = options.max_tokens and (isinstance(last, dict) or self._reasoning_parser is not None)
-        form, guide, preamble = ReplyFormat(), options.guide, None
-        offer = _offer(options) if is_read else Offer([])
+        if not isinstance(last, dict):
+            framed = self._framed(plain, token_ids, None, options)
+            return framed if self._reasoning_parser else replace(plain, for_parts=framed)
+        offer, shipped = _offer(options), self._tokenizer.response_template
         calls = self._tools(options, offer)[1] if offer.functions else None
-        shipped = self._tokenizer.response_template
-        if is_read and shipped and (calls is None if offer.functions else not (self._framing or guide)):
-            form = shipped_format(shipped, self._decode(token_ids), offer, guide)
-        elif is_read and (framing := self._framing):
-            is_continued = options.continue_final_message or options.chat_template_kwargs.get("continue_final_message")
-            begun = str(last.get("content")) if is_continued and isinstance(last, dict) else None
-            preamble = self._preamble(framing, token_ids, begun, options.chat_template_kwargs)
-            form = ReplyFormat(framing, prefix=framing.start if preamble.end and not preamble.start else "")
-        if calls is not None:
-            form = replace(form, calls=calls, functions=tuple(offer.functions), answer_schema=guide and guide.json)
-            stop_marks = [self._decode([each]) for each in self._tokenizer.eos_token_ids]
-            guide = call_guide(offer, calls, form.framing, guide, stop_marks)
-            preamble = preamble and msgspec.structs.replace(preamble, answer_start="")
-        preamble = preamble if preamble and preamble.marks else None
-        # A guide counts every token's text, and a checkpoint's own template may go by any token.
-        skips = options.skip_special_tokens and guide is None and form.shipped is None
-        return Expected(self._tokenizer, form, guide, preamble, skips, self._special_marks if form.framing else {})
+        if shipped and (calls is None if offer.functions else not (self._framing or options.guide)):
+            form = shipped_format(shipped, self._decode(token_ids), offer, options.guide)
+            return replace(plain, form=form, skips_special_tokens=False)
+        is_continued = options.continue_final_message or options.chat_template_kwargs.get("continue_final_message")
+        framed = self._framed(plain, token_ids, str(last.get("content")) if is_continued else None, options)
+        return framed if calls is None else self._with_calls(framed, offer, calls)
+
+    def _framed(self, plain: Expected, token_ids: Sequence[int], begun: str | None, options: Options) -> Expected:
+        if (framing := self._framing) is None:
+            return plain
+        preamble = self._preamble(framing, token_ids, begun, options.chat_template_kwargs)
+        form = ReplyFormat(framing, prefix=framing.start if preamble.end and not preamble.start else "")
+        return replace(plain, form=form, preamble=preamble, special_marks=self._special_marks)
+
+    def _with_calls(self, framed: Expected, offer: Offer, calls: CallFormat) -> Expected:
+        answer, stop_marks = framed.guide, [self._decode([each]) for each in self._tokenizer.eos_token_ids]
+        return replace(
+            framed,
+            form=replace(
+                framed.form, calls=calls, functions=tuple(offer.functions), answer_schema=answer and answer.json
+            ),
+            guide=call_guide(offer, calls, framed.form.framing, answer, stop_marks),
+            preamble=msgspec.structs.replace(framed.preamble, answer_start=""),  # since a call has none
+            skips_special_tokens=False,
+        )
+
+    @property
+    def has_thoughts(self) -> bool:
+        return bool(self._framing or self._tokenizer.response_template)
 
     def _decode(self, token_ids: Sequence[int]) -> str:
         return self._tokenizer.decode([each for each in token_ids if each >= 0], skip_special_tokens=False)

@@ -18,7 +18,7 @@ class ReplyParts:
 
     def __init__(self, expected: Expected, num_prompt_tokens: int) -> None:
         self.token_ids: Sequence[int] = ()  # the request's own list, which grows
-        self._expected, self._num_prompt_tokens = expected, num_prompt_tokens
+        self._expected, self._num_prompt_tokens = expected.for_parts or expected, num_prompt_tokens
         self._parts: list[str] = []
         self._text = ""
 

@@ -51,7 +51,7 @@ class Compiler:
         """`guide` is checked. Raises `ValueError`. It may take any time, or crash: a server calls it in a worker."""
         try:
             grammar = self._answer(guide)
-            if preamble is not None:
+            if preamble is not None and preamble.marks:
                 grammar = Grammar.concat(_preamble(preamble), grammar)
             ebnf = without_caret_guards(_ebnf(grammar))
             if guide.json is not None or guide.structural_tag is not None:

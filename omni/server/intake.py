@@ -16,7 +16,7 @@ from omni.backends.interface import Backend, PromptShape
 from omni.chat.chat_format import ChatFormat, Expected
 from omni.chat.reader import ReplyReader
 from omni.config import RESTRICTED_OPTIONS, ServerConfig
-from omni.errors import PromptTooLongError, RequestError, reraising
+from omni.errors import LaunchError, PromptTooLongError, RequestError, reraising
 from omni.guided.pool import GrammarPool
 from omni.loadables.lora import Lora
 from omni.options.guide import Guide
@@ -106,6 +106,10 @@ class Intake:
         remembering = cached(LRUCache(_KEPT_READOUTS), key=repr, lock=threading.Lock())
         self._compile_plain = remembering(partial(compile_capture, self._info))
         self._chat_format = ChatFormat(backend.tokenizer, config.reasoning_parser, config.tool_call_parser)
+        for monitor in config.monitors:
+            if monitor.positions == "reasoning" and not self._chat_format.has_thoughts:
+                reason = "this model's chat template shows no thoughts: set --reasoning-parser if it has them"
+                raise LaunchError(f'monitor {monitor.name!r} has the positions "reasoning", and {reason}')
         self._prompts = PromptEncoder(config, backend, self._chat_format)
         self._pool = ThreadPoolExecutor(2, "omni-intake")
         self._media_pool = ThreadPoolExecutor(4, "omni-media")  # a fetch can take seconds, which text must not wait for

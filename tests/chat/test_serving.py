@@ -8,8 +8,10 @@ import pytest
 from anthropic.types import RawMessageStreamEvent
 from pydantic import TypeAdapter
 from safetensors.numpy import save_file
+from typer.testing import CliRunner
 
-from omni import Capture, Guide, Program, RequestError, Steer
+from omni import Capture, Guide, LaunchError, Program, RequestError, Steer, load_states
+from omni.cli import app
 from tests.chat_templates import (
     ANSWER,
     ARGUMENTS,
@@ -25,6 +27,7 @@ from tests.chat_templates import (
 )
 from tests.http.support import array_in, gateway_for
 from tests.http.test_responses import EVENT
+from tests.servers import serve_in_thread
 
 both = pytest.mark.parametrize("name", ["gptoss", "qwen3_5_think"])
 CALL = reply(calls=[ARGUMENTS])
@@ -280,3 +283,39 @@ def test_a_format_that_is_not_known_is_read_by_the_checkpoints_own_response_temp
         with pytest.raises(RequestError, match="no grammar is known"):
             puppet.client.generate([QUESTION], tools=TOOLS, tool_choice="required")
     assert (result.reasoning, result.text, json.loads(result.tool_calls[0].arguments)) == (THOUGHT, "", ARGUMENTS)
+
+
+def test_a_monitor_of_thoughts_is_refused_on_a_model_that_has_none(tiny_llama, tmp_path):
+    save_file(
+        {"weight": np.zeros(64, np.float32), "bias": np.zeros(1, np.float32)}, probe := tmp_path / "p.safetensors"
+    )
+    monitor = {"name": "m", "layer": 1, "probe": str(probe), "positions": "reasoning", "threshold": 0.5}
+    with (
+        pytest.raises(LaunchError, match="shows no thoughts"),
+        serve_in_thread(model=str(tiny_llama), monitors=[monitor]),
+    ):
+        pass
+
+
+def test_the_commands_show_a_thought_and_harvest_its_rows(served, tmp_path):
+    client = served("qwen3_5_think").client
+    thought = client.generate([QUESTION], max_tokens=4).reasoning
+    (tmp_path / "chats.jsonl").write_text(json.dumps({"messages": [QUESTION]}))
+    shared = ["--connect", client.address, "--max-tokens", "4", "--layers", "1", "--positions", "reasoning"]
+    shown = CliRunner().invoke(app, ["run", QUESTION["content"], "--chat", *shared])
+    assert thought and shown.stderr == thought
+    done = CliRunner().invoke(app, ["harvest", str(tmp_path / "chats.jsonl"), "--out", str(tmp_path / "out"), *shared])
+    assert done.exit_code == 0, done.output
+    [stored] = load_states(tmp_path / "out")
+    assert (stored.text, len(stored.positions)) == (thought, 3)  # a harvest sends token ids, whose reply isn't split
+
+
+def test_a_harvest_keeps_a_thought_that_the_server_takes_out_of_the_text(tiny_llama, tmp_path):
+    (corpus := tmp_path / "texts.jsonl").write_text('{"text": "<think>"}\n{"text": "Well"}')
+    with serve_in_thread(model=str(tiny_llama), reasoning_parser="qwen3") as client:
+        expected = [client.generate(text, max_tokens=4) for text in ("<think>", "Well")]
+        flags = ["--out", str(tmp_path / "out"), "--connect", client.address, "--max-tokens", "4", "--layers", "1"]
+        assert CliRunner().invoke(app, ["harvest", str(corpus), *flags]).exit_code == 0
+    assert expected[0].reasoning and expected[1].text
+    stored = load_states(tmp_path / "out")
+    assert [(each.reasoning, each.text) for each in stored] == [(each.reasoning, each.text) for each in expected]

@@ -38,15 +38,15 @@ def test_the_split_is_the_same_however_the_text_is_cut(prompt, text, expected):
         ("assistant\n", {}, MAY_THINK),
         ("<think> is a tag\nassistant\n", {}, MAY_THINK),
         ("assistant\n<think>\n", {}, THINKING),
-        ("assistant\n<think>\n\n</think>\n\n", {}, None),
-        ("assistant\n", {"enable_thinking": False}, None),
+        ("assistant\n<think>\n\n</think>\n\n", {}, Preamble()),
+        ("assistant\n", {"enable_thinking": False}, Preamble()),
     ],
 )
 def test_the_end_of_the_prompt_says_whether_a_thought_follows(prompt, variables, expected):
     assert after(prompt, chat_template_kwargs=variables).expected.preamble == expected
 
 
-@pytest.mark.parametrize(("begun", "expected"), [("<think>Well, so", THINKING), ("<think>a</think>Well", None)])
+@pytest.mark.parametrize(("begun", "expected"), [("<think>Well, so", THINKING), ("<think>a</think>Well", Preamble())])
 def test_a_continued_message_may_be_inside_its_thought(begun, expected):
     chat = [*QUESTION, {"role": "assistant", "content": begun}]
     assert after(chat, continue_final_message=True).expected.preamble == expected
