@@ -1,13 +1,14 @@
 """The bodies of Anthropic's routes, and the chat that they mean."""
 
 import reprlib
-from collections.abc import Iterator
-from typing import Annotated, Any, Literal
+from collections.abc import Iterator, Mapping
+from typing import Annotated, Any, Literal, Self
 
 import msgspec
 
 from omni.errors import RequestError
 from omni.http.core.bodies import Fields, Strict
+from omni.http.core.errors import HttpError
 from omni.http.core.generation import Generation
 from omni.http.core.turn import Chat, ReasoningEffort, Turn
 from omni.options.guide import Guide
@@ -72,6 +73,12 @@ class CountRequest(Generation, kw_only=True):
     cache_control: Any = None
     speed: str | None = None
     context_management: Any = None
+
+    @classmethod
+    def parse(cls, fields: Mapping[str, Any]) -> Self:
+        if fields.get("thread") is not None:  # on this code, Anthropic's clients send whole conversations instead
+            raise HttpError(400, "thread is not supported: send the whole conversation", "thread_unsupported_request")
+        return super().parse(fields)
 
     def chat(self) -> Chat:
         given = [AnthropicMessage("system", self.system), *self.messages] if self.system else self.messages

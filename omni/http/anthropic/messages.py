@@ -45,7 +45,8 @@ async def count_tokens(service: Service, body: CountRequest) -> Response:
 
 def error_body(failure: Report) -> Fields:
     kind = "api_error" if failure.status >= 500 else _ERROR_KINDS.get(failure.status, failure.error["type"])
-    return {"type": "error", "error": {"type": kind, "message": failure.error["message"]}}
+    details = {"details": {"error_code": code}} if (code := failure.error["code"]) else {}
+    return {"type": "error", "error": {"type": kind, "message": failure.error["message"], **details}}
 
 
 class _Writer:
