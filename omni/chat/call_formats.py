@@ -64,10 +64,10 @@ class CallFormat:
     ends_reply: bool = False  # no text can follow a call
     closing: str = ""  # a pattern for a call's end, if its mark doesn't tell
     other_marks: tuple[str, ...] = ()  # that may stand before or after calls
+    other_begins: tuple[str, ...] = ()  # that models write, though their templates don't
 
     @cached_property
-    def tags(self) -> list[Tag]:
-        """Each way in which a call may be written."""
+    def _tags(self) -> list[Tag]:
         if isinstance(self.marks, Tag):
             return [self.marks]
         from xgrammar import get_model_structural_tag  # slow to import
@@ -75,6 +75,19 @@ class CallFormat:
         tool = {"type": "function", "function": {"name": NAME}}
         built_in = get_model_structural_tag(self.marks, [tool], "required", reasoning=False)
         return list(_tags_in(built_in.format.model_dump()))
+
+    @property
+    def tag(self) -> Tag:
+        return self._tags[0]
+
+    @property
+    def begins(self) -> list[str]:
+        """Each way in which a call may begin."""
+        return [*(each.begin for each in self._tags), *self.other_begins]
+
+    @property
+    def triggers(self) -> list[str]:
+        return [self.trigger, *(each.partition(NAME)[0] for each in self.other_begins)]
 
     @property
     def streams(self) -> bool:
@@ -87,8 +100,8 @@ class CallFormat:
             opening, closing = map(re.escape, self.block)
         else:
             name = "|".join(map(re.escape, names))
-            opening = "|".join(_opening(tag.begin, name) for tag in self.tags)
-            closing = re.escape(self.tags[0].end)
+            opening = "|".join(_opening(begin, name) for begin in self.begins)
+            closing = re.escape(self.tag.end)
         patterns = {"open_pattern": opening, "close_pattern": self.closing or closing}
         return patterns | {"transform": "" if self.is_list else "{name}"}
 
@@ -97,8 +110,8 @@ class CallFormat:
         return [re.escape(mark) for mark in (*(() if self.is_list else self.block), *self.other_marks) if mark]
 
     def written(self, calls: Iterable[tuple[str, dict[str, Any] | None]]) -> str:
-        """For a template that writes no calls. Arguments of None are left to the reader's imagination."""
-        tag, texts = self.tags[0], []
+        """For a template that writes no calls. Arguments of None are written as an ellipsis."""
+        tag, texts = self.tag, []
         for name, arguments in calls:
             if isinstance(pairs := tag.style, Pairs):
                 listed = [pairs.begin.replace(KEY, key) + _dump(value) for key, value in (arguments or {}).items()]
@@ -162,6 +175,7 @@ CALL_FORMATS = {
         _xml(r"<parameter=(?P<key>[^>]+)>\n?", r"\n?</parameter>"),
         gives_text=True,
         closing=_outside(r"\n</function>\n</tool_call>", "<parameter=", "</parameter>"),
+        other_begins=(f"<function={NAME}>",),
     ),
     "glm": CallFormat(
         "glm_4_7",
@@ -171,13 +185,22 @@ CALL_FORMATS = {
         closing=_outside("</tool_call>", "<arg_value>", "</arg_value>"),
     ),
     "gemma4": CallFormat("gemma_4", "<|tool_call>", _gemma, other_marks=("<|tool_response>",)),
-    "harmony": CallFormat("harmony", separator="<|start|>assistant", ends_reply=True),
+    "harmony": CallFormat(
+        "harmony",
+        separator="<|start|>assistant",
+        ends_reply=True,
+        other_begins=tuple(
+            f"<|channel|>commentary to=functions.{NAME}{kind}<|message|>"
+            for kind in (" <|constrain|>json", " json", "")
+        ),
+    ),
     "llama3_json": CallFormat(
         "llama",
         '{"name": ',
         separator="; ",
         ends_reply=True,
-        closing=r'\}(?:; (?=\{"name": )|\Z)',
+        closing=r'\}(?:; (?=\{")|\Z)',
+        other_begins=(f'{{"type": "function", "name": "{NAME}", "parameters": ',),
         other_marks=("<|python_tag|>",),
     ),
     "mistral": CallFormat(

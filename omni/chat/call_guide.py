@@ -6,13 +6,14 @@ from typing import Any
 
 from omni.chat.call_formats import KEY, NAME, CallFormat, Pairs, Tag
 from omni.chat.framings import Framing
-from omni.chat.parameters import PYTHON_SPELLINGS, choices_of, properties_of, type_of, types_of
-from omni.guided.preamble import GAP
+from omni.chat.parameters import choices_of, other_values_of, properties_of, python_spellings_of, types_of
+from omni.guided.preamble import GAP, Preamble
 from omni.options.guide import STRICT, Guide
 from omni.options.tools import Function, Offer
 
 Layout = dict[str, Any]  # one of xgrammar's structural-tag formats
 
+_MAX_COPIED_CHARS = 2**21  # of a tool's definitions, which each parameter that refers to them needs beside it
 _PYTHON_NAME = r"[A-Za-z_][A-Za-z0-9_]*([-.][A-Za-z0-9_]+)*"
 # A string is a recursion, since xgrammar masks a repeat of choices hundreds of times more slowly.
 _PYTHON_LITERALS = r"""
@@ -32,9 +33,14 @@ _PYTHON_TYPES = {"string", "integer", "number", "boolean", "null", "array", "obj
 
 
 def call_guide(
-    offer: Offer, form: CallFormat, framing: Framing | None, answer: Guide | None, stop_marks: Collection[str]
+    offer: Offer,
+    form: CallFormat,
+    framing: Framing | None,
+    preamble: Preamble,
+    answer: Guide | None,
+    stops: Collection[str],
 ) -> Guide:
-    """What follows the thought. `stop_marks` are tokens that end a request, and so are never part of its text."""
+    """What follows the thought. `stops` are the tokens that end a request, and so are never part of its text."""
     if answer is not None and (offer.is_forced or answer.json is None or answer.whitespace_pattern is not None):
         raise ValueError(
             "tools and another constraint are both given: only a JSON Schema with no whitespace pattern "
@@ -42,38 +48,58 @@ def call_guide(
         )
     if form.is_list:
         form.read("")  # so that a transformers that lacks its parser refuses now
-    tags = [
-        _tag(tag.begin.replace(NAME, each.name), _arguments(each, tag, offer), "" if tag.end in stop_marks else tag.end)
-        for each in offer.functions
-        for tag in form.tags
-    ]
-    how_many = {"stop_after_first": offer.is_single}
+    end, how_many = "" if form.tag.end in stops else form.tag.end, {"stop_after_first": offer.is_single}
+    tags = [tag for function in offer.functions for tag in _call_tags(function, form, end, offer)]
     if form.separator is None:
         one = _sequence(_either(*tags), _pattern(GAP))
         calls = one if offer.is_single else {"type": "plus", "content": one}
     else:
-        settings = {"separator": form.separator, "at_least_one": True, **how_many}
-        calls = {"type": "tags_with_separator", "tags": tags, **settings}
+        calls = _separated(tags, form.separator, at_least_one=True) | how_many
     if form.block[0]:
         tags = [calls := _tag(form.block[0], calls, form.block[1])]
-    answer_starts = [_text(each) for each in (framing.answer_starts if framing else ())]
-    if offer.is_forced:
-        layout = calls
-    elif answer is not None:
-        layout = _either(calls, _sequence(*answer_starts[:1], _schema(answer.json)))
-    elif framing is not None and answer_starts:
-        later = _sequence(_text(framing.end), _optional(_sequence(_text(framing.next_message), calls)))
-        layout = _either(calls, _sequence(_either(*answer_starts), _free_text(framing.end), _optional(later)))
+    # Or else a thought that was never closed could pass for text, with its calls inside.
+    thought_starts = [preamble.start.strip()] if preamble.start else []
+    if framing is not None and framing.next_message:
+        layout = _messages(calls, framing, preamble, offer, answer)
+    elif offer.is_forced or answer is not None:
+        layout = calls if answer is None else _either(calls, _schema(answer.json))
     elif form.ends_reply:
-        layout = _sequence(_free_text(form.trigger), _optional(calls))
+        layout = _sequence(_free_text(*form.triggers, *thought_starts), _optional(calls))
     else:
-        layout = {"type": "triggered_tags", "triggers": [form.trigger], "tags": tags, **how_many}
+        layout = {"type": "triggered_tags", "triggers": form.triggers, "tags": tags, "excludes": thought_starts}
+        layout |= how_many
     # A guide looks for no JSON to validate inside a sequence. The reply's reader does that, in every format.
     return Guide(structural_tag={"type": "structural_tag", "format": _sequence(layout)})
 
 
 def schema_of(function: Function) -> dict[str, Any]:
     return {"type": "object"} | (function.parameters or {"properties": {}}) | {STRICT: bool(function.strict)}
+
+
+def _messages(calls: Layout, framing: Framing, preamble: Preamble, offer: Offer, answer: Guide | None) -> Layout:
+    """For a reply whose text and calls are each a message. The prompt may have begun the text's."""
+    has_begun = not preamble.answer_start
+    to_next = _text(framing.end + framing.next_message)
+    if offer.is_forced or answer is not None:
+        calls = _sequence(to_next, calls) if has_begun else calls
+        return (
+            calls if answer is None else _either(calls, _sequence(_text(preamble.answer_start), _schema(answer.json)))
+        )
+    text = _sequence(_either(*map(_text, framing.answer_starts)), _free_text(framing.end))
+    last = _either(calls, _sequence(text, _optional(_text(framing.end))))
+    if has_begun:
+        return _sequence(_free_text(framing.end), _optional(_either(_text(framing.end), _sequence(to_next, last))))
+    return _sequence(_optional(_sequence(text, to_next)), last)
+
+
+def _call_tags(function: Function, form: CallFormat, end: str, offer: Offer) -> list[Layout]:
+    begins, arguments = (
+        [each.replace(NAME, function.name) for each in form.begins],
+        _arguments(function, form.tag, offer),
+    )
+    if form.ends_reply and len(begins) > 1:  # no trigger must find them, so they can share one copy of the schema
+        return [_tag("", _sequence(_either(*map(_text, begins)), arguments), end)]
+    return [_tag(begin, arguments, end) for begin in begins]
 
 
 def _arguments(function: Function, tag: Tag, offer: Offer) -> Layout:
@@ -83,52 +109,63 @@ def _arguments(function: Function, tag: Tag, offer: Offer) -> Layout:
     if tag.style == "json":
         arguments = _schema({"type": "object"} if function.strict is False and not offer.is_forced else schema)
         return _sequence(arguments, _pattern(tag.suffix)) if tag.suffix else arguments
-    if tag.style == "qwen_xml":
-        spelled = {key: _with_python_spellings(function, key) for key in properties_of(function)}
-        schema = schema | {"properties": spelled}
+    if tag.style == "qwen_xml" and isinstance(properties := schema.get("properties"), dict):
+        spelled = {key: words for key in properties if (words := python_spellings_of(function, key))}
+        schema["properties"] = properties | {
+            key: {"anyOf": [properties[key], {"enum": spelled[key]}]} for key in spelled
+        }
     return _schema(schema) | {"style": tag.style, "any_order": not function.strict, "excludes": list(tag.excludes)}
 
 
-def _with_python_spellings(function: Function, key: str) -> Any:
-    schema, types = properties_of(function)[key], types_of(function, key)
-    words = [word for word, value in PYTHON_SPELLINGS.items() if type_of(value) in types]
-    is_open = isinstance(schema, dict) and schema.keys().isdisjoint(("const", "enum"))
-    return {"anyOf": [schema, {"enum": words}]} if words and is_open and "string" not in types else schema
-
-
 def _pairs(function: Function, marks: Pairs) -> Layout:
-    keys, separator = list(properties_of(function)), _text(marks.separator)
-    for name in () if marks.end else (function.name, *keys):
+    properties, required = properties_of(function), schema_of(function).get("required")
+    for name in () if marks.end else (function.name, *properties):
         if not re.fullmatch(_PYTHON_NAME, name):
             raise ValueError(f"this model writes calls as Python, which can't have the name {name!r:.100}: rename it")
-    pairs = [_tag(marks.begin.replace(KEY, key), _value(function, key, marks), marks.end) for key in keys]
-    required = schema_of(function).get("required")
-    is_required = [isinstance(required, list) and key in required for key in keys]
-    if not pairs:
-        return _text("")
-    if not function.strict:
-        listed = {"tags": pairs, "separator": marks.separator, "at_least_one": any(is_required)}
-        return {"type": "tags_with_separator", **listed}
-    # In the schema's order. Only the first that is written has no separator before it.
-    later = [_sequence(separator, pair) for pair in pairs]
-    later = [each if needed else _optional(each) for each, needed in zip(later, is_required, strict=True)]
-    firsts = range(is_required.index(True) + 1 if any(is_required) else len(pairs))
-    ways = _either(*(_sequence(pairs[first], *later[first + 1 :]) for first in firsts))
-    return ways if any(is_required) else _optional(ways)
+    if repr(properties).count("$ref") * len(repr(function.parameters)) > _MAX_COPIED_CHARS:
+        raise ValueError(
+            f"tool {function.name!r} has too many references to large definitions for this model: inline them"
+        )
+    pairs = [
+        _tag(marks.begin.replace(KEY, key), _value(function, key, schema, marks), marks.end)
+        for key, schema in properties.items()
+    ]
+    is_required = [isinstance(required, list) and key in required for key in properties]
+    if (others := other_values_of(function)) is not False:
+        before, after = marks.begin.split(KEY)
+        pairs.append(
+            _tag(
+                before, _sequence(_pattern(_PYTHON_NAME), _text(after), _value(function, KEY, others, marks)), marks.end
+            )
+        )
+    elif function.strict and any(
+        is_required
+    ):  # in the schema's order, with each separator toward a pair that must come
+        first, separator = is_required.index(True), _text(marks.separator)
+        later = [(_sequence(separator, pairs[at]), is_required[at]) for at in range(first + 1, len(pairs))]
+        earlier = [_optional(_sequence(pair, separator)) for pair in pairs[:first]]
+        return _sequence(*earlier, pairs[first], *(each if needed else _optional(each) for each, needed in later))
+    return _separated(pairs, marks.separator, at_least_one=any(is_required)) if pairs else _text("")
 
 
-def _value(function: Function, key: str, marks: Pairs) -> Layout:
-    whole, types = schema_of(function), types_of(function, key)
-    own = properties_of(function)[key]
-    shared = {name: whole[name] for name in (STRICT, "$defs", "definitions") if name in whole}
-    as_json = _schema((own if isinstance(own, dict) else {}) | shared)
+def _value(function: Function, key: str, schema: Any, marks: Pairs) -> Layout:
+    whole, types, choices = schema_of(function), types_of(function, key), choices_of(function, key)
+    shared = (STRICT, "$defs", "definitions") if "$ref" in repr(schema) else (STRICT,)
+    as_json = _schema(
+        (schema if isinstance(schema, dict) else {}) | {name: whole[name] for name in shared if name in whole}
+    )
     if marks.end and "string" in types:
-        choices = choices_of(function, key)
         return _either(*map(_text, choices)) if choices and len(types) == 1 else _free_text(marks.end)
     if marks.end or function.strict:
         return as_json
+    if choices:
+        return _either(as_json, *(_text(f"'{each}'") for each in choices if repr(each) == f"'{each}'"))
     literals = " | ".join(sorted(types & _PYTHON_TYPES)) or "value"
     return _either(as_json, {"type": "grammar", "grammar": f"root ::= {literals}{_PYTHON_LITERALS}"})
+
+
+def _separated(tags: list[Layout], separator: str, *, at_least_one: bool) -> Layout:
+    return {"type": "tags_with_separator", "tags": tags, "separator": separator, "at_least_one": at_least_one}
 
 
 def _schema(schema: Any) -> Layout:
@@ -147,8 +184,8 @@ def _pattern(pattern: str) -> Layout:
     return {"type": "regex", "pattern": pattern}
 
 
-def _free_text(until: str) -> Layout:
-    return {"type": "any_text", "excludes": [until]}
+def _free_text(*excludes: str) -> Layout:
+    return {"type": "any_text", "excludes": list(excludes)}
 
 
 def _sequence(*elements: Layout) -> Layout:

@@ -107,13 +107,15 @@ class ChatFormat:
             form = shipped_format(shipped, self._decode(token_ids), offer, options.guide)
             return replace(plain, form=form, skips_special_tokens=False)
         is_continued = options.continue_final_message or options.chat_template_kwargs.get("continue_final_message")
-        framed = self._framed(plain, token_ids, str(last.get("content")) if is_continued else None, options)
+        framed = self._framed(plain, token_ids, _last_text(last) if is_continued else None, options)
         return framed if calls is None else self._with_calls(framed, offer, calls)
 
     def _framed(self, plain: Expected, token_ids: Sequence[int], begun: str | None, options: Options) -> Expected:
         if (framing := self._framing) is None:
             return plain
         preamble = self._preamble(framing, token_ids, begun, options.chat_template_kwargs)
+        if plain.guide is not None and not (preamble.end or framing.next_message or options.tools):
+            return plain  # whatever it writes is what the guide asked for
         form = ReplyFormat(framing, prefix=framing.start if preamble.end and not preamble.start else "")
         return replace(plain, form=form, preamble=preamble, special_marks=self._special_marks)
 
@@ -124,8 +126,11 @@ class ChatFormat:
             form=replace(
                 framed.form, calls=calls, functions=tuple(offer.functions), answer_schema=answer and answer.json
             ),
-            guide=call_guide(offer, calls, framed.form.framing, answer, stop_marks),
-            preamble=msgspec.structs.replace(framed.preamble, answer_start=""),  # since a call has none
+            guide=call_guide(offer, calls, framed.form.framing, framed.preamble, answer, stop_marks),
+            # The guide has the answer's start, since a call has none.
+            preamble=msgspec.structs.replace(
+                framed.preamble, answer_start="", may_be_all=not (offer.is_forced or answer)
+            ),
             skips_special_tokens=False,
         )
 
@@ -154,7 +159,8 @@ class ChatFormat:
     def _special_marks(self) -> dict[int, str]:
         tokenizer, marks = self._tokenizer, self._framing.marks if self._framing else ()
         token_ids = [each for mark in marks for each in tokenizer.encode(mark, add_special_tokens=False)]
-        return {each: tokenizer.decode([each], False) for each in token_ids if not tokenizer.decode([each], True)}
+        special = [each for each in token_ids if not tokenizer.decode([each], skip_special_tokens=True)]
+        return {each: text for each in special if (text := self._decode([each]))}
 
     @cached_property
     def _tool_support(self) -> ToolSupport:
@@ -191,6 +197,11 @@ class ChatFormat:
             return Preamble()
         is_off = tail.endswith(framing.end) or any(variables.get(switch) is False for switch in SWITCHES)
         return Preamble(answer_start=answer_start) if is_off else whole
+
+
+def _last_text(message: Message) -> str:
+    content = message.get("content") or ""
+    return content if isinstance(content, str) else str(content[-1].get("text", ""))
 
 
 def _offer(options: Options) -> Offer:

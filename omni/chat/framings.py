@@ -38,7 +38,7 @@ class Framing:
         return self.start, self.end, self.next_message, *self.answer_starts, self.other_header.replace("\\", "")
 
 
-_THINK = Framing("</think>", "<think>", "</think>")
+_THINK = Framing("think>", "<think>", "</think>")
 FRAMINGS = {
     "harmony": Framing(
         "<|channel|>",
@@ -46,7 +46,7 @@ FRAMINGS = {
         "<|end|>",
         "<|start|>assistant",
         ("<|channel|>final<|message|>", "<|channel|>commentary<|message|>"),
-        r"(?: to=[^<]*)?<\|channel\|>[^<]*(?:<\|constrain\|>[^<]*)?<\|message\|>",
+        r"<\|channel\|>\w+ ?(?:<\|constrain\|>\w*)?<\|message\|>",
     ),
     "muse": Framing(
         "to=self",

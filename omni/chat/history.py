@@ -10,9 +10,7 @@ from pydantic_core import from_json
 from omni.chat.call_formats import NAME, CallFormat
 from omni.errors import reraising
 from omni.options.tools import Function
-from omni.tokenizer.chat_template import Message
-
-THOUGHT_FIELDS = ("reasoning_content", "reasoning", "thinking")  # each template reads one of them
+from omni.tokenizer.chat_template import THOUGHT_FIELDS, Message
 
 
 class _FunctionCall(msgspec.Struct):
@@ -40,13 +38,13 @@ def with_parsed_calls(index: int, message: Message) -> Message:
     with reraising(msgspec.ValidationError, ValueError, f"messages[{index}].tool_calls is invalid"):
         checked = msgspec.convert(message["tool_calls"], list[_Call])
     calls = [
-        call | {"function": {"name": each.function.name, "arguments": _parsed(each.function.arguments)}}
+        call | {"function": {"name": each.function.name, "arguments": parsed_arguments(each.function.arguments)}}
         for call, each in zip(message["tool_calls"], checked, strict=True)
     ]
     return message | {"tool_calls": calls}
 
 
-def _parsed(arguments: str | dict[str, Any]) -> Any:
+def parsed_arguments(arguments: str | dict[str, Any]) -> Any:
     """A model wrote them, so they are never refused. Those that `max_tokens` cut short are read as far as they go."""
     if not isinstance(arguments, str):
         return arguments
@@ -70,9 +68,18 @@ def with_results_as_text(messages: list[Message]) -> list[Message]:
     plain: list[Message] = []
     for is_result, group in groupby(messages, lambda each: each["role"] == "tool"):
         own = list(group)
-        results = (f"<tool_response>\n{_text(message)}\n</tool_response>" for message in own)
-        plain += [_text_message("user", "\n".join(results), own[0])] if is_result else own
+        plain += [_as_user(own)] if is_result else own
     return plain
+
+
+def _as_user(results: list[Message]) -> Message:
+    """Their images follow their text."""
+    parts = [[{"text": each["content"]}] if isinstance(each["content"], str) else each["content"] for each in results]
+    texts = ["\n".join(part["text"] for part in own if "text" in part) for own in parts]
+    text = "\n".join(f"<tool_response>\n{each}\n</tool_response>" for each in texts)
+    if media := [part for own in parts for part in own if "text" not in part]:
+        return {"role": "user", "content": [{"type": "text", "text": text}, *media]}
+    return _text_message("user", text, results[0])
 
 
 def with_instructions(messages: list[Message], functions: list[Function], form: CallFormat) -> list[Message]:

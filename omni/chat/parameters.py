@@ -3,18 +3,40 @@
 import json
 from collections.abc import Iterator
 from contextlib import suppress
+from functools import reduce
 from typing import Any
 
 from omni.options.tools import Function
 
 _TYPE_NAMES = {str: "string", bool: "boolean", int: "integer", float: "number", list: "array", dict: "object"}
 _ANY_TYPE = frozenset((*_TYPE_NAMES.values(), "null"))
-PYTHON_SPELLINGS = {"True": True, "False": False, "None": None}  # which many templates write, and so models too
+_SPELLINGS = {"True": True, "False": False, "None": None}  # Python's, which many templates write, and so models too
 
 
 def properties_of(function: Function) -> dict[str, Any]:
-    properties = (function.parameters or {}).get("properties")
-    return properties if isinstance(properties, dict) else {}
+    """The schema of each named parameter, from any branch of the function's own."""
+    found: dict[str, Any] = {}
+    for branch in _branches(function.parameters, function):
+        for key, schema in _mapping(branch.get("properties")).items():
+            found[key] = {"anyOf": [found[key], schema]} if key in found else schema
+    return found
+
+
+def other_values_of(function: Function) -> Any:
+    """The schema of a parameter that has no name there, or False if it isn't meant to have any."""
+    branches = _branches(function.parameters, function)
+    given = [each["additionalProperties"] for each in branches if "additionalProperties" in each]
+    names_none = bool(function.parameters) and not any("properties" in each for each in branches)
+    return next((each for each in given if each is not False), names_none and not given)
+
+
+def python_spellings_of(function: Function, key: str) -> list[str]:
+    """Of the values that a parameter may have. None of them could be a string that it takes."""
+    forms = list(_forms_of(function, key))
+    allowed = [
+        word for word, value in _SPELLINGS.items() if {(type_of(value), None), (type_of(value), value)} & {*forms}
+    ]
+    return [] if ("string", None) in forms else allowed
 
 
 def types_of(function: Function, key: str) -> frozenset[str]:
@@ -38,7 +60,7 @@ def typed(text: str, function: Function, key: str) -> Any:
     if text in choices or word in choices:
         return text if text in choices else word
     with suppress(ValueError, RecursionError):
-        value = PYTHON_SPELLINGS[word] if word in PYTHON_SPELLINGS else json.loads(word, parse_constant=int)
+        value = _SPELLINGS[word] if word in _SPELLINGS else json.loads(word, parse_constant=int)
         kinds = {"integer", "number"} if type_of(value) == "integer" else {type_of(value)}
         if not isinstance(value, str) and (kinds & types or "string" not in types):
             return value
@@ -46,21 +68,30 @@ def typed(text: str, function: Function, key: str) -> Any:
 
 
 def _forms_of(function: Function, key: str) -> Iterator[tuple[str, Any]]:
-    """Each type that it may have, with the one value that it then is, or None for any."""
-    pending, followed = [properties_of(function).get(key)], set()
-    for schema in pending:  # it grows
+    """Each type that it may have, with the one string or boolean that it then is, or None for any."""
+    properties = properties_of(function)
+    for schema in _branches(properties[key] if key in properties else other_values_of(function), function):
         match schema:
-            case {"const": value}:
-                yield type_of(value), value
-            case {"enum": list(values)}:
-                yield from ((type_of(value), value) for value in values)
+            case {"const": _} | {"enum": list()}:
+                for value in [schema["const"]] if "const" in schema else schema["enum"]:
+                    yield type_of(value), value if isinstance(value, str | bool) else None
             case {"type": names}:
                 yield from ((str(name), None) for name in (names if isinstance(names, list) else [names]))
-            case {"$ref": str(path)} if path not in followed:
-                followed.add(path)
-                target: Any = function.parameters
-                for step in path.split("/")[1:]:
-                    target = target.get(step) if isinstance(target, dict) else None
-                pending.append(target)
-            case {"anyOf": list(branches)} | {"oneOf": list(branches)} | {"allOf": list(branches)}:
-                pending += branches
+
+
+def _branches(schema: Any, function: Function) -> list[dict[str, Any]]:
+    """The schema, and those that its references and unions lead to."""
+    found, followed = [_mapping(schema)], set()
+    for each in found:  # it grows
+        if isinstance(path := each.get("$ref"), str) and path not in followed:
+            followed.add(path)
+            found.append(
+                reduce(lambda node, step: _mapping(node.get(step)), path.split("/")[1:], function.parameters or {})
+            )
+        for branches in map(each.get, ("anyOf", "oneOf", "allOf")):
+            found += map(_mapping, branches) if isinstance(branches, list) else ()
+    return found
+
+
+def _mapping(value: Any) -> dict[str, Any]:
+    return value if isinstance(value, dict) else {}

@@ -40,7 +40,7 @@ class ReplyParts:
         with suppress(ValueError):  # a call that can't be read is for the request's own reader to report
             self._reader.read(piece)
         self._text += piece
-        framing = self._expected.form.framing
+        framing = self._expected.form.framing if self._expected.preamble.start else None
         return self._reader.field == "reasoning" or (framing is not None and framing.may_begin(self._text))
 
     @cached_property

@@ -1,6 +1,7 @@
 """Reads a reply's text, as it comes, into its thought, its answer and its tool calls."""
 
 import json
+import re
 import uuid
 from collections.abc import Callable
 from contextlib import suppress
@@ -18,6 +19,8 @@ from omni.errors import reraising
 from omni.options.tools import Function
 from scheduling.delivery.chunks import Details, ToolCall
 
+_PARSING_FAULTS = ValueError, LookupError, TypeError, RecursionError
+_HEADER = re.compile(r"<\|| to=")  # how marks begin that no text would
 Validate = Callable[[str, Any], None]  # JSON text against a schema. Raises a `ValueError`
 
 
@@ -71,10 +74,17 @@ class ReplyReader:
 
     def read(self, text: str, finish_reason: str | None = None) -> tuple[str, Details]:
         """The answer's new text, and any new `reasoning` and `tool_calls`."""
+        with reraising(_PARSING_FAULTS, ValueError, "the model's reply can't be read"):
+            return self._read(text, finish_reason)
+
+    def _read(self, text: str, finish_reason: str | None) -> tuple[str, Details]:
         events = self._parser.feed(text)
         num_uncut = len(events)
-        with suppress(*() if finish_reason == "stop" else [ValueError]):  # a call that was cut short
-            events += self._parser.finalize()[1] if finish_reason else []
+        if finish_reason == "stop":
+            events += self._parser.finalize()[1]
+        elif finish_reason:
+            with suppress(*_PARSING_FAULTS):  # a call that was cut short
+                events += self._parser.finalize()[1]
         thought, answer, calls = "", "", []
         for index, event in enumerate(events):
             is_cut = index >= num_uncut and finish_reason != "stop"
@@ -92,7 +102,8 @@ class ReplyReader:
                 case {"field": "call", "value": name}:
                     calls += self._call_so_far(name) if is_cut else self._whole_calls(name)
                 case {"field": field, "text": piece} if field not in ("call", "parsed_calls"):
-                    answer += self._without_last_space(piece)
+                    is_half_header = index >= num_uncut and bool(self._form.framing) and _HEADER.match(piece)
+                    answer += "" if is_half_header else self._without_last_space(piece)
         if self.field == "call":  # no event has the name until the call has ended
             calls += self._call_so_far(self._parser._captures.get("name", ""))
         if finish_reason and not self._has_calls:
@@ -124,17 +135,17 @@ class ReplyReader:
     def _whole_calls(self, name: str) -> list[ToolCall]:
         form = self._form.calls
         assert form is not None
-        with reraising((ValueError, RecursionError), ValueError, "the model wrote a tool call that can't be read"):
-            read = form.read(self._arguments)
+        read = form.read(self._arguments)
         if form.is_list:
-            return [ToolCall(_new_id(), each["name"], self._checked(each["name"], each["arguments"])) for each in read]
+            return [
+                ToolCall(_new_id(), each["name"], self._checked(each["name"], _dump(each["arguments"])))
+                for each in read
+            ]
         if form.gives_text:
             read = {key: typed(text, self._functions[name], key) for key, text in read.items()}
-        checked = self._checked(name, read)
-        return self._piece(name, self._arguments if form.streams else checked)
+        return self._piece(name, self._checked(name, self._arguments if form.streams else _dump(read)))
 
-    def _checked(self, name: str, arguments: Any) -> str:
-        text = json.dumps(arguments, ensure_ascii=False)
+    def _checked(self, name: str, text: str) -> str:
         if self._functions[name].strict:
             self.validate(text, schema_of(self._functions[name]))
         return text
@@ -148,7 +159,12 @@ class ReplyReader:
 
 
 def _whole(function: dict[str, Any]) -> ToolCall:
-    return ToolCall(_new_id(), function["name"], json.dumps(function["arguments"], ensure_ascii=False))
+    return ToolCall(_new_id(), str(function["name"]), _dump(function["arguments"]))
+
+
+def _dump(arguments: Any) -> str:
+    """Half a surrogate pair stays an escape, since UTF-8 can't carry it."""
+    return json.dumps(arguments, ensure_ascii=False, allow_nan=False).encode(errors="backslashreplace").decode()
 
 
 def _new_id() -> str:

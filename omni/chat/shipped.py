@@ -2,10 +2,10 @@
 
 from typing import Any
 
-from omni.chat.history import THOUGHT_FIELDS
 from omni.chat.reader import ReplyFormat
 from omni.options.guide import Guide
 from omni.options.tools import Offer
+from omni.tokenizer.chat_template import THOUGHT_FIELDS
 
 _OUR_NAMES = {**dict.fromkeys(THOUGHT_FIELDS, "reasoning"), "tool_calls": "parsed_calls"}
 

@@ -216,7 +216,7 @@ class _GuidedText:
         compiled.check_not_paused()
         if self.stopped:  # by a stop string, which the matcher has read but the text leaves out
             matcher = GrammarMatcher(compiled.grammar)
-            is_complete = matcher.accept_string(text) and matcher.is_completed()
+            is_complete = compiled.preamble.can_end(text) or (matcher.accept_string(text) and matcher.is_completed())
         else:
             is_complete = self._constraint.is_complete
         if not is_complete:

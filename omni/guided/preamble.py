@@ -17,10 +17,14 @@ class Preamble(msgspec.Struct, frozen=True):
     end: str = ""
     next_message: str = ""  # follows `end`, in place of a gap
     answer_start: str = ""
+    may_be_all: bool = False  # the guide asks for nothing, so a stop string may end the reply in its thought
 
     @property
     def marks(self) -> str:
-        return "".join(msgspec.structs.astuple(self))
+        return self.start + self.end + self.next_message + self.answer_start
+
+    def can_end(self, reply: str) -> bool:
+        return self.may_be_all and bool(self.end) and reply.startswith(self.start) and self.end not in reply
 
     def answer_in(self, reply: str) -> str:
         if self.end and reply.startswith(self.start):

@@ -75,5 +75,11 @@ class Offer(NamedTuple):
         return cls([each for each in listed if each.name in chosen], is_forced, not parallel)
 
 
+def check_tools_size(tools: list[Tool], limit_kb: float) -> None:
+    size_kb = len(msgspec.json.encode([each.parameters for each in _functions(tools)])) / 1024
+    if tools and size_kb > limit_kb:
+        raise ValueError(f"the tools' schemas have {size_kb:.0f} KB: the limit is {limit_kb:g} KB (--max-guide-kb)")
+
+
 def _functions(tools: list[Tool]) -> list[Function]:
     return [tool.function for tool in tools if isinstance(tool, FunctionTool)]

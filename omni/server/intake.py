@@ -19,8 +19,8 @@ from omni.config import RESTRICTED_OPTIONS, ServerConfig
 from omni.errors import LaunchError, PromptTooLongError, RequestError, reraising
 from omni.guided.pool import GrammarPool
 from omni.loadables.lora import Lora
-from omni.options.guide import Guide
 from omni.options.sampling import check_token_ids
+from omni.options.tools import check_tools_size
 from omni.program.binding import BoundProgram
 from omni.program.compile import compile_capture, compile_steer
 from omni.program.computation import Edit
@@ -174,8 +174,7 @@ class Intake:
         if options.capture is not None:
             options.capture.check_order(length)
         expected = self._chat_format.expect(submit.prompt, prompt.token_ids, options)
-        if expected.guide is not options.guide:
-            options.guide = self._checked(expected.guide)
+        options.guide = expected.guide
         self._backend.check(options, readout, PromptShape(length, bool(prompt.media)))
         feeds_last = options.capture is not None and options.capture.include_last
         num_positions = length + max(0, options.max_tokens - (not feeds_last))
@@ -218,7 +217,10 @@ class Intake:
     def _check_options(self, options: Options) -> None:
         self._check_allowed(options)
         options.check(self._info.vocab_size)
-        options.guide = self._checked(options.guide)
+        if options.guide is not None:
+            options.guide = options.guide.checked()
+            options.guide.check_size(self._max_guide_kb)
+        check_tools_size(options.tools, self._max_guide_kb)
         for name in PIPELINE_OPTIONS:
             if getattr(options, name):
                 raise ValueError(f"{name} applies to pipelines, and this server runs one model")
@@ -232,11 +234,6 @@ class Intake:
             )
         if len(options.steer or ()) > MAX_STEERS:
             raise ValueError(f"steer has {len(options.steer or ())} entries: the limit is {MAX_STEERS}")
-
-    def _checked(self, guide: Guide | None) -> Guide | None:
-        if guide is not None:
-            (guide := guide.checked()).check_size(self._max_guide_kb)
-        return guide
 
     def _answer(self, call: _Call) -> Any:
         if isinstance(call, Tokenize):

@@ -173,7 +173,9 @@ class PromptEncoder:
         if isinstance(content, list):
             parts = [self._template_part(index, part) for part in content]
             # Most templates of text models take only a string.
-            content = parts if self._media and parts else "\n".join(part["text"] for part in parts)
+            # Some others print a list of the system's or a tool's parts as Python would.
+            is_text = all("text" in part for part in parts) and message["role"] in ("system", "tool")
+            content = parts if self._media and parts and not is_text else "\n".join(part["text"] for part in parts)
         elif content is None and message["role"] == "assistant":
             content = ""
         elif not isinstance(content, str):

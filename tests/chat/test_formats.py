@@ -122,9 +122,10 @@ def test_a_strict_call_that_breaks_its_schema_is_an_error(name, language):  # no
 def test_a_call_that_is_cut_short_never_passes_for_another(name):
     text, chat = script(name, reply(calls=[ARGUMENTS])), prepared(name, tools=TOOLS)
     [whole] = chat.read(text).tool_calls
-    for end in range(len(text)):
-        for call in chat.read(text[:end], reason="length").tool_calls:
-            assert call.name == whole.name and whole.arguments.startswith(call.arguments), text[:end]
+    cut = [call for end in range(len(text)) for call in chat.read(text[:end], 1, reason="length").tool_calls]
+    assert all(call.name == whole.name and whole.arguments.startswith(call.arguments) for call in cut)
+    if chat.expected.form.calls.streams:
+        assert len({call.arguments for call in cut}) > len(whole.arguments) - 9
 
 
 @pytest.mark.parametrize("name", ["qwen3", "qwen3_5_think", "glm4moe", "gptoss", "inkling", "muse_spark"])
@@ -172,3 +173,57 @@ def test_a_template_that_leaves_calls_to_their_content_gets_them_in_the_models_f
 def test_a_name_that_python_cannot_spell_is_refused_where_calls_are_python():
     with pytest.raises(ValueError, match="can't have the name '-i'"):
         prepared("lfm2_2_5_v3", tools=[tool({"-i": {}})])
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("gptoss", '<|channel|>commentary to=functions.get_weather <|constrain|>json<|message|>{"city": "A"}<|call|>'),
+        ("qwen3_coder", "So:\n<function=get_weather>\n<parameter=city>\nA\n</parameter>\n</function>\n</tool_call>"),
+        ("llama3_1", '{"type": "function", "name": "get_weather", "parameters": {"city": "A"}}'),
+    ],
+)
+def test_a_call_as_models_write_it_though_their_templates_do_not(name, text, language):  # noqa: F811
+    chat = prepared(name, tools=[*TOOLS, NOTHING])
+    assert text in chat.language(language)
+    assert calls_in(chat.read(text, 1)) == [("get_weather", {"city": "A"})]
+
+
+@pytest.mark.parametrize("name", ["qwen3_coder", "glm5", "gemma4", "lfm2_2_5_v3", "deepseekv4_1_flash", "muse_spark"])
+@pytest.mark.parametrize(
+    "parameters",
+    [
+        {"type": "object", "additionalProperties": {"type": "string"}},
+        {"$ref": "#/$defs/A", "$defs": {"A": {"type": "object", "properties": {"port": {"type": "string"}}}}},
+        {"anyOf": [{"type": "object", "properties": {key: {"type": "string"}}} for key in ("host", "port")]},
+    ],
+)
+def test_a_parameter_outside_the_roots_properties_keeps_its_type(name, parameters, language):  # noqa: F811
+    tools = [{"type": "function", "function": {"name": "get_weather", "description": "", "parameters": parameters}}]
+    text, chat = script(name, reply(calls=[{"port": "8080"}])), prepared(name, tools=tools)
+    assert text in chat.language(language)
+    assert calls_in(chat.read(text)) == [("get_weather", {"port": "8080"})]
+
+
+@pytest.mark.parametrize("name", ["gptoss", "muse_spark", "inkling"])
+def test_an_answer_that_the_prompt_has_begun_goes_on_beside_tools(name, language):  # noqa: F811
+    begun = [{"role": "user", "content": "Hello"}, {"role": "assistant", "content": "It is"}]
+    assert " four" in prepared(name, messages=begun, tools=TOOLS, continue_final_message=True).language(language)
+
+
+def test_a_call_cannot_hide_in_a_thought_that_is_never_closed(language):  # noqa: F811
+    text = script("qwen3", reply(calls=[ARGUMENTS]))
+    assert text.replace("</think>", "") not in prepared("qwen3", tools=TOOLS).language(language)
+
+
+@pytest.mark.parametrize("name", ["gemma4", "gemma4_v5", "mistral_nemo", "gptoss"])
+def test_after_a_result_the_prompt_has_the_system_message_and_the_text_before_its_call(name):
+    result = {"role": "tool", "tool_call_id": "abcdefgh0", "content": "Hail"}
+    chat = [{"role": "system", "content": "Brief"}, {"role": "user", "content": "Hello"}]
+    prompt = prepared(name, messages=[*chat, reply("Looking", "", [ARGUMENTS]), result], tools=TOOLS).prompt
+    assert prompt.index("Brief") < prompt.index("Looking") < prompt.index("Paulo") < prompt.index("Hail")
+
+
+def test_half_a_surrogate_pair_in_a_list_of_calls_can_be_sent():
+    text = '[TOOL_CALLS][{"name": "get_weather", "arguments": {"city": "\\ud83d"}}]'
+    assert prepared("mistral_nemo", tools=TOOLS).read(text).tool_calls[0].arguments.encode() == b'{"city": "\\ud83d"}'

@@ -1,6 +1,8 @@
+import re
+
 import pytest
 
-from omni import Capture, LaunchError
+from omni import Capture, Guide, LaunchError
 from omni.chat.framings import framing_named
 from omni.chat.parts import ReplyParts
 from omni.guided.preamble import Preamble
@@ -73,3 +75,22 @@ def test_an_answer_that_begins_like_a_thought_is_still_the_answer(lead):
     parts = ReplyParts(after("?").expected, 0)
     parts.token_ids = list(map(ord, lead + "g is up"))
     assert all(map(parts.filter(Capture([1], "answer")), range(len(lead), len(parts.token_ids))))
+
+
+def test_a_template_that_only_opens_thoughts_has_them_too():
+    assert Prepared(Template("olmo3_think").source).read("Hm</think>So").reasoning == "Hm"
+
+
+def test_a_reply_that_ends_inside_a_header_shows_none_of_it():
+    whole = "<|channel|>analysis<|message|>A<|end|><|start|>assistant<|channel|>final<|message|>"
+    ends = [found.end() for found in re.finditer(r">|[a-z]+(?=<)", whole)]
+    assert {Prepared(HARMONY).read(whole[:end], reason="length").text for end in ends} == {""}
+
+
+def test_a_call_of_a_tool_that_was_not_offered_is_not_passed_off_as_the_answer():
+    text = '<|channel|>commentary to=functions.f <|constrain|>json<|message|>{"a": 1}'
+    assert Prepared(HARMONY).read(text, 1).text == text
+
+
+def test_with_thoughts_off_a_guided_reply_is_not_read():
+    assert after("?", guide=Guide(regex="<think>"), chat_template_kwargs={"thinking": False}).expected.reader() is None

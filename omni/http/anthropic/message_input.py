@@ -136,8 +136,13 @@ def _blocks(content: Any) -> list[Any]:
 
 def _part(block: Any) -> Fields:
     match block:
-        case {"type": "text", "text": str(text)} | {"type": "document", "source": {"type": "text", "data": str(text)}}:
+        case {"type": "text", "text": str(text)}:
             return {"type": "text", "text": text}
+        case {"type": "document", "citations": {"enabled": True}}:
+            raise RequestError("a document's citations are not supported: turn them off")
+        case {"type": "document", "source": {"type": "text", "data": str(text)}}:
+            heading = [str(block[name]) for name in ("title", "context") if block.get(name)]
+            return {"type": "text", "text": "\n\n".join([*heading, text])}
         case {"type": "image", "source": {"type": "base64", "media_type": str(media_type), "data": str(data)}}:
             return {"type": "image_url", "image_url": {"url": f"data:{media_type};base64,{data}"}}
         case {"type": "image", "source": {"type": "url", "url": str(url)}}:

@@ -3,9 +3,9 @@
 from collections.abc import AsyncGenerator, Iterator
 from contextlib import aclosing
 
-from pydantic_core import from_json
 from starlette.responses import Response
 
+from omni.chat.history import parsed_arguments
 from omni.http.anthropic.message_input import CountRequest, MessagesRequest
 from omni.http.core.bodies import Fields
 from omni.http.core.choices import Choices
@@ -104,8 +104,7 @@ def _stopped(reason: str | None, sequence: str | None = None) -> Fields:
 
 def _block(item: Item) -> Fields:
     if item.kind == "call":
-        arguments = from_json(item.text or "{}", allow_partial="trailing-strings")
-        return {"type": "tool_use", "id": item.call_id, "name": item.name, "input": arguments}
+        return {"type": "tool_use", "id": item.call_id, "name": item.name, "input": parsed_arguments(item.text)}
     if item.kind == "thought":
         return {"type": "thinking", "thinking": item.text, "signature": ""}
     return {"type": "text", "text": item.text}
