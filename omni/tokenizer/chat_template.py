@@ -16,6 +16,8 @@ Message = dict[str, Any]
 Rewrite = Callable[[list[Message]], list[Message]]
 
 SWITCHES = ("enable_thinking", "thinking")  # the variables by which templates turn thoughts off
+THOUGHT_FIELDS = ("reasoning_content", "reasoning", "thinking")  # each template reads one of them
+_BEFORE_CALL = "sample_text"
 _SHORT_ID = re.compile("[A-Za-z0-9]{9}")  # the only ids that Mistral's templates take
 
 
@@ -32,7 +34,7 @@ class ChatTemplate:
     @cached_property
     def _rewrites(self) -> list[Rewrite]:
         needed: list[Rewrite] = []
-        for rewrite, sample in _SAMPLES.items():
+        for rewrite, sample in _SAMPLES:
             if not self._shows(sample, needed) and self._shows(sample, [rewrite, *needed]):
                 needed.insert(0, rewrite)
         return needed
@@ -44,7 +46,8 @@ class ChatTemplate:
             return False
         names = [call["function"]["name"] for message in sample for call in _calls(message)]
         names += [message["thinking"] for message in sample if "thinking" in message]
-        return all(word in text for word in [*names, *(message["content"] for message in sample)])
+        is_in_order = _BEFORE_CALL not in text.partition("result0")[2]
+        return is_in_order and all(word in text for word in [*names, *(message["content"] for message in sample)])
 
 
 def _rewritten(messages: list[Message], rewrites: Sequence[Rewrite]) -> list[Message]:
@@ -85,6 +88,11 @@ def _system_as_user(messages: list[Message]) -> list[Message]:
     return moved[::-1]
 
 
+def _system_as_user_unless_asked(messages: list[Message]) -> list[Message]:
+    """For templates that write the system message only into a user's last message."""
+    return messages if messages[-1]["role"] == "user" else _system_as_user(messages)
+
+
 def _later_system_as_user(messages: list[Message]) -> list[Message]:
     return messages[:1] + _system_as_user(messages[1:])
 
@@ -115,10 +123,23 @@ def _text_into_thought(messages: list[Message]) -> list[Message]:
     """For templates that have one place for whatever comes before a call."""
 
     def merged(message: Message) -> Message:
-        texts = [message["thinking"], *(part.get("text", "") for part in _parts(message["content"]))]
-        return message | {"content": "", "thinking": "\n\n".join(filter(None, texts))}
+        texts = [message.get("thinking"), *(part.get("text") for part in _parts(message["content"]))]
+        thought = "\n\n".join(map(str, filter(None, texts)))
+        return message | {"content": ""} | dict.fromkeys(THOUGHT_FIELDS if thought else (), thought)
 
-    return [merged(each) if _calls(each) and isinstance(each.get("thinking"), str) else each for each in messages]
+    return [merged(each) if _calls(each) else each for each in messages]
+
+
+def _text_apart_from_calls(messages: list[Message]) -> list[Message]:
+    """For templates that would write it after the calls' results, and end the turn there."""
+    apart = []
+    for message in messages:
+        if _calls(message) and any(part.get("text") for part in _parts(message["content"])):
+            said = {name: value for name, value in message.items() if name != "tool_calls"}
+            apart += [said, {"role": message["role"], "content": "", "tool_calls": _calls(message)}]
+        else:
+            apart.append(message)
+    return apart
 
 
 def _one_call_a_turn(messages: list[Message]) -> list[Message]:
@@ -188,16 +209,22 @@ def _sample_with_calls(*call_ids: str, **fields: str) -> list[Message]:
     return [*_sample("user"), {"role": "assistant", "content": "", "tool_calls": calls, **fields}, *results]
 
 
+_THOUGHT_AND_TEXT = _sample_with_calls(
+    "123456789", content=_BEFORE_CALL, **dict.fromkeys(THOUGHT_FIELDS, "sample_thought")
+)
 # Each rewrite, and a chat that needs it. A sample passes through the rewrites above it, so they are applied upwards.
-_SAMPLES: dict[Rewrite, list[Message]] = {
-    _content_as_parts: _sample("user", "assistant", "user"),
-    _join_repeated_roles: _sample("user", "user"),
-    _open_with_user: _sample("assistant", "user"),
-    _arguments_as_text: _sample_with_calls("123456789"),
-    _text_into_thought: _sample_with_calls("123456789", content="text", thinking="thought"),
-    _shorten_call_ids: _sample_with_calls("call_0123456789abcdef"),
-    _one_call_a_turn: _sample_with_calls("123456789", "abcdefghi"),
-    _reply_after_calls: [*_sample_with_calls("123456789"), {"role": "user", "content": "again"}],
-    _system_as_user: _sample("system", "user"),
-    _later_system_as_user: _sample("user", "assistant", "system", "user"),
-}
+_SAMPLES: list[tuple[Rewrite, list[Message]]] = [
+    (_content_as_parts, _sample("user", "assistant", "user")),
+    (_join_repeated_roles, _sample("user", "user")),
+    (_open_with_user, _sample("assistant", "user")),
+    (_arguments_as_text, _sample_with_calls("123456789")),
+    (_text_apart_from_calls, _THOUGHT_AND_TEXT),
+    (_text_into_thought, _THOUGHT_AND_TEXT),
+    (_text_apart_from_calls, _sample_with_calls("123456789", content=_BEFORE_CALL)),
+    (_shorten_call_ids, _sample_with_calls("call_0123456789abcdef")),
+    (_one_call_a_turn, _sample_with_calls("123456789", "abcdefghi")),
+    (_reply_after_calls, [*_sample_with_calls("123456789"), {"role": "user", "content": "again"}]),
+    (_system_as_user, _sample("system", "user")),
+    (_system_as_user_unless_asked, [*_sample("system", "user"), *_sample_with_calls("123456789")[1:]]),
+    (_later_system_as_user, _sample("user", "assistant", "system", "user")),
+]
