@@ -12,6 +12,7 @@ from typer.testing import CliRunner
 
 from omni import Capture, Guide, LaunchError, Program, RequestError, Steer, load_states
 from omni.cli import app
+from omni.pipeline import Pipeline
 from tests.chat_templates import (
     ANSWER,
     ARGUMENTS,
@@ -27,6 +28,7 @@ from tests.chat_templates import (
 )
 from tests.http.support import array_in, gateway_for
 from tests.http.test_responses import EVENT
+from tests.pipeline.support import stage
 from tests.servers import serve_in_thread
 
 both = pytest.mark.parametrize("name", ["gptoss", "qwen3_5_think"])
@@ -319,3 +321,17 @@ def test_a_harvest_keeps_a_thought_that_the_server_takes_out_of_the_text(tiny_ll
     assert expected[0].reasoning and expected[1].text
     stored = load_states(tmp_path / "out")
     assert [(each.reasoning, each.text) for each in stored] == [(each.reasoning, each.text) for each in expected]
+
+
+@both
+def test_a_stop_string_may_end_a_thought_beside_tools(served, name):
+    result = served(name).client.generate([QUESTION], stop=" <of>", **writing(served(name), CALL, tools=TOOLS))
+    assert (result.reasoning, result.text, result.finish_reason) == ("A sum", "", "stop")
+
+
+def test_a_stage_that_knows_only_text_loses_no_call(served):
+    puppet = served("qwen3_5_think")
+    stages = [stage("model", "Generate", address=puppet.client.address), stage("loud", "Shout")]
+    with Pipeline(stages) as pipeline:
+        result = pipeline.generate([QUESTION], **writing(puppet, reply("Wait.", calls=[ARGUMENTS]), tools=TOOLS))
+    assert (result.text, [json.loads(each.arguments) for each in result.tool_calls]) == ("WAIT.", [ARGUMENTS])

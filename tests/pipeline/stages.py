@@ -206,3 +206,9 @@ class Censor(Stage):
         held = [chunk async for chunk in chunks]
         for chunk in [Chunk(finish_reason="content_filter")] if ord("#") in held[0].prompt_token_ids else held:
             yield chunk
+
+
+class Shout(Stage):
+    async def process(self, request, chunks):
+        async for chunk in chunks:
+            yield Chunk(text=chunk.text.upper())

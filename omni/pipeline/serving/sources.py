@@ -15,6 +15,7 @@ from omni.pipeline.serving.handler import LiveInput
 from omni.pipeline.stage import ends_request
 from omni.transport import framing
 from omni.transport.messages import Addressed
+from scheduling.delivery.chunks import ToolCall
 
 Source = AsyncStream | LiveInput
 
@@ -40,6 +41,7 @@ class StageInputs(AsyncIterator[Chunk]):
 
     def __init__(self, streams: Mapping[str, Source], on_abort: Callable[[], object]) -> None:
         self.ends: dict[str | None, str] = {}  # how each source that is over ended
+        self.tool_calls: list[ToolCall] = []  # that the stage has read
         self._open = dict(streams)
         self._on_abort = on_abort
         self._reads: dict[asyncio.Task[Chunk], str] = {}
@@ -57,6 +59,7 @@ class StageInputs(AsyncIterator[Chunk]):
             if ends_request(chunk):  # even if the source kept the chunk that said so to itself
                 chunk.stage = source
             if chunk.stage is not None:
+                self.tool_calls += chunk.tool_calls
                 return chunk
             if chunk.finish_reason == "abort":  # the source was cut short, which must not pass for its end
                 self._on_abort()

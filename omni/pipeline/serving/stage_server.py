@@ -90,10 +90,12 @@ class _StageRun:
     async def _relay(self, stage: Stage, request: Request, inputs: StageInputs) -> Chunk:
         """Send all that the stage yields but the chunk that ends it, which is returned."""
         held: Chunk | None = None
+        has_sent_calls = False
         outputs = cast(AsyncGenerator[Chunk, None], stage.process(request, inputs))
         try:
             async for chunk in outputs:
                 own = _owned(chunk, stage.name)
+                has_sent_calls |= bool(own.tool_calls)
                 await self._complete.wait()
                 if held is not None:
                     await self._send(held)
@@ -113,6 +115,8 @@ class _StageRun:
             await outputs.aclose()
         await self._complete.wait()
         last = held or Chunk()
+        if inputs.tool_calls and request.options.tools and not has_sent_calls:  # a stage that knows only text
+            last.tool_calls, last.stage = inputs.tool_calls, stage.name
         last.finish_reason = "abort" if self._cancelled else overall_end(inputs.ends.values())
         return last
 

@@ -99,6 +99,8 @@ class Generate(Stage):
         if not _is_chat(opening.prompt):
             defaults = _without_chat_options(defaults)
             if _is_chat(request.prompt):  # they were for the chat, which a stage above has replaced
+                if asked.get("tools"):
+                    raise RequestError("tools need the chat, which a stage above has made into a text: leave them out")
                 asked = _without_chat_options(asked)
         options = defaults | asked | _checked_stage_options(request)
         options["capture"] = await self._capture_for(request, as_capture(options.get("capture")))
