@@ -21,6 +21,7 @@ from omni.program.sites import layer_site, split_site
 Step = tuple[range, range]  # the positions of the first sequence, and of the second
 
 _LENGTH = 24  # of each of the two sequences: enough to cross a page
+_NUM_EMBEDDED = 4  # few, since Gemma 4 finds their ids by comparing each with its whole table at once
 _PAGES = [[3, 0], [1, 2]]
 # Prefills, chunks and single rows, in each pairing.
 _EDGES = [0, 4, 5, 6, 7, 20, 23, 24], [0, 1, 11, 12, 13, 14, 17, 24]
@@ -62,8 +63,9 @@ class ParityCheck:
             raise UnsupportedError("it is not causal: its rows change with the tokens that follow them")
         self._expected = {name: torch.stack([rows, second[name]]) for name, rows in first.items()}
         try:
-            given = model(inputs_embeds=model.get_input_embeddings()(self._token_ids[:1]), use_cache=False)
-            self._takes_embeddings = self._is_close(given.logits[0], first[_LOGITS])
+            rows = model.get_input_embeddings()(self._token_ids[:1, :_NUM_EMBEDDED])
+            given = model(inputs_embeds=rows, use_cache=False)
+            self._takes_embeddings = self._is_close(given.logits[0], first[_LOGITS][:_NUM_EMBEDDED])
         except Exception:  # whatever a model raises that needs its ids
             self._takes_embeddings = False
 
