@@ -68,6 +68,8 @@ def load_pretrained(
     """The model, and whether its LM head is the checkpoint's. If not, the head is random, and must go unused."""
     # Only eager attention applies everything that a model asks for; the fused kinds drop soft-capping.
     options = {"dtype": kernels.dtype, "attn_implementation": "eager"}
+    if checkpoint.quantization_config:  # the other kinds would widen every expert in each trial run
+        options["experts_implementation"] = "eager"
     has_head = True
     with refusing(checkpoint, "loading it"), quiet():
         build = partial(_builder_for(checkpoint, config, trust_remote_code), **options)
