@@ -13,6 +13,7 @@ from omni.kernels.schemes import STRIP, Scheme
 
 _LARGEST_GROUP = 256  # a larger one's factors are repeated, so that kernels meet few layouts
 _ROUNDED_AT_ONCE = 1 << 18  # weights, so that they stay in the cache
+_WIDENED_AT_ONCE = 1 << 21  # weights in torch's own product, since a whole LM head would take gigabytes
 
 aten = torch.ops.aten
 
@@ -67,6 +68,9 @@ class QuantizedWeight(Tensor):
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         if (kept := _kept_coded(func, *args, **kwargs or {})) is not None:
             return kept
+        if func is aten.mm.default and isinstance(args[1], cls) and args[1].is_transposed:  # as a linear layer's
+            pieces = args[1].t().split(max(1, _WIDENED_AT_ONCE // len(args[1])))
+            return torch.cat([args[0] @ widened(piece).t() for piece in pieces], dim=1)
         if func._schema.is_mutable and isinstance(args[0], cls):
             raise TypeError(f"{func} would change a quantised weight in place")
         args, kwargs = tree_map_only(cls, widened, (args, kwargs or {}))

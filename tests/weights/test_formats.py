@@ -16,7 +16,7 @@ from omni import Capture, LaunchError
 from omni.checkpoint import Checkpoint
 from omni.gguf.tensors import BLOCK_TYPES, decode
 from omni.kernels import kernels_for
-from omni.kernels.quantized import QuantizedWeight, stored_bytes, widened
+from omni.kernels.quantized import QuantizedWeight, quantize, stored_bytes, widened
 from omni.models import load_model
 from omni.models.formats import tensor_readers
 from omni.models.live_weights import Rounding
@@ -66,6 +66,15 @@ def test_gguf_blocks_equal_their_librarys_and_stay_small(kind):
     assert is_sane.float().mean() > 0.7
     torch.testing.assert_close(widened(weight)[is_sane], expected[is_sane], rtol=1e-6, atol=1e-30)
     assert stored_bytes(weight) <= (1.15 if kind != "Q2_K" else 1.25) * data.nbytes
+
+
+def test_torchs_own_product_widens_a_large_weight_in_pieces(monkeypatch):
+    weight, rows, heights = quantize(torch.randn(100, 64), 4), torch.randn(2, 3, 64), []
+    expected = rows @ widened(weight).T
+    monkeypatch.setattr("omni.kernels.quantized._WIDENED_AT_ONCE", 40 * 64)
+    monkeypatch.setattr("omni.kernels.quantized.widened", lambda piece: heights.append(len(piece)) or widened(piece))
+    torch.testing.assert_close(torch.nn.functional.linear(rows, weight), expected)
+    assert heights == [40, 40, 20]
 
 
 @pytest.mark.parametrize(
