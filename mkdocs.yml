@@ -62,6 +62,7 @@ nav:
       - Python API: python.md
       - HTTP: http.md
       - Responses API: responses.md
+      - Messages API: messages.md
       - Chats: chat.md
       - Constraints: constraints.md
       - Media: media.md
