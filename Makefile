@@ -26,6 +26,10 @@ $(VENV)/.browser: $(VENV)/.dev
 	tests/install_browser.sh $(BIN)/python
 	touch $@
 
+$(VENV)/.converter: $(VENV)/.dev tests/fetch_llama_cpp.sh
+	tests/fetch_llama_cpp.sh $(BIN)/python
+	touch $@
+
 $(VENV)/.docs: $(VENV)/.base
 	$(PIP) --constraint constraints.txt --editable ".[docs]"
 	touch $@
@@ -37,11 +41,11 @@ demo: $(VENV)/.base
 # Files run in their own order, since xdist's would leave those with a few long tests to one worker at the end.
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
-test: $(VENV)/.browser
+test: $(VENV)/.browser $(VENV)/.converter
 	$(PYTEST) -m "not slow"
 
 # Sweeps of model types, speech and image models, training, installing, long waits, and kernels for other machines.
-test-slow: $(VENV)/.browser
+test-slow: $(VENV)/.browser $(VENV)/.converter
 	$(PYTEST) -m slow
 
 test-sglang:

@@ -34,7 +34,7 @@ def gguf_file(model: str, kind: str) -> Path:
     if not path.exists():
         command = [LLAMA_CPP / "bin/llama-quantize", kind == "F16" or gguf_file(model, "F16"), path, kind]
         if kind == "F16":
-            script = next(LLAMA_CPP.glob("*/vendor/llama.cpp/convert_hf_to_gguf.py"))
+            script = LLAMA_CPP / "source/convert_hf_to_gguf.py"
             folder = Checkpoint.open(model).weight_files()[0].parent
             command = [sys.executable, script, folder, "--outtype", "f16", "--outfile", path]
         environment = os.environ | {"PYTHONPATH": str(LLAMA_CPP / "converter")}

@@ -2,7 +2,7 @@
 
 python -m benchmarks.gguf_tokenizers LLAMA_CPP_SOURCE [NAME...]
 
-`benchmarks/build_llama_cpp.sh` leaves that source in build/llama.cpp/llama_cpp_python-*/vendor/llama.cpp.
+`tests/fetch_llama_cpp.sh` leaves that source in build/llama.cpp/source.
 """
 
 import argparse
