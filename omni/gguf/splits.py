@@ -27,8 +27,8 @@ _LLAMA3 = _words(_WORD, _THREE_DIGITS)
 _QWEN35 = _words(_any_of(_CLITIC, _LEAD + r"[\p{L}\p{M}]+"), _DIGIT, r"[^\s\p{L}\p{M}\p{N}]+[\r\n]*")
 _BLOOM = r" ?[^\s()|.,!?\u2026\u3002\uff0c\u3001\u0964\u06d4\u060c]+"
 
-# llama.cpp tells the cases apart only in ASCII.
-_UPPER, _LOWER = r"[\p{L}\p{M}&&[^a-z]]", r"[\p{L}\p{M}&&[^A-Z]]"
+# As in the models' own tokenizers. llama.cpp tells the cases apart only in ASCII.
+_UPPER, _LOWER = r"[\p{L}\p{M}&&\P{Ll}]", r"[\p{L}\p{M}&&[^\p{Lu}\p{Lt}]]"
 _CAMEL_WORD = f"{_LEAD}{_UPPER}*{_LOWER}+|{_LEAD}{_UPPER}+{_LOWER}*"
 _OTHERS_OR_PATH = r"[^\s\p{L}\p{N}]+[\r\n/]*"
 
@@ -48,7 +48,7 @@ _BY_NAMES = {
     "falcon": Split((r"[\p{P}$+<=>^~|`]+", _GPT2, "[0-9]{3}")),
     "gpt-2 mpt olmo phi-2 gigachat mellum trillion granite-docling a.x-4.0": Split((_GPT2,)),
     "smollm starcoder refact command-r codeshell exaone minerva-7b": Split((_DIGIT, _GPT2)),
-    "llama-bpe llama3 llama-v3 falcon3 midm-2.0": Split((_LLAMA3,), takes_whole_words=True, adds_bos=True),
+    "llama-bpe llama3 llama-v3 falcon3 midm-2.0 lfm2": Split((_LLAMA3,), takes_whole_words=True, adds_bos=True),
     "dbrx smaug-bpe chatglm-bpe": Split((_LLAMA3,)),
     "qwen2 deepseek-r1-qwen stablelm2 megrez kormo f2llmv2 domyn-edge": Split((_words(_WORD, _DIGIT),)),
     "minicpm5": Split((_THREE_DIGITS, _words(_WORD, _DIGITS)), takes_whole_words=True),

@@ -37,7 +37,11 @@ _INFILL = {
     "fim_mid": f"<|fim_middle|> <fim-middle> <fim_middle> <{_BAR}fim{_LOW}end{_BAR}> <MID> {_LOW}<MID>",
 }
 _OLDER_KEYS = {"fim_pre": "prefix", "fim_suf": "suffix", "fim_mid": "middle"}
-_HARMONY_MARKERS = ("<|channel|>", "<|message|>", "<|start|>", "<|constrain|>")
+# Special in gpt-oss's and Gemma 4's own tokenizers. llama.cpp makes text of them for its own parser of replies.
+_CHAT_MARKERS = (
+    *("<|channel|>", "<|message|>", "<|start|>", "<|constrain|>"),
+    *("<|channel>", "<channel|>", "<|tool_call>", "<tool_call|>", "<tool_response|>", '<|"|>'),
+)
 
 
 class Vocabulary:
@@ -56,9 +60,8 @@ class Vocabulary:
         self.end_ids = self._find_ends()
         settings.pass_over(r"(unknown|padding|seperator|cls|mask)_token_id")
 
-    def added_tokens(self, model_name: str) -> list[AddedToken]:
+    def added_tokens(self, *, is_phi3: bool = False) -> list[AddedToken]:
         """Those that are cut out of a text before anything else is done to it."""
-        is_phi3 = "phi-3" in model_name.lower() or "phi3" in model_name.lower()
         return [
             AddedToken(
                 text,
@@ -76,22 +79,18 @@ class Vocabulary:
 
     def _find_ends(self) -> list[int]:
         """Also corrects the types of the tokens that it finds by their text."""
-        ends = {self.ids[text] for text in _ENDS if text in self.ids}
-        for token_id in ends:
-            self.types[token_id] = TokenType.CONTROL
-        infill_ids = [self._infill_id(role, texts.split()) for role, texts in _INFILL.items()]
+        texts = self.ids.keys() & _ENDS
+        if "</s>" in texts and self.types[self.ids["</s>"]] != TokenType.CONTROL:  # in Gemma and Qwen it is HTML
+            texts.discard("</s>")
+        for text in texts | (self.ids.keys() & _CHAT_MARKERS):
+            self.types[self.ids[text]] = TokenType.CONTROL
+        infill_ids = [self._infill_id(role, each.split()) for role, each in _INFILL.items()]
         listed = [self.eos, self._id_of("eot"), self._id_of("eom"), *infill_ids[:3]]
         listed += self._settings.get("eos_token_ids", [])  # Ollama's, from the checkpoint's generation_config.json
-        ends |= {each for each in listed if each is not None and 0 <= each < len(self.tokens)}
-        texts = {self.tokens[token_id] for token_id in ends}
-        retyped = dict.fromkeys(_HARMONY_MARKERS, TokenType.USER_DEFINED)
+        texts |= {self.tokens[each] for each in listed if each is not None and 0 <= each < len(self.tokens)}
         if texts & {"<|call|>", "<|calls|>"} and texts & {"<|return|>", "<|flush|>"}:  # it ends only part of a reply
-            retyped["<|end|>"] = TokenType.USER_DEFINED
-        if "<|tool_response>" in texts:  # in Gemma 4 it is HTML
-            retyped["</s>"] = TokenType.NORMAL
-        for text in retyped.keys() & self.ids.keys():
-            self.types[self.ids[text]] = retyped[text]
-        return sorted(token_id for token_id in ends if self.tokens[token_id] not in retyped)
+            texts.discard("<|end|>")
+        return sorted(self.ids[text] for text in texts)
 
     def _infill_id(self, role: str, texts: list[str]) -> int | None:
         token_id = self._id_of(_OLDER_KEYS.get(role, role), self._id_of(role))
@@ -118,7 +117,9 @@ def save_tokenizer(metadata: Metadata, folder: Path) -> list[int]:
     else:
         split = _split_of(settings)
         codec, adds_bos = _byte_level(settings, vocabulary, split), settings.get("add_bos_token", split.adds_bos)
-    codec.add_tokens(vocabulary.added_tokens(metadata.get("general.name", "")))
+    is_named_phi3 = bool(re.search("phi-?3", metadata.get("general.name", ""), re.IGNORECASE))
+    is_phi3 = is_named_phi3 or (kind == "llama" and metadata.get("general.architecture", "") == "phi3")
+    codec.add_tokens(vocabulary.added_tokens(is_phi3=is_phi3))
     codec.post_processor = _markers(vocabulary, adds_bos, settings.get("add_eos_token", False))
     codec.save(str(folder / "tokenizer.json"), pretty=False)
     (folder / "tokenizer_config.json").write_text(json.dumps(_chat_settings(metadata, vocabulary, adds_bos)))
@@ -136,6 +137,8 @@ def _split_of(settings: Metadata) -> Split:
 def _byte_level(settings: Metadata, vocabulary: Vocabulary, split: Split) -> Tokenizer:
     settings.require("metaspace.prepend_scheme", "never")
     codec = Tokenizer(models.BPE(vocabulary.ids, _listed_merges(settings), ignore_merges=split.takes_whole_words))
+    if settings.get("normalizer.nfc", False):
+        codec.normalizer = normalizers.NFC()
     to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
     cuts = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in split.patterns]
     # A byte with no token is dropped, and its neighbours must not merge across the gap.
@@ -145,7 +148,7 @@ def _byte_level(settings: Metadata, vocabulary: Vocabulary, split: Split) -> Tok
     alphabet = set(to_bytes.alphabet())
     plain = [
         decoders.Replace(Regex(rf"\A{re.escape(text)}\z"), to_bytes.pre_tokenize_str(text)[0][0])
-        for text in (token.content for token in vocabulary.added_tokens(""))
+        for text in (token.content for token in vocabulary.added_tokens())
         if not text.isascii() and alphabet.issuperset(text)
     ]
     codec.decoder = decoders.Sequence([*plain, decoders.ByteLevel()])
