@@ -1,14 +1,17 @@
 """A model's files, in a folder or on the Hugging Face hub. Only a GGUF file makes it import torch."""
 
+import glob
 import json
-from contextlib import suppress
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from hashlib import sha256
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from tempfile import TemporaryDirectory
 from typing import Any, Self, TypeVar
 
-from huggingface_hub import cached_assets_path, get_cached_repo_tree, snapshot_download
+from huggingface_hub import cached_assets_path, get_cached_repo_tree, list_repo_files, snapshot_download
 from huggingface_hub.errors import (
     CachedRepoTreeNotFoundError,
     GatedRepoError,
@@ -18,14 +21,16 @@ from huggingface_hub.errors import (
 )
 from safetensors import SafetensorError, safe_open
 
-from omni.errors import LaunchError
+from omni.errors import LaunchError, reraising
+from omni.gguf.names import models_among, parts_of, tagged
 from omni.runtime import progress
 
 Content = TypeVar("Content", dict[str, Any], list[Any])
 
 _WEIGHTS = "model.safetensors"
 _INDEX = "model.safetensors.index.json"
-_GGUF_DESCRIPTION = 2  # raise it whenever what is written there changes
+_GGUF_DESCRIPTION = 3  # raise it whenever what is written there changes
+_TAGGED_NAME = re.compile(r"(\w[\w.-]*/[\w.-]+):([\w.-]+)")
 _COMPRESSED_TENSORS_KEYS = {"config_groups", "sparsity_config"}
 _DESCRIPTION_FILES = [
     "config.json",
@@ -53,7 +58,7 @@ class Checkpoint:
     config: dict[str, Any]
     eos_token_ids: frozenset[int]
     revision: str | None  # the hub commit that `folder` mirrors; None for a local folder
-    gguf: Path | None = None  # the model's one file, which `folder` then describes
+    gguf: Path | None = None  # the model's file or its first part, which `folder` then describes
 
     @classmethod
     def open(cls, name_or_folder: str | Path) -> Self:
@@ -67,7 +72,10 @@ class Checkpoint:
             folder = _cached_description(name) or _download(name, _DESCRIPTION_FILES, ignored="*/*")
             revision = folder.name
         if not (folder / "config.json").is_file():
-            raise LaunchError(f"model {name!r} has no config.json: give --model a checkpoint in transformers' format")
+            raise LaunchError(
+                f"model {name!r} has no config.json: give --model a checkpoint in transformers' format, "
+                "or choose among GGUF files as in 'owner/model:Q4_K_M'"
+            )
         config = _read_json(folder / "config.json", dict)
         return cls(name, folder, config, _eos_token_ids(folder, config), revision, gguf)
 
@@ -146,29 +154,52 @@ class Checkpoint:
 
 
 def _find_gguf(name: str, path: Path) -> tuple[Path | None, str | None]:
-    """A file, a folder with just one, or `owner/model/file.gguf` on the hub; and then its commit."""
+    """The first part of a model in GGUF files, if the name is of one; and its commit, if it is on the hub."""
     if name and path.is_dir():
-        files = [] if (path / "config.json").exists() else sorted(path.glob("*.gguf"))
-        if len(files) > 1:
-            raise LaunchError(f"{name} holds {len(files)} GGUF files: give --model one of them, such as {files[0]}")
-        return next(iter(files), None), None
+        models = [] if (path / "config.json").exists() else models_among(path.iterdir())
+        if len(models) > 1:
+            raise LaunchError(f"{name} holds {len(models)} GGUF files: give --model one of them, such as {models[0]}")
+        return next(iter(models), None), None
     if path.suffix.lower() != ".gguf":
-        return None, None
+        with_tag = _TAGGED_NAME.fullmatch(name)
+        return _fetch_gguf(with_tag[1], _tagged_file(*with_tag.groups())) if with_tag else (None, None)
     if path.is_file():
-        return path, None
+        return parts_of(path)[0], None
     owner, _, rest = name.partition("/")
     model, _, file = rest.partition("/")
     if not file or owner in ("", ".", "..", "~") or Path(owner).is_dir():
         raise LaunchError(f"there is no file {name}: on the hub, name one as 'owner/model/file.gguf'")
-    if not ((snapshot := _download(f"{owner}/{model}", [file])) / file).is_file():
-        raise LaunchError(f"{owner}/{model} has no file {file}")
-    return snapshot / file, snapshot.name
+    return _fetch_gguf(f"{owner}/{model}", PurePosixPath(file))
+
+
+def _tagged_file(repo: str, tag: str) -> PurePosixPath:
+    with suppress(CachedRepoTreeNotFoundError, ValueError):  # the hub may have gained the file since
+        return tagged((PurePosixPath(file.path) for file in get_cached_repo_tree(repo)), tag)
+    with _asking_hub(repo):
+        files = list_repo_files(repo)
+    with reraising(ValueError, LaunchError, f"can't choose a GGUF file of {repo}"):
+        return tagged(map(PurePosixPath, files), tag)
+
+
+def _fetch_gguf(repo: str, file: PurePosixPath) -> tuple[Path, str]:
+    parts = parts_of(file)
+    patterns = [glob.escape(str(part)) for part in parts]
+    snapshot = _cached(repo, patterns)
+    if snapshot is None or not all((snapshot / part).is_file() for part in parts):
+        progress.downloading(f"{repo}/{file}")
+        snapshot = _download(repo, patterns)
+    if missing := [part for part in parts if not (snapshot / part).is_file()]:
+        raise LaunchError(f"{repo} has no file {missing[0]}")
+    return snapshot / parts[0], snapshot.name
 
 
 def _described(gguf: Path) -> Path:
     """Kept in the hub's cache, since reading a large vocabulary from the file takes seconds."""
-    status = gguf.stat()
-    key = sha256(repr((_GGUF_DESCRIPTION, gguf.resolve(), status.st_size, status.st_mtime_ns)).encode()).hexdigest()
+    parts = parts_of(gguf)
+    if missing := [part for part in parts if not part.is_file()]:
+        raise LaunchError(f"there is no file {missing[0]}: keep all {len(parts)} parts of the model in one folder")
+    stamps = [(part.resolve(), part.stat().st_size, part.stat().st_mtime_ns) for part in parts]
+    key = sha256(repr((_GGUF_DESCRIPTION, stamps)).encode()).hexdigest()
     folder = cached_assets_path("omni-serve", "gguf") / key[:32]
     if not folder.is_dir():
         from omni.gguf.description import describe
@@ -185,19 +216,26 @@ def _described(gguf: Path) -> Path:
 
 
 def _cached_description(name: str) -> Path | None:
+    folder = _cached(name, _DESCRIPTION_FILES, ignored="*/*")
+    # Another program may have cached the config alone.
+    return folder if folder and (folder / "config.json").is_file() and any(folder.glob("tokenizer*")) else None
+
+
+def _cached(name: str, patterns: list[str], ignored: str | None = None) -> Path | None:
     with suppress(LocalEntryNotFoundError, HFValidationError):
-        folder = Path(
-            snapshot_download(name, allow_patterns=_DESCRIPTION_FILES, ignore_patterns="*/*", local_files_only=True)
-        )
-        # Another program may have cached the config alone.
-        if (folder / "config.json").is_file() and any(folder.glob("tokenizer*")):
-            return folder
+        return Path(snapshot_download(name, allow_patterns=patterns, ignore_patterns=ignored, local_files_only=True))
     return None
 
 
 def _download(name: str, patterns: list[str], revision: str | None = None, ignored: str | None = None) -> Path:
-    try:
+    with _asking_hub(name):
         return Path(snapshot_download(name, revision=revision, allow_patterns=patterns, ignore_patterns=ignored))
+
+
+@contextmanager
+def _asking_hub(name: str) -> Iterator[None]:
+    try:
+        yield
     except HFValidationError as error:
         raise LaunchError(f"model {name!r} is neither a folder nor a hub name such as 'owner/model'") from error
     except GatedRepoError as error:

@@ -21,6 +21,7 @@ from xxhash import xxh3_128
 
 from omni.checkpoint import Checkpoint
 from omni.errors import LaunchError
+from omni.gguf.names import parts_of
 from omni.models.weights import shapes_no_state
 
 _PIECE_VALUES = 1 << 20
@@ -48,7 +49,7 @@ class WeightDigests:
     @classmethod
     def read(cls, checkpoint: Checkpoint, dtype: torch.dtype, quantize: str | None = None) -> Self:
         if checkpoint.gguf is not None:
-            return cls({"gguf": _digest_of_files([checkpoint.gguf])}, dtype, quantize)
+            return cls({"gguf": _digest_of_files(parts_of(checkpoint.gguf))}, dtype, quantize)
         files = {name: path for path in checkpoint.weight_files() for name in safe_open(path, "pt").offset_keys()}
         files = {name: path for name, path in files.items() if not shapes_no_state(name)}
         rounded_to = torch.float32 if checkpoint.quantization_config else dtype  # its scales are used as they are
@@ -96,7 +97,7 @@ def watch_weight_files(model: str) -> Callable[[], None]:
     path = Path(model).expanduser()
 
     def stamps() -> dict[Path, tuple[int, int, int]]:
-        files = [path] if path.is_file() else [*path.glob("*.safetensors"), *path.glob("*.gguf")]
+        files = parts_of(path) if path.is_file() else [*path.glob("*.safetensors"), *path.glob("*.gguf")]
         statuses = {file: file.stat() for file in files if file.is_file()}
         return {file: (status.st_ino, status.st_size, status.st_mtime_ns) for file, status in statuses.items()}
 
