@@ -32,6 +32,13 @@ class Metadata:
             raise ValueError(f"it lacks the key {self._prefix}{key}")
         return value
 
+    def per_block(self, key: str, default: Any = _REQUIRED) -> list[Any]:
+        """For a key that holds either a value for each block, or one for them all."""
+        value, depth = self.get(key, default), self.get("block_count")
+        if isinstance(value, list) and len(value) != depth:
+            raise ValueError(f"its {self._prefix}{key} has {len(value)} values for {depth} blocks")
+        return value if isinstance(value, list) else [value] * depth
+
     def require(self, key: str, *allowed: Any) -> None:
         """For a key that is harmless if it is absent, or has one of these values."""
         if (value := self.get(key, allowed[0])) not in allowed:

@@ -1,6 +1,7 @@
 """A GGUF file's tensors. Each of llama.cpp's types of block is one of our schemes."""
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -14,6 +15,7 @@ from omni.kernels.schemes import FP4_LEVELS, Scheme
 FLOAT_TYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 _IQ4_LEVELS = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
 _SUPER = 256  # the weights of a K-quant's block
+_UNPACKED_AT_ONCE = 1 << 24  # weights
 
 # From a block's fields: its codes, its groups' factors, and for a K-quant their own factors.
 Unpack = Callable[..., tuple[Tensor, list[Tensor], list[Tensor]]]
@@ -117,9 +119,25 @@ def decode(kind: str, data: Tensor, shape: list[int]) -> Tensor:
     return from_codes(scheme, codes.view(shape), factors, outer)
 
 
-def read_tensor(path: Path, kind: str, shape: list[int], offset: int, size: int, num_paired_heads: int) -> Tensor:
-    """The arguments after `path` are an entry of the index that `describe` wrote."""
-    data = torch.from_numpy(np.fromfile(path, np.uint8, size, offset=offset))
-    if num_paired_heads:  # llama.cpp rotates neighbours in a head, and transformers its two halves
-        data = data.view(num_paired_heads, -1, 2, size // shape[0]).transpose(1, 2).flatten()
-    return decode(kind, data, shape)
+class Location(NamedTuple):
+    part: int  # which of the model's files
+    offset: int
+    size: int  # in bytes
+    kind: str
+    shape: list[int]
+
+    def rows(self, start: int, stop: int) -> "Location":
+        """Along the first axis."""
+        stride, count = self.size // self.shape[0], min(stop, self.shape[0]) - start
+        return self._replace(offset=self.offset + start * stride, size=count * stride, shape=[count, *self.shape[1:]])
+
+
+def read_tensor(parts: Sequence[Path], location: Location) -> Tensor:
+    """Codes take several times their stored size while they are unpacked, so a large tensor goes in pieces."""
+    height, *others = location.shape
+    step = max(1, _UNPACKED_AT_ONCE // math.prod(others)) if others and location.kind in BLOCK_TYPES else height
+    pieces = []
+    for start in range(0, height, step):
+        part, offset, size, kind, shape = location.rows(start, start + step)
+        pieces.append(decode(kind, torch.from_numpy(np.fromfile(parts[part], np.uint8, size, offset=offset)), shape))
+    return torch.cat(pieces) if len(pieces) > 1 else pieces[0]

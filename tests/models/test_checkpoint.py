@@ -14,6 +14,9 @@ import safetensors.numpy
 from omni import Engine
 from omni.checkpoint import Checkpoint
 from omni.errors import LaunchError
+from tests.tiny_models import Reference, save_tiny_model
+from tests.weights.gguf_files import write_gguf
+from tests.weights.write_checkpoints import WRITTEN
 
 COMMIT = "c" * 40
 INDEX = "model.safetensors.index.json"
@@ -25,11 +28,16 @@ SHARDS = {
     "2.safetensors": WEIGHTS,
 }
 CLUTTER = {"consolidated.safetensors": WEIGHTS, "pytorch_model.bin": b"x", "original/tokenizer.model": b"x"}
+GGUF_NAMES = [
+    *(f"a-{tag}.gguf" for tag in ("UD-Q4_K_M", "Q4_K_M", "UD-Q4_K_XL", "BF16", "F16", "Q2_K_L", "4k-Q5_0", "8k-Q5_0")),
+    *("mmproj-F16.gguf", "mtp-a-Q8_0.gguf", "Q8_0/a.gguf", "a.i1-IQ4_XS.gguf", "a_q4_0-it.gguf"),
+]
 REPOS = {
     "single": DESCRIPTION | CLUTTER | {"model.safetensors": WEIGHTS},
     "sharded": DESCRIPTION | CLUTTER | SHARDS,
     "pickled": DESCRIPTION | CLUTTER,
     "gated": DESCRIPTION,
+    "gguf": dict.fromkeys(GGUF_NAMES, (WRITTEN / "Q8_0.gguf").read_bytes()),
 }
 
 
@@ -77,6 +85,9 @@ def hub(tmp_path, monkeypatch):
         server.endpoint = endpoint
         server.download = partial(huggingface_hub.snapshot_download, endpoint=endpoint, cache_dir=tmp_path, token=False)
         monkeypatch.setattr("omni.checkpoint.snapshot_download", server.download)
+        monkeypatch.setattr("omni.checkpoint.list_repo_files", huggingface_hub.HfApi(endpoint, False).list_repo_files)
+        monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
+        monkeypatch.setattr("huggingface_hub.utils._cache_assets.HF_ASSETS_CACHE", tmp_path / "assets")
         yield server
         server.shutdown()
 
@@ -127,6 +138,42 @@ def test_private_server_says_that_it_downloads(hub, tiny_llama, tmp_path, monkey
         assert "downloading the weights of test/tiny" in capfd.readouterr().err
 
 
+@pytest.mark.parametrize(
+    ("suffix", "file"),
+    [
+        (":Q4_K_M", "a-Q4_K_M.gguf"),
+        (":UD-Q4_K_M", "a-UD-Q4_K_M.gguf"),
+        (":q4_k_xl", "a-UD-Q4_K_XL.gguf"),
+        (":F16", "a-F16.gguf"),
+        (":Q8_0", "Q8_0/a.gguf"),
+        (":IQ4_XS", "a.i1-IQ4_XS.gguf"),
+        (":Q4_0", "a_q4_0-it.gguf"),
+        ("/Q8_0/a.gguf", "Q8_0/a.gguf"),
+    ],
+)
+def test_a_tag_or_a_path_fetches_one_gguf_file_and_only_once(hub, suffix, file, tmp_path):
+    checkpoint = Checkpoint.open(f"test/gguf{suffix}")
+    snapshot = tmp_path / "models--test--gguf/snapshots" / COMMIT
+    assert (checkpoint.gguf, checkpoint.revision) == (snapshot / file, COMMIT)
+    assert list(snapshot.rglob("*.gguf")) == [snapshot / file]
+    hub.requests.clear()
+    assert Checkpoint.open(f"test/gguf{suffix}") == checkpoint
+    assert hub.requests == []
+
+
+def test_a_tag_serves_a_gguf_model_that_is_in_parts(hub, tmp_path, monkeypatch, capfd):
+    folder = save_tiny_model("qwen3", tmp_path / "float")
+    write_gguf(folder, tmp_path / "a-F32.gguf", split_max_tensors=20)
+    monkeypatch.setitem(REPOS, "parts", {f"F32/{path.name}": path.read_bytes() for path in tmp_path.glob("*-of-*")})
+    monkeypatch.setenv("HF_ENDPOINT", hub.endpoint)
+    monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path))
+    monkeypatch.setenv("HF_ASSETS_CACHE", str(tmp_path / "assets"))
+    with Engine("test/parts:F32", device="cpu") as engine:
+        assert "downloading test/parts/F32/a-F32-00001-of-00003.gguf" in capfd.readouterr().err
+        assert (engine.info().model, engine.info().revision) == ("test/parts:F32", COMMIT)
+        assert engine.generate([1, 2], max_tokens=5, ignore_eos=True).token_ids == Reference(folder).greedy([1, 2], 5)
+
+
 def test_partly_cached_model_is_completed(hub):
     hub.download("test/single", allow_patterns=["config.json", "tokenizer.json"])
     assert files_in(Checkpoint.open("test/single").folder) == set(DESCRIPTION)
@@ -138,6 +185,13 @@ def test_partly_cached_model_is_completed(hub):
         ("test/absent", "'test/absent' is neither a folder nor on the hub"),
         ("test/gated", "'test/gated' is gated.*HF_TOKEN"),
         ("test/pickled", "'test/pickled' has neither model.safetensors"),
+        ("test/gguf", "has no config.json.*'owner/model:Q4_K_M'"),
+        ("test/gguf:Q2_K", "no file is tagged Q2_K, and its models are .*a-Q2_K_L.gguf"),
+        ("test/gguf:Q5_0", "Q5_0 fits a-4k-Q5_0.gguf and a-8k-Q5_0.gguf"),
+        ("test/gguf/b.gguf", "test/gguf has no file b.gguf"),
+        ("test/single:Q4_K_M", "holds no model as a GGUF file"),
+        ("test/absent:Q4_K_M", "'test/absent' is neither a folder nor on the hub"),
+        ("a--b/c:Q4_K_M", "is neither a folder nor a hub name"),
         ("/no/such/folder", "'/no/such/folder' is neither a folder nor a hub name"),
         ("", "'' is neither a folder nor a hub name"),
     ],

@@ -38,11 +38,11 @@ TINY_TOKENIZER = tokenizer_keys(
 ) | {"tokenizer.chat_template": CHAT_TEMPLATE}
 
 
-def write_gguf(folder, path, keys=(), tensors=(), tokenizer=TINY_TOKENIZER):
+def write_gguf(folder, path, keys=(), tensors=(), tokenizer=TINY_TOKENIZER, **writer_options):
     """The model in `folder`, with RoPE's scaling left to `keys`. A key or tensor that is None is left out."""
     config = AutoConfig.from_pretrained(folder)
     kind, head_dim = config.model_type, getattr(config, "head_dim", config.hidden_size // config.num_attention_heads)
-    writer = gguf.GGUFWriter(path, kind)
+    writer = gguf.GGUFWriter(path, kind, **writer_options)
     writer.add_block_count(config.num_hidden_layers)
     writer.add_context_length(config.max_position_embeddings)
     writer.add_embedding_length(config.hidden_size)

@@ -92,6 +92,7 @@ def test_an_embedding_model_pools_attends_and_ends_texts_as_the_file_says(poolin
 def test_a_reply_follows_the_files_end_tokens_and_sampling_defaults(llama, tmp_path):
     notes = {"general.url": "none", "quantize.imatrix.entries_count": 3, "publisher.convert_type": "hf"}
     keys = {"general.sampling.temp": 0.6, "general.sampling.top_k": 20, "llama.expert_count": 0}
+    keys["tokenizer.ggml.suppress_tokens"] = [3]  # which has no effect in a checkpoint's generation_config.json either
     path = write_gguf(llama, tmp_path / "a.gguf", notes | keys)
     with serve_in_thread(model=str(path), device="cpu", max_model_len=128, generation_config=True) as client:
         assert client.info().sampling_defaults == {"temperature": 0.6, "top_k": 20}
@@ -107,7 +108,7 @@ def test_a_reply_follows_the_files_end_tokens_and_sampling_defaults(llama, tmp_p
         ({"prism.hadamard.version": 1}, {}, "sets prism.hadamard.version"),
         ({"general.type": "adapter"}, {}, "general.type is 'adapter'"),
         ({"llama.pooling_type": 4}, {}, "pooling_type is RANK"),
-        ({"llama.expert_count": 8}, {}, "llama.expert_count is 8"),
+        ({"llama.expert_used_count": 2}, {}, "llama.expert_used_count is 2"),
         ({"llama.attention.sliding_window": 16}, {}, "sliding_window is 16"),
         ({"llama.rope.scaling.attn_factor": 2.0}, {}, "attn_factor is 2"),
         ({"llama.rope.scaling.type": "yarn", "llama.rope.scaling.yarn_ext_factor": 0.5}, {}, "yarn_ext_factor"),

@@ -172,7 +172,7 @@ def test_a_chat_with_tools_takes_the_template_for_them(tokenizer_of):
     [
         (byte_level_keys(pre="kimi-k2"), "splits text as kimi-k2"),
         (byte_level_keys(model="rwkv"), "of the kind rwkv"),
-        (byte_level_keys(suppress_tokens=[3]), "tokenizer.ggml.suppress_tokens"),
+        (byte_level_keys(dna_auto_tags=True), "tokenizer.ggml.dna_auto_tags"),
         (byte_level_keys(**{"metaspace.prepend_scheme": "first"}), "prepend_scheme is 'first'"),
         (byte_level_keys(add_bos_token=True), "lacks the key tokenizer.ggml.bos_token_id"),
         (sentencepiece_keys({"ab": -1000.0, "bc": -1000.0}), "scores are all the same"),

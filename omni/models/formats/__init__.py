@@ -9,7 +9,7 @@ from torch import Tensor
 from omni.checkpoint import Checkpoint
 from omni.errors import LaunchError
 from omni.gguf import TENSOR_INDEX
-from omni.gguf.tensors import read_tensor
+from omni.gguf.layouts import read_weight
 from omni.models.formats import compressed, integers, minifloats
 from omni.models.formats.stored import Format, StoredTensors
 
@@ -38,8 +38,8 @@ def format_of(checkpoint: Checkpoint) -> Format | None:
 def tensor_readers(checkpoint: Checkpoint) -> Readers:
     """Fetches and checks the files."""
     if checkpoint.gguf is not None:
-        index = checkpoint.read_json(TENSOR_INDEX, dict)
-        return {name: partial(read_tensor, checkpoint.gguf, **entry) for name, entry in index.items()}
+        read, index = partial(read_weight, checkpoint.gguf, checkpoint.config), checkpoint.read_json(TENSOR_INDEX, dict)
+        return {name: partial(read, **entry) for name, entry in index.items()}
     if all((checkpoint.folder / name).is_file() for name in ("adapter_config.json", "adapter_model.safetensors")):
         raise LaunchError(
             f"model {checkpoint.name!r} holds an adapter beside its weights, which may or may not include it: "
