@@ -21,6 +21,11 @@ QUESTION = "What is the capital of France?"
 GREEDY = {"model": SMOLLM, "temperature": 0, "max_output_tokens": 12}
 PARAMETERS = {"type": "object", "properties": {"city": {"enum": ["Paris"]}}, "required": ["city"]}
 WEATHER = {"type": "function", "name": "weather", "parameters": PARAMETERS, "strict": True}
+ANY_TEXT = r"ANY: /[\s\S]+/"
+
+
+def custom_tool(grammar):
+    return {"type": "custom", "name": "exec", "format": {"type": "grammar", "syntax": "lark", "definition": grammar}}
 
 
 @pytest.fixture(scope="module")
@@ -181,7 +186,13 @@ def test_the_agents_sdk_runs_a_tool(http, streams):
     [
         ({"input": []}, "input is empty"),
         ({"input": [{"type": "computer_call", "id": "x"}]}, "computer_call"),
-        ({"tools": [{"type": "namespace", "name": "a", "tools": [{"type": "custom", "name": "b"}]}]}, "custom"),
+        ({"tools": [{"type": "namespace", "name": "a", "tools": [{"type": "mcp", "name": "b"}]}]}, "mcp"),
+        ({"input": [{"type": "additional_tools", "tools": [{"type": "mcp"}]}]}, "mcp"),
+        ({"input": [{"type": "custom_tool_call", "call_id": "a", "name": "b"}]}, "`input`"),
+        ({"tools": [custom_tool('start: "yes" | "no"')]}, "grammar"),
+        ({"tools": [custom_tool(f"start: MARK ANY | MARK\nMARK: start\n{ANY_TEXT}")]}, "grammar"),
+        ({"tools": [custom_tool(f'start: "a" (MARK | ANY | MARK)\n{ANY_TEXT}')]}, "grammar"),
+        ({"reasoning": {"context": "current_turn"}}, "current_turn"),
         ({"input": [{"role": "robot", "content": "Hi"}]}, "`role`"),
         ({"input": [{"role": "user", "content": [{"type": "input_file", "file_id": "x"}]}]}, "input_file"),
         ({"tools": [{"type": "web_search"}]}, "web_search"),

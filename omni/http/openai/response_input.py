@@ -1,5 +1,6 @@
 """The body of `POST /v1/responses`, and the chat that its fields and items mean."""
 
+import re
 import reprlib
 from collections.abc import Iterable, Iterator
 from typing import Annotated, Any, Literal
@@ -7,7 +8,7 @@ from typing import Annotated, Any, Literal
 import msgspec
 
 from omni.errors import RequestError
-from omni.http.core.bodies import Fields, Strict
+from omni.http.core.bodies import Fields, Strict, read_struct
 from omni.http.core.generation import Generation, StreamOptions
 from omni.http.core.guides import guide_from
 from omni.http.core.turn import Chat, ReasoningEffort, Turn
@@ -22,10 +23,14 @@ _NEEDS = {
     "message": "a `content`, and the `role` user, assistant, system or developer",
     "function_call": "a `call_id`, a `name` and `arguments`, as strings",
     "function_call_output": "a `call_id` and an `output`",
+    "custom_tool_call": "a `call_id`, a `name` and an `input`, as strings",
+    "custom_tool_call_output": "a `call_id` and an `output`",
+    "additional_tools": "`tools`",
 }
 _ITEMS = "An item may be a `reasoning`, or an `item_reference` with the `id` of a stored one. " + " ".join(
     f"A `{kind}` needs {needs}." for kind, needs in _NEEDS.items()
 )
+_ONE_TEXT = {"properties": {"input": {"type": "string"}}, "required": ["input"], "additionalProperties": False}
 
 
 class NamedFunction(Strict, tag="function"):
@@ -41,12 +46,39 @@ class FunctionTool(NamedFunction, omit_defaults=False):
     strict: bool | None = None
 
 
+class InputFormat(Strict):
+    """No guide holds a call's text to a grammar, so only one that allows any text is taken, as Codex's does."""
+
+    type: Literal["text", "grammar"]
+    syntax: Literal["lark"] | None = None
+    definition: str | None = None
+
+    def __post_init__(self) -> None:
+        rules, reached = dict(re.findall(r"^(\w+): *(.+)", self.definition or "", re.MULTILINE)), ["start"]
+        for name in reached:  # it grows, by each choice of a rule that has no brackets to hide a "|" in
+            rule = rules.pop(name, "")
+            reached += map(str.strip, rule.split("|")) if re.fullmatch(r"[\w |]+", rule) else filter(None, [rule])
+        if self.type == "grammar" and r"/[\s\S]+/" not in reached:
+            raise ValueError("a custom tool's grammar is not supported: leave `format` out, or use a strict function")
+
+
+class CustomTool(Strict, tag="custom"):
+    """It takes free text. Chat templates know only functions, so the model sees one with the parameter `input`."""
+
+    name: str
+    description: str | None = None
+    format: InputFormat | None = None
+
+    def for_chat(self) -> chat_tools.Tool:
+        return FunctionTool(self.name, self.description, {"type": "object", **_ONE_TEXT}, strict=True).for_chat()
+
+
 class Namespace(Strict, tag="namespace", omit_defaults=False):
     name: str
-    tools: list[FunctionTool]
+    tools: list[FunctionTool | CustomTool]
     description: str = ""
 
-    def flattened(self, tool: FunctionTool) -> FunctionTool:
+    def flattened(self, tool: FunctionTool | CustomTool) -> FunctionTool | CustomTool:
         """Chat templates know only a flat list of functions."""
         description = "\n".join(filter(None, [self.description, tool.description])) or None
         return msgspec.structs.replace(tool, name=full_name(self.name, tool.name), description=description)
@@ -60,6 +92,10 @@ class CachedSearch(Strict, tag="web_search"):
     def __post_init__(self) -> None:
         if self.external_web_access:
             raise ValueError("the tool web_search is not supported: give the model a function that searches")
+
+
+class AddedTools(msgspec.Struct):
+    tools: list[FunctionTool | CustomTool | Namespace | CachedSearch]
 
 
 class AllowedTools(Strict, tag="allowed_tools"):
@@ -90,6 +126,7 @@ class TextSettings(Strict):
 class Reasoning(Strict):
     effort: ReasoningEffort | None = None
     summary: Literal["auto", "concise", "detailed"] | None = None  # each gives the whole thought
+    context: Literal["auto", "all_turns"] | None = None  # the template gets every thought, and has its own rules
 
 
 class ResponsesRequest(Generation, kw_only=True):
@@ -102,7 +139,7 @@ class ResponsesRequest(Generation, kw_only=True):
     stream: bool = False
     stream_options: StreamOptions | None = None
     max_output_tokens: Annotated[int, msgspec.Meta(ge=1)] | None = None
-    tools: list[FunctionTool | Namespace | CachedSearch] = []
+    tools: list[FunctionTool | CustomTool | Namespace | CachedSearch] = []
     max_tool_calls: Annotated[int, msgspec.Meta(ge=0)] | None = None  # of hosted tools, none of which is ever called
     tool_choice: Literal["auto", "none", "required"] | NamedFunction | AllowedTools = "auto"
     parallel_tool_calls: bool = True
@@ -117,6 +154,9 @@ class ResponsesRequest(Generation, kw_only=True):
     def __post_init__(self) -> None:
         if self.logprob_token_ids:
             raise RequestError("logprob_token_ids is not supported on this route: use /v1/chat/completions")
+        for item in () if isinstance(self.input, str) else self.input:
+            if item.get("type") == "additional_tools":  # a template lists tools in one place
+                self.tools += read_struct(item, AddedTools).tools
 
     def turn(self, messages: list[Message]) -> Turn:
         chat = Chat(
@@ -136,26 +176,25 @@ class ResponsesRequest(Generation, kw_only=True):
         tools = [tool for tool in self.tools if not isinstance(tool, CachedSearch)]
         return {name: getattr(self, name) for name in _ECHOED} | {"tools": tools}
 
-    def call_names(self) -> dict[str, dict[str, str]]:
-        """The fields that name a call, by the name that the model writes, for each function in a namespace."""
-        return {
-            full_name(group.name, tool.name): {"namespace": group.name, "name": tool.name}
-            for group in self.tools
-            if isinstance(group, Namespace)
-            for tool in group.tools
-        }
+    def call_fields(self) -> dict[str, dict[str, str]]:
+        """The fields that say what a call is of, by the name that the model writes."""
+        called = {each.name: {"type": "custom_tool_call"} for each in self._functions() if isinstance(each, CustomTool)}
+        for group in (each for each in self.tools if isinstance(each, Namespace)):
+            for tool in group.tools:
+                called.setdefault(full_name(group.name, tool.name), {}).update(namespace=group.name, name=tool.name)
+        return called
 
-    def _functions(self) -> Iterator[FunctionTool]:
+    def _functions(self) -> Iterator[FunctionTool | CustomTool]:
         for tool in self.tools:
             if isinstance(tool, Namespace):
                 yield from map(tool.flattened, tool.tools)
-            elif isinstance(tool, FunctionTool):
+            elif not isinstance(tool, CachedSearch):
                 yield tool
 
 
 def full_name(namespace: str | None, name: str) -> str:
-    """By which the model knows a function."""
-    return f"{namespace}.{name}" if namespace else name
+    """By which the model knows a function. "functions" is the namespace of those that have none."""
+    return f"{namespace}.{name}" if namespace and namespace != "functions" else name
 
 
 def messages_from(items: Iterable[dict[str, Any]]) -> list[Message]:
@@ -167,6 +206,10 @@ def messages_from(items: Iterable[dict[str, Any]]) -> list[Message]:
             messages.append({"role": "assistant", "content": ""})
         return messages[-1]
 
+    def add_call(call_id: str, name: str, arguments: str | Fields) -> None:
+        call = {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
+        reply().setdefault("tool_calls", []).append(call)
+
     for index, item in enumerate(items):
         match {"type": "message"} | item:
             case {"type": "message", "role": "assistant", "content": content}:
@@ -177,12 +220,14 @@ def messages_from(items: Iterable[dict[str, Any]]) -> list[Message]:
                 if thought := _text(index, item.get("content") or item.get("summary") or ""):
                     reply()["reasoning_content"] = thought
             case {"type": "function_call", "call_id": str(call_id), "name": str(name), "arguments": str(arguments)}:
-                function = {"name": full_name(item.get("namespace"), name), "arguments": arguments}
-                call = {"id": call_id, "type": "function", "function": function}
-                reply().setdefault("tool_calls", []).append(call)
-            case {"type": "function_call_output", "call_id": str(call_id), "output": output}:
-                messages.append({"role": "tool", "tool_call_id": call_id, "content": _content(index, output)})
-            case {"type": "message" | "function_call" | "function_call_output" as kind}:
+                add_call(call_id, full_name(item.get("namespace"), name), arguments)
+            case {"type": "custom_tool_call", "call_id": str(call_id), "name": str(name), "input": str(text)}:
+                add_call(call_id, full_name(item.get("namespace"), name), {"input": text})
+            case {"type": "function_call_output" | "custom_tool_call_output", "call_id": str(call_id), "output": given}:
+                messages.append({"role": "tool", "tool_call_id": call_id, "content": _content(index, given)})
+            case {"type": "additional_tools"}:
+                pass  # the request has taken them
+            case {"type": str(kind)} if kind in _NEEDS:
                 raise RequestError(f"input[{index}] is a {kind} that needs {_NEEDS[kind]}")
             case {"type": kind}:
                 known = ", ".join([*_NEEDS, "reasoning", "item_reference"])

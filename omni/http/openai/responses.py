@@ -7,6 +7,7 @@ from contextlib import aclosing
 from typing import Any
 
 import msgspec
+from pydantic_core import from_json
 from starlette.requests import Request
 from starlette.responses import Response
 
@@ -87,7 +88,7 @@ class _Writer:
     def __init__(self, service: Service, body: ResponsesRequest, messages: list[Message]) -> None:
         self.choices = body.turn(messages).choices(service, new_id("resp"))
         self._store, self._messages, self._reply = service.responses, messages, Reply()
-        self._call_names = body.call_names()
+        self._call_fields = body.call_fields()
         self._summarizes = body.reasoning.summary is not None  # with the whole thought: some clients show only that
         self.response: Fields = {
             "id": self.choices.reply_id,
@@ -146,18 +147,24 @@ class _Writer:
                 for _, field, part, _ in texts:
                     yield f"{part}.added", {f"{field}_index": 0, "part": whole[field][0]}
             case Grew(delta=delta):
-                if item.kind == "call":
+                if item.kind == "call" and not self._is_custom(item):
                     yield f"{kind}.delta", {"delta": delta}
                 for name, field, _, extras in texts:
                     yield f"{name}.delta", {f"{field}_index": 0, "delta": delta, **extras}
             case Closed():
                 whole = self._described(item)
-                if item.kind == "call":
+                if self._is_custom(item):
+                    yield "custom_tool_call_input.delta", {"delta": whole["input"]}
+                    yield "custom_tool_call_input.done", {"input": whole["input"]}
+                elif item.kind == "call":
                     yield f"{kind}.done", {"name": whole["name"], "arguments": item.text}
                 for name, field, part, extras in texts:
                     yield f"{name}.done", {f"{field}_index": 0, "text": item.text, **extras}
                     yield f"{part}.done", {f"{field}_index": 0, "part": whole[field][0]}
                 yield "output_item.done", {"item": whole}
+
+    def _is_custom(self, item: Item) -> bool:
+        return "type" in self._call_fields.get(item.name, ())
 
     def _id_of(self, item: Item) -> str:
         return item_id_in(self.choices.reply_id, _ID_PREFIXES[item.kind], item.index)
@@ -166,8 +173,12 @@ class _Writer:
         head = {"id": self._id_of(item), "status": status or ("completed" if item.is_whole else "incomplete")}
         part = {"type": _TEXT_EVENTS[item.kind], "text": item.text}
         if item.kind == "call":
-            names = self._call_names.get(item.name, {"name": item.name})
-            return {"type": "function_call", **head, "call_id": item.call_id, **names, "arguments": item.text}
+            call = {"type": "function_call", **head, "call_id": item.call_id, "name": item.name}
+            call |= self._call_fields.get(item.name, {})
+            if self._is_custom(item):
+                arguments = from_json(item.text.strip() or "{}", allow_partial="trailing-strings")
+                return call | {"input": arguments.get("input", "")}
+            return call | {"arguments": item.text}
         if item.kind == "thought":
             summary = [part | {"type": "summary_text"}] if self._summarizes else []
             return {"type": "reasoning", **head, "summary": summary, "content": [part]}
