@@ -8,13 +8,15 @@ import re
 from collections.abc import Callable, Sequence
 from functools import cached_property
 from hashlib import sha256
-from typing import Any
+from typing import Any, Literal, get_args
 
 from omni.tokenizer import Tokenizer
 
 Message = dict[str, Any]
 Rewrite = Callable[[list[Message]], list[Message]]
 
+ReasoningEffort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+EFFORTS: tuple[str, ...] = get_args(ReasoningEffort)
 SWITCHES = ("enable_thinking", "thinking")  # the variables by which templates turn thoughts off
 THOUGHT_FIELDS = ("reasoning_content", "reasoning", "thinking")  # each template reads one of them
 _BEFORE_CALL = "sample_text"
@@ -29,7 +31,24 @@ class ChatTemplate:
 
     def render(self, messages: list[Message], options: dict[str, Any]) -> str:
         """Each message has a `role`, and a `content` that is a string or a list of parts."""
+        if (effort := options.get("reasoning_effort")) in EFFORTS:
+            options = options | {"reasoning_effort": self._nearest_efforts[effort]}
         return self._tokenizer.render_chat(_rewritten(messages, self._rewrites), **options)
+
+    @cached_property
+    def _nearest_efforts(self) -> dict[Any, str]:
+        """Some templates refuse all but a few levels, and clients send any."""
+
+        def is_taken(effort: str) -> bool:
+            switches = dict.fromkeys(SWITCHES, effort != "none")
+            return self._shows(_sample("user"), self._rewrites, reasoning_effort=effort, **switches)
+
+        def nearest(effort: str) -> str:
+            others = [each for each in reversed(taken) if each != "none" or effort == "none"]
+            return min(others, key=lambda each: abs(EFFORTS.index(each) - EFFORTS.index(effort)), default=effort)
+
+        taken = list(filter(is_taken, EFFORTS))
+        return {effort: nearest(effort) for effort in EFFORTS}
 
     @cached_property
     def _rewrites(self) -> list[Rewrite]:
@@ -39,9 +58,9 @@ class ChatTemplate:
                 needed.insert(0, rewrite)
         return needed
 
-    def _shows(self, sample: list[Message], rewrites: Sequence[Rewrite]) -> bool:
+    def _shows(self, sample: list[Message], rewrites: Sequence[Rewrite], **variables: Any) -> bool:
         try:
-            text = self._tokenizer.render_chat(_rewritten(sample, rewrites), add_generation_prompt=True)
+            text = self._tokenizer.render_chat(_rewritten(sample, rewrites), add_generation_prompt=True, **variables)
         except ValueError:
             return False
         names = [call["function"]["name"] for message in sample for call in _calls(message)]

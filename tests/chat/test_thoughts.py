@@ -94,3 +94,12 @@ def test_a_call_of_a_tool_that_was_not_offered_is_not_passed_off_as_the_answer()
 
 def test_with_thoughts_off_a_guided_reply_is_not_read():
     assert after("?", guide=Guide(regex="<think>"), chat_template_kwargs={"thinking": False}).expected.reader() is None
+
+
+@pytest.mark.parametrize(
+    ("name", "asked", "given"),
+    [("qwen3_8", "high", "xhigh"), ("mistral_medium_3_5", "low", "high"), ("gptoss", "low", "low")],
+)
+def test_an_effort_that_the_template_refuses_becomes_the_nearest_that_it_takes(name, asked, given):
+    prompt = Prepared(Template(name).source, chat_template_kwargs={"reasoning_effort": asked}).prompt
+    assert prompt == Template(name).render(QUESTION, reasoning_effort=given, add_generation_prompt=True)

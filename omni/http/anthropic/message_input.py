@@ -10,10 +10,10 @@ from omni.errors import RequestError
 from omni.http.core.bodies import Fields, Strict
 from omni.http.core.errors import HttpError
 from omni.http.core.generation import Generation
-from omni.http.core.turn import Chat, ReasoningEffort, Turn
+from omni.http.core.turn import Chat, Turn
 from omni.options.guide import Guide
 from omni.options.tools import Function, FunctionTool, ToolChoice
-from omni.tokenizer.chat_template import SWITCHES
+from omni.tokenizer.chat_template import SWITCHES, ReasoningEffort
 
 
 class AnthropicMessage(Strict):

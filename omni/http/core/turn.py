@@ -1,6 +1,6 @@
 """A request for a chat's next reply. Each dialect translates its own requests to this."""
 
-from typing import Any, Literal
+from typing import Any
 
 import msgspec
 
@@ -12,9 +12,7 @@ from omni.http.core.service import Service
 from omni.options.guide import Guide
 from omni.options.tools import Tool, ToolChoice
 from omni.tokenizer.chat_limits import ChatLimits
-from omni.tokenizer.chat_template import SWITCHES
-
-ReasoningEffort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+from omni.tokenizer.chat_template import SWITCHES, ReasoningEffort
 
 
 class Chat(msgspec.Struct):

@@ -11,9 +11,9 @@ from omni.errors import RequestError
 from omni.http.core.bodies import Fields, Strict, read_struct
 from omni.http.core.generation import Generation, StreamOptions
 from omni.http.core.guides import guide_from
-from omni.http.core.turn import Chat, ReasoningEffort, Turn
+from omni.http.core.turn import Chat, Turn
 from omni.options import tools as chat_tools
-from omni.tokenizer.chat_template import Message
+from omni.tokenizer.chat_template import Message, ReasoningEffort
 
 _ECHOED = (
     *("instructions", "previous_response_id", "max_output_tokens", "tool_choice", "parallel_tool_calls"),

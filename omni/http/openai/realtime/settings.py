@@ -8,10 +8,11 @@ import msgspec
 from omni.errors import RequestError, reraising
 from omni.http.core.generation import Generation
 from omni.http.core.service import stages_with
-from omni.http.core.turn import Chat, ReasoningEffort, Turn
+from omni.http.core.turn import Chat, Turn
 from omni.http.openai.speech import VoiceId, speaker_of
 from omni.media.voice_activity import TurnRules
 from omni.options import tools
+from omni.tokenizer.chat_template import ReasoningEffort
 from omni.transport.info import Info
 
 _MERGED = ("audio", "input", "output")  # an update replaces any other object whole
