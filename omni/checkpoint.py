@@ -29,7 +29,7 @@ Content = TypeVar("Content", dict[str, Any], list[Any])
 
 _WEIGHTS = "model.safetensors"
 _INDEX = "model.safetensors.index.json"
-_GGUF_DESCRIPTION = 3  # raise it whenever what is written there changes
+_GGUF_DESCRIPTION = 4  # raise it whenever what is written there changes
 _TAGGED_NAME = re.compile(r"(\w[\w.-]*/[\w.-]+):([\w.-]+)")
 _COMPRESSED_TENSORS_KEYS = {"config_groups", "sparsity_config"}
 _DESCRIPTION_FILES = [

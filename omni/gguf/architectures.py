@@ -37,6 +37,9 @@ def _decoder(model_type: str, settings: Metadata, contents: Contents, **own: Any
     settings.require("embedding_length_out", width)
     settings.pass_over(r"vocab_size|tensor_data_layout|attention\.layer_norm_epsilon")
     settings.pass_over("use_parallel_residual")  # Qwen1.5's files set it, and neither that model nor llama.cpp reads it
+    settings.pass_over(r"(mm|vision|audio)\..*")  # of an encoder that is in a file of its own
+    if "shared_expert_intermediate_size" not in own:
+        settings.require("expert_shared_feed_forward_length", 0)
     if "partial_rotary_factor" not in own:
         settings.require("rope.dimension_count", head_dim)
     if "sliding_window" not in own:

@@ -48,6 +48,8 @@ def index_of(kind: str, config: dict[str, Any], contents: Contents) -> dict[str,
         locations = [contents.take(piece) for piece in pieces]
         if sum(math.prod(each.shape) for each in locations) != math.prod(shapes[name]):
             raise ValueError(f"its {pieces[0]} has the shape {locations[0].shape}, which doesn't fit its settings")
+        if len(kinds := {each.kind for each in locations}) > 1:  # joined, they would be held as floats
+            raise ValueError(f"its {' and '.join(pieces)} are {' and '.join(sorted(kinds))}, and must have one type")
         changes = [change for change, pattern in ARCHITECTURES[kind].changes.items() if re.search(pattern, name)]
         index[name] = {"locations": locations, "changes": changes, "shape": shapes[name]}
     return index

@@ -8,8 +8,9 @@ from typing import TypeVar
 AnyPath = TypeVar("AnyPath", bound=PurePath)
 
 _PART = re.compile(r"-\d{5}(-of-(\d{5})\.gguf)$", re.IGNORECASE)
+_DRAFTS = ("mtp", "dflash", "dspark", "eagle3")
 # What is published beside a model: its media encoder, its drafts, and the statistics that it was quantised by.
-_COMPANION = re.compile(r"mmproj|^(imatrix|mtp|dflash|dspark|eagle3)[-_.]", re.IGNORECASE)
+_COMPANION = re.compile(rf"mmproj|imatrix\.gguf$|^(imatrix|{'|'.join(_DRAFTS)})[-_.]", re.IGNORECASE)
 
 
 def parts_of(file: AnyPath) -> list[AnyPath]:
@@ -23,12 +24,14 @@ def parts_of(file: AnyPath) -> list[AnyPath]:
 def models_among(files: Iterable[AnyPath]) -> list[AnyPath]:
     """The first part of each model."""
     found = (file for file in files if file.suffix.lower() == ".gguf" and not _COMPANION.search(file.name))
-    return sorted({parts_of(file)[0] for file in found})
+    firsts = {parts_of(file)[0] for file in found}
+    # A model may be there both whole and in parts.
+    return sorted(each for each in firsts if each.with_name(_PART.sub(".gguf", each.name)) not in firsts - {each})
 
 
 def tagged(files: Iterable[AnyPath], tag: str) -> AnyPath:
     """The model that a tag such as Q4_K_M means. Raises a `ValueError`, as a clause about the files' repository."""
-    if not (models := models_among(files)):
+    if not (models := models_among(file for file in files if file.parent.name.lower() not in _DRAFTS)):
         raise ValueError("it holds no model as a GGUF file")
     word = re.compile(rf"(^|[-./_]){re.escape(tag)}($|[-./])", re.IGNORECASE)
     matches = [each for each in models if word.search(str(each.with_name(_stem(each))))]

@@ -37,9 +37,10 @@ _INFILL = {
     "fim_mid": f"<|fim_middle|> <fim-middle> <fim_middle> <{_BAR}fim{_LOW}end{_BAR}> <MID> {_LOW}<MID>",
 }
 _OLDER_KEYS = {"fim_pre": "prefix", "fim_suf": "suffix", "fim_mid": "middle"}
-# Special in gpt-oss's and Gemma 4's own tokenizers. llama.cpp makes text of them for its own parser of replies.
+# Special in gpt-oss's and Gemma's own tokenizers. llama.cpp makes text of most, for its own parser of replies.
 _CHAT_MARKERS = (
     *("<|channel|>", "<|message|>", "<|start|>", "<|constrain|>"),
+    "<start_of_turn>",
     *("<|channel>", "<channel|>", "<|tool_call>", "<tool_call|>", "<tool_response|>", '<|"|>'),
 )
 
@@ -110,8 +111,10 @@ def save_tokenizer(metadata: Metadata, folder: Path) -> list[int]:
     if kind not in _KINDS:
         raise ValueError(f"its tokenizer is of the kind {kind}, and the kinds that load are {', '.join(_KINDS)}")
     vocabulary = Vocabulary(settings, {"bos": 1, "eos": 2} if kind == "llama" else {})
+    is_gemma = metadata.get("general.architecture", "").startswith("gemma")
     if kind == "llama":
-        codec, adds_bos = _sentencepiece(settings, vocabulary), settings.get("add_bos_token", True)
+        adds_space = settings.get("add_space_prefix", not is_gemma)  # Google's own files lack the key
+        codec, adds_bos = _sentencepiece(settings, vocabulary, adds_space), settings.get("add_bos_token", True)
     elif kind == "gemma4":
         codec, adds_bos = _gemma4(settings, vocabulary), True  # whatever the file says
     else:
@@ -162,7 +165,7 @@ def _gemma4(settings: Metadata, vocabulary: Vocabulary) -> Tokenizer:
     return codec
 
 
-def _sentencepiece(settings: Metadata, vocabulary: Vocabulary) -> Tokenizer:
+def _sentencepiece(settings: Metadata, vocabulary: Vocabulary, adds_space: bool) -> Tokenizer:
     settings.pass_over(r"metaspace\.prepend_scheme")
     merges = _merges_by_score(vocabulary, settings.get("scores"))
     if merges is None and not settings.get("merges", None):
@@ -171,7 +174,7 @@ def _sentencepiece(settings: Metadata, vocabulary: Vocabulary) -> Tokenizer:
             "again from a folder that has tokenizer.model, or serve that checkpoint"
         )
     merges = _listed_merges(settings) if merges is None else merges
-    return _with_visible_spaces(vocabulary, merges, adds_space=settings.get("add_space_prefix", True))
+    return _with_visible_spaces(vocabulary, merges, adds_space=adds_space)
 
 
 def _merges_by_score(vocabulary: Vocabulary, scores: list[float]) -> list[tuple[str, str]] | None:

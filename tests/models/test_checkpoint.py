@@ -31,6 +31,7 @@ CLUTTER = {"consolidated.safetensors": WEIGHTS, "pytorch_model.bin": b"x", "orig
 GGUF_NAMES = [
     *(f"a-{tag}.gguf" for tag in ("UD-Q4_K_M", "Q4_K_M", "UD-Q4_K_XL", "BF16", "F16", "Q2_K_L", "4k-Q5_0", "8k-Q5_0")),
     *("mmproj-F16.gguf", "mtp-a-Q8_0.gguf", "Q8_0/a.gguf", "a.i1-IQ4_XS.gguf", "a_q4_0-it.gguf"),
+    *("MTP/a-Q8_0.gguf", "a-F16-imatrix.gguf", "a-F16-00001-of-00002.gguf", "a-F16-00002-of-00002.gguf"),
 ]
 REPOS = {
     "single": DESCRIPTION | CLUTTER | {"model.safetensors": WEIGHTS},

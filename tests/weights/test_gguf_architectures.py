@@ -91,6 +91,21 @@ def test_qwen3_5_from_a_converter_that_gave_only_an_interval_equals_its_checkpoi
     assert_matches_reference(load(path), Reference(files / "qwen35"), SEQUENCES)
 
 
+def test_gemma3_with_the_keys_of_googles_own_files_equals_its_checkpoint(files, tmp_path):
+    keys = {"tokenizer.ggml.add_space_prefix": None, "gemma3.mm.tokens_per_image": 256, "gemma3.vision.block_count": 27}
+    path, text = rewritten(files / "gemma3-f32.gguf", tmp_path / "a.gguf", keys), "<start_of_turn>user\nfox"
+    expected = AutoTokenizer.from_pretrained(files / "gemma3").encode(text, add_special_tokens=False)
+    assert PretrainedTokenizer(Checkpoint.open(path)).encode(text, add_special_tokens=False) == expected
+    assert_matches_reference(load(path), Reference(files / "gemma3"), SEQUENCES)
+
+
+def test_experts_with_a_shared_one_of_no_width_as_in_qwen3_coder_equal_their_checkpoint(files, tmp_path):
+    path = rewritten(
+        files / "qwen3moe-f32.gguf", tmp_path / "a.gguf", {"qwen3moe.expert_shared_feed_forward_length": 0}
+    )
+    assert_matches_reference(load(path), Reference(files / "qwen3moe"), SEQUENCES)
+
+
 @pytest.mark.parametrize(
     ("name", "keys", "words"),
     [
@@ -102,6 +117,7 @@ def test_qwen3_5_from_a_converter_that_gave_only_an_interval_equals_its_checkpoi
         ("lfm2", {"lfm2.block_count": 3}, "has 2 values for 3 blocks"),
         ("lfm2moe", {"lfm2moe.expert_gating_func": 1}, "expert_gating_func is 1"),
         ("qwen3moe", {"qwen3moe.expert_weights_scale": 2.0}, "sets qwen3moe.expert_weights_scale"),
+        ("qwen3moe", {"qwen3moe.expert_shared_feed_forward_length": 8}, "feed_forward_length is 8"),
         ("qwen3moe", {"qwen3moe.block_count": 10**9}, "tensors for 1000000000 blocks"),
         ("qwen35", {"qwen35.nextn_predict_layers": 3}, "no blocks of a language model"),
         ("qwen3moe", {"qwen3moe.block_count": 1}, "has the tensor blk.1."),
@@ -110,6 +126,15 @@ def test_qwen3_5_from_a_converter_that_gave_only_an_interval_equals_its_checkpoi
 def test_a_setting_that_is_not_followed_or_does_not_fit_is_refused_by_name(name, keys, words, files, tmp_path):
     with pytest.raises(LaunchError, match=words):
         Checkpoint.open(rewritten(files / f"{name}-f32.gguf", tmp_path / "a.gguf", keys))
+
+
+def test_experts_whose_halves_differ_in_type_are_refused(files, tmp_path):
+    reader, writer = gguf.GGUFReader(files / "qwen3moe-f32.gguf"), gguf.GGUFWriter(tmp_path / "a.gguf", "qwen3moe")
+    coded = {each.name: each for each in gguf.GGUFReader(files / "qwen3moe-q8_0.gguf").tensors}
+    reader.tensors = [coded[each.name] if "up_exps" in each.name else each for each in reader.tensors]
+    copy_with_new_metadata(reader, writer, {}, [])
+    with pytest.raises(LaunchError, match="are F32 and Q8_0, and must have one type"):
+        Checkpoint.open(tmp_path / "a.gguf")
 
 
 @pytest.fixture
