@@ -25,7 +25,8 @@ class ModelServer(Lifetime):
         if config.reasoning_parser is not None:
             framing_named(config.reasoning_parser)  # an unknown one should fail before the model loads
         things, probes, audit_log = read_things(config), Probes(config), AuditLog(config.audit_log)
-        limit_spinning()
+        if config.backend != "sglang":  # its ranks would inherit the limit, and sleep between their many small kernels
+            limit_spinning()
         super().__init__(config.drain_s)
         with self._starting(), collect_garbage_rarely():
             server = self._listen(ProtocolServer(config))
