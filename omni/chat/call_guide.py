@@ -6,7 +6,7 @@ from typing import Any
 
 from omni.chat.call_formats import KEY, NAME, CallFormat, Pairs, Tag
 from omni.chat.framings import Framing
-from omni.chat.parameters import choices_of, other_values_of, properties_of, python_spellings_of, types_of
+from omni.chat.parameters import JSON_TYPES, choices_of, other_values_of, properties_of, python_spellings_of, types_of
 from omni.guided.preamble import GAP, Preamble
 from omni.options.guide import STRICT, Guide
 from omni.options.tools import Function, Offer
@@ -29,7 +29,6 @@ array ::= "[" (value ("," " "? value)*)? "]"
 object ::= "{" (string ":" " "? value ("," " "? string ":" " "? value)*)? "}"
 value ::= string | number | boolean | null | array | object
 """
-_PYTHON_TYPES = {"string", "integer", "number", "boolean", "null", "array", "object"}
 
 
 def call_guide(
@@ -93,10 +92,8 @@ def _messages(calls: Layout, framing: Framing, preamble: Preamble, offer: Offer,
 
 
 def _call_tags(function: Function, form: CallFormat, end: str, offer: Offer) -> list[Layout]:
-    begins, arguments = (
-        [each.replace(NAME, function.name) for each in form.begins],
-        _arguments(function, form.tag, offer),
-    )
+    begins = [each.replace(NAME, function.name) for each in form.begins]
+    arguments = _arguments(function, form.tag, offer)
     if form.ends_reply and len(begins) > 1:  # no trigger must find them, so they can share one copy of the schema
         return [_tag("", _sequence(_either(*map(_text, begins)), arguments), end)]
     return [_tag(begin, arguments, end) for begin in begins]
@@ -133,14 +130,10 @@ def _pairs(function: Function, marks: Pairs) -> Layout:
     is_required = [isinstance(required, list) and key in required for key in properties]
     if (others := other_values_of(function)) is not False:
         before, after = marks.begin.split(KEY)
-        pairs.append(
-            _tag(
-                before, _sequence(_pattern(_PYTHON_NAME), _text(after), _value(function, KEY, others, marks)), marks.end
-            )
-        )
-    elif function.strict and any(
-        is_required
-    ):  # in the schema's order, with each separator toward a pair that must come
+        any_pair = _sequence(_pattern(_PYTHON_NAME), _text(after), _value(function, KEY, others, marks))
+        pairs.append(_tag(before, any_pair, marks.end))
+    elif function.strict and any(is_required):
+        # In the schema's order, with each separator toward a pair that must come.
         first, separator = is_required.index(True), _text(marks.separator)
         later = [(_sequence(separator, pairs[at]), is_required[at]) for at in range(first + 1, len(pairs))]
         earlier = [_optional(_sequence(pair, separator)) for pair in pairs[:first]]
@@ -160,7 +153,7 @@ def _value(function: Function, key: str, schema: Any, marks: Pairs) -> Layout:
         return as_json
     if choices:
         return _either(as_json, *(_text(f"'{each}'") for each in choices if repr(each) == f"'{each}'"))
-    literals = " | ".join(sorted(types & _PYTHON_TYPES)) or "value"
+    literals = " | ".join(sorted(types & JSON_TYPES)) or "value"
     return _either(as_json, {"type": "grammar", "grammar": f"root ::= {literals}{_PYTHON_LITERALS}"})
 
 

@@ -18,7 +18,7 @@ from omni.chat.tool_support import ToolSupport, tool_support
 from omni.errors import LaunchError
 from omni.guided.preamble import Preamble
 from omni.options.guide import Guide
-from omni.options.tools import Offer
+from omni.options.tools import Offer, functions_of
 from omni.tokenizer import TextDecoder, Tokenizer
 from omni.tokenizer.chat_template import SWITCHES, ChatTemplate, Message
 from omni.transport.messages import Options, Prompt
@@ -80,7 +80,7 @@ class ChatFormat:
                 messages = [history.with_calls_as_text(each, form) for each in messages]
             if not support.writes_results:
                 messages = history.with_results_as_text(messages)
-            functions = Offer.of(options.tools, "auto", True).functions if offer.functions else []
+            functions = functions_of(options.tools) if offer.functions else []
             if functions and not support.lists_tools:
                 messages = history.with_instructions(messages, functions, form)
             elif functions:
@@ -146,12 +146,13 @@ class ChatFormat:
         source = self._tokenizer.template_source
         found = next((each for each in FRAMINGS.values() if each.sign in source), None)
         framing = found if self._reasoning_parser is None else framing_named(self._reasoning_parser)
+        if framing is None:
+            return None
         reply = history.with_thought_fields({"role": "assistant", "content": ".", "thinking": "."})
         with suppress(ValueError):  # some models break the line before they think
             prompt = self._template.render(_QUESTION, {"add_generation_prompt": True})
-            if framing and self._template.render([*_QUESTION, reply], {"add_generation_prompt": False}).startswith(
-                f"{prompt}\n{framing.start}"
-            ):
+            whole = self._template.render([*_QUESTION, reply], {"add_generation_prompt": False})
+            if whole.startswith(f"{prompt}\n{framing.start}"):
                 return replace(framing, start="\n" + framing.start)
         return framing
 
@@ -164,9 +165,8 @@ class ChatFormat:
 
     @cached_property
     def _tool_support(self) -> ToolSupport:
-        self._template.render(
-            _QUESTION, {"add_generation_prompt": True}
-        )  # a model with no template is refused for that
+        # A model with no template is refused for that.
+        self._template.render(_QUESTION, {"add_generation_prompt": True})
         return tool_support(self._template, self._tokenizer, self._framing)
 
     def _tools(self, options: Options, offer: Offer) -> tuple[ToolSupport, CallFormat | None]:

@@ -9,7 +9,7 @@ from typing import Any
 from omni.options.tools import Function
 
 _TYPE_NAMES = {str: "string", bool: "boolean", int: "integer", float: "number", list: "array", dict: "object"}
-_ANY_TYPE = frozenset((*_TYPE_NAMES.values(), "null"))
+JSON_TYPES = frozenset((*_TYPE_NAMES.values(), "null"))
 _SPELLINGS = {"True": True, "False": False, "None": None}  # Python's, which many templates write, and so models too
 
 
@@ -34,14 +34,14 @@ def python_spellings_of(function: Function, key: str) -> list[str]:
     """Of the values that a parameter may have. None of them could be a string that it takes."""
     forms = list(_forms_of(function, key))
     allowed = [
-        word for word, value in _SPELLINGS.items() if {(type_of(value), None), (type_of(value), value)} & {*forms}
+        word for word, value in _SPELLINGS.items() if {(_type_of(value), None), (_type_of(value), value)} & {*forms}
     ]
     return [] if ("string", None) in forms else allowed
 
 
 def types_of(function: Function, key: str) -> frozenset[str]:
     """The JSON types that a parameter's values may have."""
-    return frozenset(name for name, _ in _forms_of(function, key)) or _ANY_TYPE
+    return frozenset(name for name, _ in _forms_of(function, key)) or JSON_TYPES
 
 
 def choices_of(function: Function, key: str) -> list[str]:
@@ -50,7 +50,7 @@ def choices_of(function: Function, key: str) -> list[str]:
     return [] if None in strings else strings
 
 
-def type_of(value: Any) -> str:
+def _type_of(value: Any) -> str:
     return _TYPE_NAMES.get(type(value), "null")
 
 
@@ -61,7 +61,7 @@ def typed(text: str, function: Function, key: str) -> Any:
         return text if text in choices else word
     with suppress(ValueError, RecursionError):
         value = _SPELLINGS[word] if word in _SPELLINGS else json.loads(word, parse_constant=int)
-        kinds = {"integer", "number"} if type_of(value) == "integer" else {type_of(value)}
+        kinds = {"integer", "number"} if _type_of(value) == "integer" else {_type_of(value)}
         if not isinstance(value, str) and (kinds & types or "string" not in types):
             return value
     return text
@@ -69,12 +69,13 @@ def typed(text: str, function: Function, key: str) -> Any:
 
 def _forms_of(function: Function, key: str) -> Iterator[tuple[str, Any]]:
     """Each type that it may have, with the one string or boolean that it then is, or None for any."""
-    properties = properties_of(function)
-    for schema in _branches(properties[key] if key in properties else other_values_of(function), function):
+    listed = (_mapping(branch.get("properties")) for branch in _branches(function.parameters, function))
+    schemas = [properties[key] for properties in listed if key in properties] or [other_values_of(function)]
+    for schema in _branches({"anyOf": schemas}, function):
         match schema:
             case {"const": _} | {"enum": list()}:
                 for value in [schema["const"]] if "const" in schema else schema["enum"]:
-                    yield type_of(value), value if isinstance(value, str | bool) else None
+                    yield _type_of(value), value if isinstance(value, str | bool) else None
             case {"type": names}:
                 yield from ((str(name), None) for name in (names if isinstance(names, list) else [names]))
 

@@ -52,7 +52,7 @@ class Offer(NamedTuple):
     @classmethod
     def of(cls, tools: list[Tool], choice: ToolChoice, parallel: bool) -> Self:
         """Raises a `ValueError`."""
-        listed = _functions(tools)
+        listed = functions_of(tools)
         names = Counter(each.name for each in listed)
         for each in listed:
             if names[each.name] > 1:
@@ -65,7 +65,7 @@ class Offer(NamedTuple):
             case FunctionTool(function):
                 chosen, is_forced, parallel = {function.name}, True, False
             case AllowedTools(subset):
-                chosen, is_forced = {each.name for each in _functions(subset.tools)}, subset.mode == "required"
+                chosen, is_forced = {each.name for each in functions_of(subset.tools)}, subset.mode == "required"
             case word:
                 chosen, is_forced = set() if word == "none" else set(names), word == "required"
         if unknown := chosen - names.keys():
@@ -76,10 +76,10 @@ class Offer(NamedTuple):
 
 
 def check_tools_size(tools: list[Tool], limit_kb: float) -> None:
-    size_kb = len(msgspec.json.encode([each.parameters for each in _functions(tools)])) / 1024
+    size_kb = len(msgspec.json.encode([each.parameters for each in functions_of(tools)])) / 1024
     if tools and size_kb > limit_kb:
         raise ValueError(f"the tools' schemas have {size_kb:.0f} KB: the limit is {limit_kb:g} KB (--max-guide-kb)")
 
 
-def _functions(tools: list[Tool]) -> list[Function]:
+def functions_of(tools: list[Tool]) -> list[Function]:
     return [tool.function for tool in tools if isinstance(tool, FunctionTool)]
