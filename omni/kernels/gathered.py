@@ -77,7 +77,7 @@ class GatheredAttention:
     def __call__(self, queries: Tensor, keys: Tensor, values: Tensor, cache: KVCache, spec: GatheredSpec) -> Tensor:
         """Write the keys and values, and attend: from `[heads, rows, width]` to `[rows, heads, width]`."""
         for pages, new in zip(cache, (keys, values), strict=True):
-            pages.index_copy_(1, self._batch.slots.long(), new)
+            pages.index_copy_(1, self._batch.slots.long(), new.to(pages.dtype))
         return self.attend(queries, partial(self.read_cache, cache), spec)
 
     def attend(self, queries: Tensor, read: Read, spec: GatheredSpec) -> Tensor:
@@ -136,7 +136,7 @@ class GatheredAttention:
 def _attend(queries: Tensor, read: Read, group: _Group, spec: GatheredSpec) -> Tensor:
     """`[tiles, height, heads, value_dim]`."""
     num_tiles, height = group.rows.shape
-    keys, values = (each.unflatten(1, group.slots.shape) for each in read(group.slots.flatten()))
+    keys, values = (each.to(queries.dtype).unflatten(1, group.slots.shape) for each in read(group.slots.flatten()))
     # The heads that share a KV head become more rows of one product: [kv heads, tiles, heads x height, width].
     own = queries[:, group.rows].unflatten(0, (spec.num_kv_heads, -1)).transpose(1, 2).flatten(2, 3)
     scores = (own @ keys.mT).float().mul_(spec.scale).unflatten(2, (-1, height))

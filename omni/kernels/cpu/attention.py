@@ -2,13 +2,24 @@
 
 A context is cut into chunks at fixed positions. Each gets a summary with its own softmax, and those are merged in
 order. So the result is the same to the bit however rows are batched and whichever threads compute the chunks.
-A query is one head of one row.
+Sequences that share pages read them once. Each sum still runs in order of position, so that changes no bit either.
 """
+
+from collections.abc import Iterator
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from omni.kernels.cpu.attention_items import (
+    BOUNDS,
+    CHUNK,
+    ITEM_QUERIES,
+    ITEMS_A_THREAD,
+    NUM_CHUNKS,
+    NUM_RUNS,
+    plan_items,
+)
 from omni.kernels.cpu.pages import MAX_HEAD_DIM, AttentionJob, page_shapes, rotate, write_pages
 from omni.kernels.cpu.simd import (
     LANES,
@@ -16,7 +27,6 @@ from omni.kernels.cpu.simd import (
     TILE_ROWS,
     Pointer,
     exp2,
-    is_given,
     lane_max,
     lane_sum,
     load,
@@ -25,14 +35,13 @@ from omni.kernels.cpu.simd import (
     splat,
     splice,
     stack_floats,
+    stack_ints,
     store,
     store_first,
 )
-from omni.kernels.cpu.team import address, claim_each, claim_one, job_of, kernel
-from omni.kernels.cpu.tile import NUM_SIDES, TILE_WIDTH, column_sides, multiply_tile
+from omni.kernels.cpu.team import address, claim_each, job_of, kernel
+from omni.kernels.cpu.tile import NUM_SIDES, TILE_WIDTH, column_sides, multiply_tile, tile_of
 from omni.kernels.interface import BLOCK_SIZE, AttentionSpec, KVCache, PagedBatch, Rotary
-
-_CHUNK = 16 * BLOCK_SIZE  # positions whose keys and values stay in the L2 cache while the queries pass over them
 
 _LOWEST = -3e38  # finite, so that a query that sees nothing of a chunk gets zero weights rather than NaN
 
@@ -40,14 +49,14 @@ _LOWEST = -3e38  # finite, so that a query that sees nothing of a chunk gets zer
 # sum of the values. Scores are scaled so that a weight is a power of two.
 _TOP, _TOTALS, _VALUES = 0, LANES, 2 * LANES
 
-_new_scores = stack_floats(TILE_ROWS * _CHUNK)
-
-_ITEM_QUERIES = 8 * TILE_ROWS  # queries in one item of work
 _UNLIMITED = 1 << 40
+_SCORES = CHUNK + TILE_WIDTH  # of a query, with room for the last tile to run over
 
-_new_queries = stack_floats(_ITEM_QUERIES * MAX_HEAD_DIM)
+_new_scores = stack_floats(TILE_ROWS * _SCORES)
+_new_queries = stack_floats(ITEM_QUERIES * MAX_HEAD_DIM)
+_new_integers = stack_ints(ITEM_QUERIES)
 _new_tile_summaries = stack_floats(TILE_ROWS * (_VALUES + MAX_HEAD_DIM))
-_new_item_summaries = stack_floats(_ITEM_QUERIES * (_VALUES + MAX_HEAD_DIM))
+_new_item_summaries = stack_floats(ITEM_QUERIES * (_VALUES + MAX_HEAD_DIM))
 
 
 @routine
@@ -82,49 +91,93 @@ def _pages(start: Pointer, table: Pointer, first: int, last: int, size: int) -> 
 
 
 @routine
+def _end_of_shared(job: AttentionJob, tables: Pointer, positions: Pointer, height: int, start: int) -> int:
+    """Where the pages end, in the chunk at `start`, that all of a tile's queries share and see whole."""
+    if tables[0] == tables[height - 1]:
+        return start
+    end = start + CHUNK
+    for query in range(height):
+        own, first = job.block_tables + tables[query], job.block_tables + tables[0]
+        page, end = start // BLOCK_SIZE, min(end, positions[query] + 1)
+        if positions[query] + 1 - job.window > start:
+            return start
+        while (page + 1) * BLOCK_SIZE <= end and own[page] == first[page]:
+            page += 1
+        end = page * BLOCK_SIZE
+    return end
+
+
+@routine
+def _parts(
+    window: int, tables: Pointer, positions: Pointer, height: int, start: int, shared_end: int
+) -> Iterator[tuple[int, int, int, int]]:
+    """Queries that read the same positions of a chunk: the first of them, their count, and those positions' bounds."""
+    if start < shared_end:
+        yield 0, height, start, shared_end
+    first = 0
+    for stop in range(1, height + 1):
+        if stop == height or tables[stop] != tables[first]:
+            low, high = max(shared_end, positions[first] + 1 - window), min(start + CHUNK, positions[stop - 1] + 1)
+            if low < high:
+                yield first, stop - first, low, high
+            first = stop
+
+
+@routine
 def _summarize_chunk(
-    job: AttentionJob, table: Pointer, kv_head: int, chunk: int, queries: Pointer, query: int, height: int, out: Pointer
-) -> bool:
-    """Summarize a chunk for a tile of queries. False if none of them sees it.
+    job: AttentionJob,
+    kv_head: int,
+    chunk: int,
+    queries: Pointer,
+    tables: Pointer,
+    positions: Pointer,
+    height: int,
+    out: Pointer,
+) -> None:
+    """For a tile of queries, each with its position, and with the place of its table among the block tables."""
+    head_dim, start, scores = job.head_dim, chunk * CHUNK, _new_scores()
+    side_words, head_words = BLOCK_SIZE * job.item_size // 4, head_dim * job.item_size // 4
+    page_words = BLOCK_SIZE * head_words
+    keys, values = job.keys + kv_head * job.num_blocks * page_words, job.values + kv_head * job.num_blocks * page_words
+    shared_end = _end_of_shared(job, tables, positions, height, start)
 
-    `query` numbers the tile's first: its position times the group size, plus its head's place in the group.
-    """
-    group, head_dim = job.num_heads // job.num_kv_heads, job.head_dim
-    first = max(chunk * _CHUNK, query // group + 1 - job.window)
-    end = min((chunk + 1) * _CHUNK, (query + height - 1) // group + 1)
-    if first >= end:
-        return False
-    page_size = BLOCK_SIZE * head_dim
-    head_start = kv_head * job.num_blocks * page_size
-    keys, values = job.keys + head_start, job.values + head_start
-    table = table + first // BLOCK_SIZE
-    origin = first - first % BLOCK_SIZE
-    num_pages = -(-(end - origin) // BLOCK_SIZE)
-    scores = _new_scores()
+    origin, end = start + CHUNK, start
+    for query, count, low, high in _parts(job.window, tables, positions, height, start, shared_end):
+        table, first, last = job.block_tables + tables[query], low // BLOCK_SIZE, (high - 1) // BLOCK_SIZE
+        origin, end = min(origin, first * BLOCK_SIZE), max(end, (last + 1) * BLOCK_SIZE)
+        for page in range(first, last + 1, NUM_SIDES):
+            is_last = page + NUM_SIDES > last
+            aheads = _pages(
+                values if is_last else keys, table, first if is_last else page + NUM_SIDES, last, page_words
+            )
+            left, rights = (queries + query * head_dim, head_dim), _pages(keys, table, page, last, page_words)
+            target = scores + query * _SCORES + (page * BLOCK_SIZE - start), _SCORES
+            multiply_tile(job.tile, count, head_dim, left, rights, side_words, target, False, aheads)
 
-    for page in range(0, num_pages, NUM_SIDES):
-        is_last, last = page + NUM_SIDES >= num_pages, num_pages - 1
-        following = _pages(values if is_last else keys, table, 0 if is_last else page + NUM_SIDES, last, page_size)
-        rights, target = _pages(keys, table, page, last, page_size), (scores + page * BLOCK_SIZE, _CHUNK)
-        multiply_tile(height, head_dim, (queries, head_dim), rights, BLOCK_SIZE, target, False, following)
+    for query in range(height):
+        summary, seen = out + query * job.summary_size, positions[query] + 1 - origin
+        _clear(summary, job.summary_size)
+        own = scores + query * _SCORES + (origin - start)
+        _soften(own, end - origin, seen - job.window, seen, job.softcap, summary)
 
-    for row in range(height):
-        seen = (query + row) // group + 1 - origin
-        summary = out + row * job.summary_size
-        _soften(scores + row * _CHUNK, num_pages * BLOCK_SIZE, seen - job.window, seen, job.softcap, summary)
-
-    for page in range(num_pages):
-        # Slots outside the range may hold NaN, which a zero weight wouldn't cancel.
-        skipped = max(first - origin - page * BLOCK_SIZE, 0)
-        depth = min(end - origin - page * BLOCK_SIZE, BLOCK_SIZE) - skipped
-        weights = (scores + page * BLOCK_SIZE + skipped, _CHUNK)
-        source = values + table[page] * page_size + skipped * head_dim
-        following = values + table[min(page + NUM_SIDES, num_pages - 1)] * page_size
-        for column in range(0, head_dim, TILE_WIDTH):
-            rights, aheads = column_sides(source, column, head_dim), column_sides(following, column, head_dim)
-            target = (out + _VALUES + column, job.summary_size)
-            multiply_tile(height, depth, weights, rights, head_dim, target, page > 0, aheads)
-    return True
+    for query, count, low, high in _parts(job.window, tables, positions, height, start, shared_end):
+        table, last, position = job.block_tables + tables[query], (high - 1) // BLOCK_SIZE, low
+        while position < high:  # slots outside the range may hold NaN, which a zero weight wouldn't cancel
+            page = stop = position // BLOCK_SIZE
+            while stop < last and table[stop + 1] == table[stop] + 1:  # pages that follow each other in memory are one
+                stop += 1
+            depth, weights = (
+                min(high, (stop + 1) * BLOCK_SIZE) - position,
+                scores + query * _SCORES + (position - start),
+            )
+            source = values + table[page] * page_words + position % BLOCK_SIZE * head_words
+            following = values + table[min(page + NUM_SIDES, last)] * page_words
+            for column in range(0, head_dim, TILE_WIDTH):
+                rights = column_sides(source, column * job.item_size // 4, head_words, side_words)
+                aheads = column_sides(following, column * job.item_size // 4, head_words, side_words)
+                target = out + query * job.summary_size + _VALUES + column, job.summary_size
+                multiply_tile(job.tile, count, depth, (weights, _SCORES), rights, head_words, target, True, aheads)
+            position += depth
 
 
 @routine
@@ -152,53 +205,36 @@ def _emit(job: AttentionJob, summary: Pointer, row: int, head: int) -> None:
 
 
 @routine
-def _num_shared_chunks(job: AttentionJob) -> int:
-    """Into how many items a context is cut. It is decided here, since a replay meets longer contexts."""
-    last_position = 0
-    if is_given(job.chunk_summaries):
-        for row in range(job.num_rows):
-            last_position = max(last_position, job.positions[row])
-    return last_position // _CHUNK + 1
-
-
-@routine
-def _attend_item(
-    job: AttentionJob, sequence: int, kv_head: int, first: int, count: int, only_chunk: int, num_chunks: int
-) -> None:
-    """Attend for `count` of the sequence's queries that share a KV head, starting from its `first`."""
-    group, size = job.num_heads // job.num_kv_heads, job.summary_size
-    first_row = job.query_starts[sequence]
-    query = job.positions[first_row] * group + first
-    first_chunk, last_chunk = max(0, query // group + 1 - job.window) // _CHUNK, (query + count - 1) // group // _CHUNK
-    shared = num_chunks > 1
-    if shared:
+def _attend_item(job: AttentionJob, kv_head: int, first: int, count: int, only_chunk: int) -> None:
+    group, size, num_chunks = job.num_heads // job.num_kv_heads, job.summary_size, job.plan[NUM_CHUNKS]
+    queries, summaries, tile = _new_queries(), _new_item_summaries(), _new_tile_summaries()
+    tables, positions, first_chunk, last_chunk = _new_integers(), _new_integers(), _UNLIMITED, 0
+    for index in range(count):
+        place, member = divmod(first + index, group)
+        row, head = job.order[place], kv_head * group + member
+        tables[index], positions[index] = job.sequences[place] * job.table_width, job.positions[row]
+        first_chunk = min(first_chunk, max(0, positions[index] + 1 - job.window) // CHUNK)
+        last_chunk = max(last_chunk, positions[index] // CHUNK)
+        rotate(job, row, head, job.query_norm, job.scale * LOG2_E, queries + index * job.head_dim)
+    if num_chunks > 1:
         first_chunk = last_chunk = only_chunk
 
-    queries, summaries, tile = _new_queries(), _new_item_summaries(), _new_tile_summaries()
-    for index in range(count):
-        row, member = divmod(first + index, group)
-        target = queries + index * job.head_dim
-        rotate(job, first_row + row, kv_head * group + member, job.query_norm, job.scale * LOG2_E, target)
-
-    table = job.block_tables + sequence * job.table_width
     for chunk in range(first_chunk, last_chunk + 1):
         for index in range(0, count, TILE_ROWS):
-            height = min(TILE_ROWS, count - index)
-            running = summaries + index * size
-            out = running if chunk == first_chunk else tile
-            seen = _summarize_chunk(
-                job, table, kv_head, chunk, queries + index * job.head_dim, query + index, height, out
+            height, running, own = (
+                min(TILE_ROWS, count - index),
+                summaries + index * size,
+                queries + index * job.head_dim,
             )
-            for offset in range(0, height * size, size):
-                if seen and chunk > first_chunk:
-                    _merge(running + offset, tile + offset, size)
-                elif not seen and chunk == first_chunk:
-                    _clear(running + offset, size)
+            out = running if chunk == first_chunk else tile
+            _summarize_chunk(job, kv_head, chunk, own, tables + index, positions + index, height, out)
+            for offset in range(0, height * size * (chunk > first_chunk), size):
+                _merge(running + offset, tile + offset, size)
 
     for index in range(count):
-        row, member = divmod(first + index, group)
-        row, head = first_row + row, kv_head * group + member
-        if shared:
+        place, member = divmod(first + index, group)
+        row, head = job.order[place], kv_head * group + member
+        if num_chunks > 1:
             target = job.chunk_summaries + ((row * job.num_heads + head) * num_chunks + only_chunk) * size
             for field in range(size):
                 target[field] = summaries[index * size + field]
@@ -209,28 +245,18 @@ def _attend_item(
 @kernel(AttentionJob)
 def attend(team: Pointer) -> None:
     job = job_of(team)
-    group, num_chunks = job.num_heads // job.num_kv_heads, _num_shared_chunks(job)
-    item = claim_one(team)
-    passed = 0
-    # A head at a time, so that the pages of a shared prefix stay in the L2 cache from one sequence to the next.
-    for kv_head in range(job.num_kv_heads):
-        for sequence in range(job.num_sequences):
-            num_queries = (job.query_starts[sequence + 1] - job.query_starts[sequence]) * group
-            num_runs = -(-num_queries // _ITEM_QUERIES)
-            num_items = num_runs * num_chunks
-            while item < passed + num_items:
-                # Backwards, so that the short items come last and fill the gaps.
-                chunk, run = divmod(passed + num_items - 1 - item, num_runs)
-                first = run * _ITEM_QUERIES
-                _attend_item(job, sequence, kv_head, first, min(_ITEM_QUERIES, num_queries - first), chunk, num_chunks)
-                item = claim_one(team)
-            passed += num_items
+    bounds, num_runs, num_chunks = job.plan + BOUNDS, job.plan[NUM_RUNS], job.plan[NUM_CHUNKS]
+    # A head at a time, so that the pages of a shared prefix stay in the L2 cache from one item to the next.
+    for item in claim_each(team, job.num_kv_heads * num_chunks * num_runs):
+        kv_head, chunk = divmod(item // num_runs, num_chunks)
+        run = num_runs - 1 - item % num_runs  # backwards, so that a prompt's short items come last and fill the gaps
+        _attend_item(job, kv_head, bounds[run], bounds[run + 1] - bounds[run], chunk)
 
 
 @kernel(AttentionJob)
 def merge_chunks(team: Pointer) -> None:
     job = job_of(team)
-    size, num_chunks, summary = job.summary_size, _num_shared_chunks(job), _new_tile_summaries()
+    size, num_chunks, summary = job.summary_size, job.plan[NUM_CHUNKS], _new_tile_summaries()
     if num_chunks == 1:
         return
     for item in claim_each(team, job.num_rows * job.num_heads):
@@ -253,15 +279,20 @@ def attention(qkv: Tensor, cache: KVCache, batch: PagedBatch, spec: AttentionSpe
     cos_sin, query_norm, key_norm = (rotary.cos_sin, rotary.query_norm, rotary.key_norm) if rotary else (None,) * 3
     max_positions = _UNLIMITED if cos_sin is None else cos_sin.shape[0]
     key_shape, value_shape = page_shapes(num_blocks, spec)
-    summary_size, summaries = _VALUES + head_dim + -head_dim % TILE_WIDTH, None
-    # Too few queries to give each thread its own: the threads share out the chunks of their contexts instead.
-    if num_rows * num_kv_heads < 4 * torch.get_num_threads():
-        summaries = qkv.new_empty(num_rows * num_heads * -(-table_width * BLOCK_SIZE // _CHUNK) * summary_size)
-    job = AttentionJob(
+    summary_size, dtype, num_threads = (
+        _VALUES + head_dim + -head_dim % TILE_WIDTH,
+        cache.keys.dtype,
+        torch.get_num_threads(),
+    )
+    max_split_rows = (ITEMS_A_THREAD * num_threads - 1) // num_kv_heads
+    summaries = qkv.new_empty(max_split_rows * num_heads * -(-table_width * BLOCK_SIZE // CHUNK) * summary_size)
+    plan_size = BOUNDS + 1 + num_rows * (1 + num_heads // num_kv_heads)
+    order, sequences, plan = (batch.positions.new_empty(size) for size in (num_rows, num_rows, plan_size))
+    job = (
         address("qkv", qkv, (num_rows, (num_heads + 2 * num_kv_heads) * head_dim)),
         out.data_ptr(),
-        address("the key cache", cache.keys, key_shape),
-        address("the value cache", cache.values, value_shape),
+        address("the key cache", cache.keys, key_shape, dtype),
+        address("the value cache", cache.values, value_shape, dtype),
         address("positions", batch.positions, (num_rows,), torch.int32),
         address("slots", batch.slots, (num_rows,), torch.int32),
         address("query_starts", batch.query_starts, (num_sequences + 1,), torch.int32),
@@ -269,8 +300,12 @@ def attention(qkv: Tensor, cache: KVCache, batch: PagedBatch, spec: AttentionSpe
         address("cos_sin", cos_sin, (max_positions, head_dim)),
         address("query_norm", query_norm, (head_dim,)),
         address("key_norm", key_norm, (head_dim,)),
-        0 if summaries is None else summaries.data_ptr(),
+        *map(Tensor.data_ptr, (order, sequences, plan, summaries)),
+        max_split_rows,
         summary_size,
+        tile_of(dtype),
+        dtype.itemsize,
+        num_threads,
         num_rows,
         num_sequences,
         table_width,
@@ -284,8 +319,8 @@ def attention(qkv: Tensor, cache: KVCache, batch: PagedBatch, spec: AttentionSpe
         spec.softcap or 0.0,
         rotary.eps if rotary else 0.0,
     )
+    plan_items(job, work=0)
     write_pages(job, work=num_rows * num_kv_heads * head_dim * 64)  # a key touches a cache line for each of its floats
-    attend(job, work=num_rows * num_heads * head_dim * _CHUNK)
-    if summaries is not None:
-        merge_chunks(job, work=summaries.numel())
+    attend(job, work=num_rows * num_heads * head_dim * CHUNK)
+    merge_chunks(job, work=summaries.numel())
     return out

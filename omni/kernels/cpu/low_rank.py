@@ -9,7 +9,7 @@ from torch import Tensor
 
 from omni.kernels.cpu.simd import LANES, TILE_ROWS, Pointer, load, stack_floats, store_first
 from omni.kernels.cpu.team import Floats, Longs, address, claim_each, job_of, kernel, refuse
-from omni.kernels.cpu.tile import TILE_WIDTH, column_sides, multiply_tile
+from omni.kernels.cpu.tile import TILE_WIDTH, column_sides, multiply_tile, tile_of
 from omni.kernels.interface import BLOCK_SIZE, MAX_RANK, Addend
 
 _DEPTH = 256  # inputs that are gathered at once
@@ -32,6 +32,7 @@ class _Job(NamedTuple):
     in_features: int
     ranks: int
     out_features: int
+    tile: int
 
 
 @kernel(_Job, refusal="an adapter's rows lie outside the batch")
@@ -53,13 +54,14 @@ def multiply_low_rank(team: Pointer) -> None:
                 rights = column_sides(down, rank, job.ranks)
                 aheads = column_sides(down + 32 * job.ranks, rank, job.ranks)
                 target = reduced + rank, _MAX_RANKS
-                multiply_tile(height, depth, (inputs, _DEPTH), rights, job.ranks, target, start > 0, aheads)
+                multiply_tile(job.tile, height, depth, (inputs, _DEPTH), rights, job.ranks, target, start > 0, aheads)
         left, up, out = reduced, job.up, job.out + first * job.out_features
         for module in range(job.num_modules):
             rank, width = job.modules[2 * module], job.modules[2 * module + 1]
             for column in range(0, width, TILE_WIDTH):
                 rights, aheads = column_sides(up, 0, TILE_WIDTH), column_sides(up + 32 * TILE_WIDTH, 0, TILE_WIDTH)
-                multiply_tile(height, rank, (left, _MAX_RANKS), rights, TILE_WIDTH, (tile, TILE_WIDTH), False, aheads)
+                target = tile, TILE_WIDTH
+                multiply_tile(job.tile, height, rank, (left, _MAX_RANKS), rights, TILE_WIDTH, target, False, aheads)
                 for row in range(height):
                     for lane in range(0, min(TILE_WIDTH, width - column), LANES):
                         values = load(tile + row * TILE_WIDTH + lane)
@@ -77,7 +79,7 @@ class PackedLowRank:
         self._modules = torch.tensor([(up.shape[1], len(up)) for up in ups])
         self._in_features, self._out_features = len(down), sum(map(len, ups))
         tables = (each.data_ptr() for each in (self._down, self._up, self._modules))
-        self._fields = *tables, len(ups), *self._down.shape, self._out_features
+        self._fields = *tables, len(ups), *self._down.shape, self._out_features, tile_of(torch.float32)
         self._work = self._down.numel() + self._up.numel()
         multiply_low_rank.compile()  # now, so that no step has to
 

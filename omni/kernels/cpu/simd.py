@@ -16,6 +16,7 @@ _FLAGS = binding.get_host_cpu_features().flatten() if config.CPU_FEATURES is Non
 FEATURES = frozenset(flag[1:] for flag in _FLAGS.split(",") if flag.startswith("+"))
 IS_X86 = binding.get_process_triple().startswith("x86")
 LANES = 16 if "avx512bw" in FEATURES else 8
+HAS_HALVES = "f16c" in FEATURES or not IS_X86  # conversions to and from float16
 # Two vectors a row, two of weights and one broadcast must fit the registers. Only x86 without AVX has too few for six.
 TILE_ROWS = 2 if IS_X86 and "avx" not in FEATURES else 6
 
@@ -129,6 +130,11 @@ store = instruction(types.void(_floats, _vector))(emit_store)
 prefetch_to_write = instruction(types.void(_floats))(lambda builder, pointer: emit_prefetch(builder, pointer, True))
 splat = instruction(_vector(types.float32))(emit_splat)
 maximum = instruction(_vector(_vector, _vector))(_emit_maximum)
+multiply_add = instruction(_vector(_vector, _vector, _vector))(emit_multiply_add)
+sqrt = instruction(_vector(_vector))(lambda builder, value: emit_call(builder, f"llvm.sqrt.v{LANES}f32", FLOATS, value))
+magnitude = instruction(_vector(_vector))(
+    lambda builder, value: emit_call(builder, f"llvm.fabs.v{LANES}f32", FLOATS, value)
+)
 exp2 = instruction(_vector(_vector))(_emit_exp2)
 
 
@@ -147,6 +153,12 @@ def first_lane(builder: Any, value: Any) -> Any:
 def splice(builder: Any, count: Any, left: Any, right: Any) -> Any:
     """The first `count` lanes of `left`, then the rest of `right`. The count may lie outside the vector."""
     return builder.select(builder.icmp_signed("<", WORDS(list(range(LANES))), emit_splat(builder, count)), left, right)
+
+
+@instruction(_vector(_vector, _vector, _vector, _vector))
+def where_below(builder: Any, value: Any, bound: Any, chosen: Any, otherwise: Any) -> Any:
+    """`chosen` in the lanes where `value < bound`."""
+    return builder.select(builder.fcmp_ordered("<", value, bound), chosen, otherwise)
 
 
 @instruction(_vector(_vector))
@@ -185,6 +197,12 @@ def stack_floats(count: int) -> Any:
         return floats
 
     return allocate
+
+
+def stack_ints(count: int) -> Any:
+    """The same for int64."""
+    signature = types.CPointer(types.int64)()
+    return instruction(signature)(lambda builder: cgutils.alloca_once(builder, ir.IntType(64), size=count))
 
 
 def _define_operator(operation: Any, left_type: Any, right_type: Any, emit: Callable[..., Any]) -> None:

@@ -1,8 +1,10 @@
 """The inner loop of attention's and adapters' products: a tile of sums that stays in registers."""
 
 from collections.abc import Iterator
+from functools import cache, partial
 from typing import Any
 
+import torch
 from numba import types
 from numba.core import cgutils
 
@@ -17,9 +19,10 @@ from omni.kernels.cpu.simd import (
     emit_prefetch,
     emit_splat,
     emit_store,
-    instruction,
     routine,
 )
+from omni.kernels.cpu.team import compile_function, function_caller
+from omni.kernels.cpu.widening import emit_widened
 from omni.kernels.interface import BLOCK_SIZE
 
 NUM_SIDES = 4 if LANES == 16 else 1  # as many as the registers take
@@ -28,10 +31,11 @@ TILE_WIDTH = NUM_SIDES * BLOCK_SIZE
 _floats = types.CPointer(types.float32)
 _matrix = types.Tuple([_floats, types.int64])
 _sides = types.UniTuple(_floats, 4)
+_TILE = types.void(types.int64, types.int64, _matrix, _sides, types.int64, _matrix, types.int64, _sides)
 _UNROLL = 8 // NUM_SIDES
 
 
-def _emit_tile(builder: Any, height: int, *arguments: Any) -> None:
+def _emit_tile(builder: Any, dtype: torch.dtype, height: int, *arguments: Any) -> None:
     depth, left, rights, right_stride, out, accumulate, aheads = arguments
     integer = depth.type
     rights, aheads = (cgutils.unpack_tuple(builder, each)[:NUM_SIDES] for each in (rights, aheads))
@@ -50,8 +54,8 @@ def _emit_tile(builder: Any, height: int, *arguments: Any) -> None:
 
     def emit_step(index: Any) -> None:
         start = builder.mul(index, right_stride)
-        offsets = [builder.add(start, integer(lane)) for lane in range(0, BLOCK_SIZE, LANES)]
-        columns = [emit_load(builder, builder.gep(right, [offset])) for right in rights for offset in offsets]
+        offsets = [builder.add(start, integer(lane * dtype.itemsize // 4)) for lane in range(0, BLOCK_SIZE, LANES)]
+        columns = [emit_widened(builder, builder.gep(right, [offset]), dtype) for right in rights for offset in offsets]
         for ahead in aheads:
             emit_prefetch(builder, builder.gep(ahead, [start]))
         for left_row, totals in zip(left_rows, sums, strict=True):
@@ -59,7 +63,7 @@ def _emit_tile(builder: Any, height: int, *arguments: Any) -> None:
             for column, total in zip(columns, totals, strict=True):
                 builder.store(emit_multiply_add(builder, factor, column, builder.load(total)), total)
 
-    with builder.if_then(accumulate):
+    with builder.if_then(cgutils.is_true(builder, accumulate)):
         for total, target in sums_and_targets():
             builder.store(emit_load(builder, target), total)
     unrolled = builder.and_(depth, integer(-_UNROLL))
@@ -72,22 +76,31 @@ def _emit_tile(builder: Any, height: int, *arguments: Any) -> None:
         emit_store(builder, target, builder.load(total))
 
 
-@instruction(types.void(types.int64, types.int64, _matrix, _sides, types.int64, _matrix, types.boolean, _sides))
-def multiply_tile(builder: Any, height: Any, *arguments: Any) -> None:
-    """`(height, depth, left, rights, right_stride, out, accumulate, aheads)`, for a height of 1 to TILE_ROWS.
-
-    It sets, or adds to, `out[:height, :TILE_WIDTH]` the products of `left[:height, :depth]` with the first NUM_SIDES of
-    `rights`, each `[depth, BLOCK_SIZE]`. `left` and `out` are each a pointer and a row stride. Every sum runs in order
-    of depth, so a row's result doesn't depend on the height. Meanwhile it prefetches `aheads`, which are as `rights`.
-    """
+def _emit_tiles(dtype: torch.dtype, builder: Any, height: Any, *arguments: Any) -> None:
     for case in range(1, TILE_ROWS + 1):
         with builder.if_then(builder.icmp_signed("==", height, height.type(case))):
-            _emit_tile(builder, case, *arguments)
+            _emit_tile(builder, dtype, case, *arguments)
+
+
+@cache
+def tile_of(dtype: torch.dtype) -> int:
+    """The address of `tile(height, depth, left, rights, right_stride, out, accumulate, aheads)`, for `multiply_tile`.
+
+    It sets, or adds to, `out[:height, :TILE_WIDTH]` the products of `left[:height, :depth]` with the first NUM_SIDES of
+    `rights`, each `[depth, BLOCK_SIZE]` of this dtype. `left` and `out` are each a pointer and a row stride, and
+    strides count words of four bytes. The height is 1 to TILE_ROWS. Every sum runs in order of depth, so a row's result
+    doesn't depend on the height. Meanwhile it prefetches `aheads`, which are as `rights`.
+    """
+    return compile_function(f"sides {dtype}", _TILE, partial(_emit_tiles, dtype))
+
+
+multiply_tile = function_caller(_TILE)
 
 
 @routine
-def column_sides(start: Pointer, first: int, width: int) -> tuple[Pointer, ...]:
-    """The sides of a tile, from this column of one matrix on. The last side stands in for any that are missing."""
-    last = (width - 1) // BLOCK_SIZE * BLOCK_SIZE
-    a, b, c = min(first + BLOCK_SIZE, last), min(first + 2 * BLOCK_SIZE, last), min(first + 3 * BLOCK_SIZE, last)
+def column_sides(start: Pointer, first: int, width: int, step: int = BLOCK_SIZE) -> tuple[Pointer, ...]:
+    """The sides of a tile, `step` words apart, from this word of a matrix's rows on. The last side stands in for any
+    that are missing."""
+    last = (width - 1) // step * step
+    a, b, c = min(first + step, last), min(first + 2 * step, last), min(first + 3 * step, last)
     return start + first, start + a, start + b, start + c

@@ -12,7 +12,7 @@ from omni.kernels.cpu.simd import (
     BYTES,
     FEATURES,
     FLOATS,
-    IS_X86,
+    HAS_HALVES,
     LANES,
     WORDS,
     emit_call,
@@ -118,7 +118,7 @@ class StripReader:
     def _load(self, start: Any, index: int, dtype: torch.dtype) -> Vectors:
         """Words as they are, and any other dtype as floats."""
         offsets = ((index * PANEL_WIDTH + lane) * dtype.itemsize for lane in range(0, PANEL_WIDTH, LANES))
-        return [_emit_widened(self._builder, emit_offset(self._builder, start, each), dtype) for each in offsets]
+        return [emit_widened(self._builder, emit_offset(self._builder, start, each), dtype) for each in offsets]
 
 
 def groups_per_strip(layout: Layout) -> int:
@@ -138,12 +138,12 @@ def emit_halves(builder: Any, words: Any) -> list[Any]:
     ]
 
 
-def _emit_widened(builder: Any, pointer: Any, dtype: torch.dtype) -> Any:
+def emit_widened(builder: Any, pointer: Any, dtype: torch.dtype) -> Any:
     if dtype in (torch.int32, torch.float32):
         return emit_load(builder, pointer, WORDS if dtype is torch.int32 else FLOATS)
     if dtype is torch.int8:
         return builder.sitofp(emit_load(builder, pointer, ir.VectorType(ir.IntType(8), LANES)), FLOATS)
-    if dtype is torch.float16 and ("f16c" in FEATURES or not IS_X86):
+    if dtype is torch.float16 and HAS_HALVES:
         return builder.fpext(emit_load(builder, pointer, ir.VectorType(ir.HalfType(), LANES)), FLOATS)
     high = builder.shl(builder.zext(emit_load(builder, pointer, _SHORTS), WORDS), WORDS(16))
     if dtype is torch.bfloat16:
