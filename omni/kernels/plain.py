@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from omni.kernels.gathered import GatheredAttention, GatheredSpec, Locality
-from omni.kernels.interface import BLOCK_SIZE, AttentionSpec, KVCache, PagedBatch, Rotary, SequenceSpan
+from omni.kernels.interface import BLOCK_SIZE, AttentionSpec, KVCache, PagedBatch, Rotary, Routing, SequenceSpan
 from omni.kernels.quantized import Coded
 
 
@@ -52,6 +52,18 @@ def paged_attention(qkv: Tensor, cache: KVCache, batch: PagedBatch, spec: Attent
 
 def read_cache(cache: KVCache, slots: Tensor) -> KVCache:
     return KVCache(*(pages.transpose(0, 1)[:, slots // BLOCK_SIZE, slots % BLOCK_SIZE] for pages in cache))
+
+
+def route(rows: Tensor, chosen: Tensor, num_experts: int) -> Routing:
+    experts, order = chosen.flatten().sort(stable=True)
+    bounds = torch.arange(num_experts + 1, dtype=experts.dtype, device=rows.device)
+    places = torch.empty_like(order).index_copy_(0, order, torch.arange(len(order), device=rows.device))
+    starts = torch.searchsorted(experts, bounds, out_int32=True)
+    return Routing(rows[order // chosen.shape[1]], starts, places.view(chosen.shape))
+
+
+def mix(outputs: Tensor, routing: Routing, shares: Tensor) -> Tensor:
+    return (shares[:, None] @ outputs[routing.places])[:, 0]
 
 
 def grouped_product(rows: Tensor, weights: Tensor, starts: Tensor) -> Tensor:

@@ -69,8 +69,7 @@ class QuantizedWeight(Tensor):
         if (kept := _kept_coded(func, *args, **kwargs or {})) is not None:
             return kept
         if func is aten.mm.default and isinstance(args[1], cls) and args[1].is_transposed:  # as a linear layer's
-            pieces = args[1].t().split(max(1, _WIDENED_AT_ONCE // len(args[1])))
-            return torch.cat([args[0] @ widened(piece).t() for piece in pieces], dim=1)
+            return widened_product(args[0], args[1].t())
         if func._schema.is_mutable and isinstance(args[0], cls):
             raise TypeError(f"{func} would change a quantised weight in place")
         args, kwargs = tree_map_only(cls, widened, (args, kwargs or {}))
@@ -92,6 +91,12 @@ def widened(weight: Tensor) -> Tensor:
         return weight
     values = weight.coded.widen().to(weight.dtype)
     return values.mT.contiguous() if weight.is_transposed else values
+
+
+def widened_product(rows: Tensor, weight: Tensor) -> Tensor:
+    """`rows @ weight.T`, for a weight that is coded, or of a narrower dtype."""
+    pieces = weight.split(max(1, _WIDENED_AT_ONCE // weight.shape[1]))
+    return torch.cat([rows @ widened(piece).to(rows.dtype).t() for piece in pieces], dim=1)
 
 
 def coded_of(weight: Tensor) -> Coded | None:
@@ -165,6 +170,8 @@ def joined_where_alike(weights: Sequence[Tensor]) -> list[Tensor]:
 
 def split_as(joined: Sequence[Tensor], widths: Sequence[int]) -> list[Tensor]:
     """Undoes `joined_where_alike`."""
+    if len(joined) == len(widths):
+        return list(joined)
     weights, rest = [], list(joined)
     for width in widths:
         weights.append(rest[0][:width])

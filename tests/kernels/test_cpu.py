@@ -7,7 +7,9 @@ import torch
 
 from omni.errors import LaunchError
 from omni.kernels.cpu import CpuKernels
+from omni.kernels.cpu.simd import HAS_HALVES
 from omni.kernels.interface import BLOCK_SIZE, AttentionSpec, PagedBatch, Rotary
+from omni.kernels.quantized import quantize, widened
 from tests.kernels.reference import ReferenceKernels
 
 REFERENCE = ReferenceKernels("cpu", torch.float32)
@@ -222,40 +224,62 @@ def test_batch_that_points_outside_its_tensors_is_refused(kernels, field, index,
         kernels.attention(random_qkv(20, spec), poisoned_cache(kernels, tables, spec), batch, spec, None)
 
 
-@pytest.mark.parametrize("threads", [1, 2, 5])
-def test_replay_follows_new_inputs_and_a_growing_context(kernels, set_threads, threads):
-    """Five threads are more than most test machines have cores for, so some come late or are held up."""
-    set_threads(threads)
-    spec, rotary, tables = AttentionSpec(6, 2, 24, 0.3), make_rotary(24, norms=False), make_tables(1)
-    to_qkv, back = kernels.linear(random_weight(240, 200)), kernels.linear(random_weight(200, 144))
-    scale = torch.rand(200)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+@pytest.mark.parametrize("spec", [SPECS[0], SPECS[1], SPECS[3], SPECS[5]], ids=["grouped", "narrow", "window", "wide"])
+def test_rows_that_share_pages_get_the_bits_that_they_get_alone(set_threads, spec, dtype):
+    """Two prefixes of 290 positions, whose followers alternate in the batch, and leave them at different pages."""
+    if dtype is torch.float16 and not HAS_HALVES:
+        pytest.skip("this CPU doesn't convert float16")
+    kernels, rotary, tables = CpuKernels(kv_dtype=dtype), make_rotary(spec.head_dim, norms=False), make_tables(12)
+    tables[0] = tables[0].sort().values
+    cache, lengths = poisoned_cache(kernels, tables, spec), [290, 290, 288, 288, 288, 256, 272, 16, 288, 288, 0, 48]
 
-    def forward(rows, caches, batch, kept):
-        update = None
-        for layer, cache in enumerate(caches):
-            qkv = to_qkv(kernels.add_rms_norm(rows, update, scale, 1e-5))
-            kept[layer].copy_(rows)
-            update = back(kernels.attention(qkv, cache, batch, spec, rotary))
-            if layer == 1:
-                update = update.tanh()  # torch's own work, between two programs
-        kept[-1].copy_(update)
+    def attend(spans, qkv):
+        return kernels.attention(qkv.clone(), cache, make_batch(spans, tables), spec, rotary)
 
-    eager_caches, caches = ([poisoned_cache(kernels, tables, spec) for _ in range(3)] for _ in range(2))
-    rows, batch = torch.zeros(1, 200), make_batch([(0, 0, 1)], tables)
-    actual, expected = torch.empty(2, 4, 1, 200)
-    replay = kernels.record(lambda: forward(rows, caches, batch, actual))
-    for position in range(270):
-        step = make_batch([(0, position, 1)], tables)
-        for field in ("positions", "slots", "block_tables"):
-            getattr(batch, field).copy_(getattr(step, field))
-        forward(rows.normal_().clone(), eager_caches, step, expected)
-        replay()
-        assert torch.equal(actual, expected)
+    attend([(0, 0, 290), (1, 0, 290)], random_qkv(580, spec))
+    for sequence, length in list(enumerate(lengths))[2:]:
+        tables[sequence, : length // BLOCK_SIZE] = tables[sequence % 2, : length // BLOCK_SIZE]
+    for threads, counts in (1, [1, 1, 20, 1, 2, 3, 1, 5, 1, 17, 4, 1]), (2, [1] * 12), (3, [1, 0, 1] + [0] * 9):
+        set_threads(threads)
+        spans = [(sequence, lengths[sequence], count) for sequence, count in enumerate(counts) if count]
+        parts = [random_qkv(count, spec) for _, _, count in spans]
+        together = attend(spans, torch.cat(parts))
+        assert together.isfinite().all()
+        assert torch.equal(together, torch.cat([attend([span], qkv) for span, qkv in zip(spans, parts, strict=True)]))
+        lengths = [length + count for length, count in zip(lengths, counts, strict=True)]
 
-    batch.slots[0] = -1
-    with pytest.raises(ValueError, match="reach past the cache"):
-        replay()
-    assert torch.equal(actual[1:], expected[1:])  # nothing ran after the refusal
+
+@pytest.mark.skipif(not HAS_HALVES, reason="this CPU doesn't convert float16")
+@pytest.mark.parametrize("spec", SPECS[::2], ids=lambda spec: str(spec.head_dim))
+def test_sixteen_bit_pages_round_only_the_keys_and_values(kernels, spec):
+    tables, halves = make_tables(3), CpuKernels(kv_dtype=torch.float16)
+    caches = [poisoned_cache(each, tables, spec) for each in (halves, kernels)]
+    assert caches[0].keys.nbytes * 2 == caches[1].keys.nbytes
+    for spans in STEPS:
+        batch, qkv = make_batch(spans, tables), random_qkv(sum(count for *_, count in spans), spec)
+        rounded = torch.where(torch.arange(qkv.shape[1]) < spec.num_heads * spec.head_dim, qkv, qkv.half().float())
+        expected = kernels.attention(rounded, caches[1], batch, spec, None)
+        assert torch.equal(halves.attention(qkv, caches[0], batch, spec, None), expected)
+
+
+@pytest.mark.parametrize("bits", [None, 4])
+def test_each_row_gets_the_mix_of_its_own_experts_in_any_batch(kernels, bits):
+    stack = torch.randn(9, 70, 96).bfloat16() / 10
+    stack = stack if bits is None else quantize(stack, bits)
+    product, rows, shares = kernels.linear(stack), torch.randn(400, 96), torch.rand(400, 2)
+    chosen = torch.stack([torch.randint(1, 7, (400,)), torch.full((400,), 8)], dim=1)
+
+    def mixed(own):
+        routing = kernels.route(rows[own], chosen[own], 9)
+        return kernels.mix(product.grouped(routing.rows, routing.starts), routing, shares[own])
+
+    whole, floats = mixed(slice(None)), widened(stack.float())
+    assert_close(whole, torch.einsum("re,reoi,ri->ro", shares, floats[chosen], rows))
+    assert all(torch.equal(mixed(slice(count)), whole[:count]) for count in (1, 5, 20))
+    assert torch.equal(widened(product.weights()[0]).float(), floats)
+    with pytest.raises(ValueError, match="an expert that doesn't exist"):
+        kernels.route(rows, chosen, 8)
 
 
 def test_position_past_the_rope_table_is_refused(kernels):

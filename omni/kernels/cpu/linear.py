@@ -13,7 +13,7 @@ from torch import Tensor
 
 from omni.kernels.cpu import narrow
 from omni.kernels.cpu.memory import Arena
-from omni.kernels.cpu.multiply import Weight, look_up, multiply
+from omni.kernels.cpu.multiply import Weight, look_up, multiply, multiply_groups
 from omni.kernels.cpu.panel_tiles import FLOAT32, rows_per_tile, tile_for, widen_for
 from omni.kernels.cpu.panels import PANEL_WIDTH, Layout, Panels
 from omni.kernels.cpu.team import address
@@ -46,7 +46,7 @@ class Part:
     def __init__(self, panels: Panels, bias: Tensor | None, arithmetic: Arithmetic) -> None:
         self.panels = panels
         self._arithmetic = arithmetic
-        self._bias = torch.zeros(len(panels.data) * PANEL_WIDTH, dtype=torch.float32, device="cpu")
+        self._bias = torch.zeros(panels.num_panels * PANEL_WIDTH, dtype=torch.float32, device="cpu")
         if bias is not None:
             self._bias[: len(bias)] = bias.detach()
         self._fields: dict[bool, Weight] = {}
@@ -58,7 +58,7 @@ class Part:
             panels, layout = self.panels, self.panels.layout
             self._fields[is_narrow] = Weight(
                 panels.data.data_ptr(),
-                len(panels.data),
+                panels.num_panels,
                 panels.depth // STRIP,
                 layout.strip_bytes // 4,
                 panels.out_features,
@@ -71,7 +71,9 @@ class Part:
             )
         return self._fields[is_narrow]
 
-    def multiply(self, rows: Tensor, out: Tensor, addends: int = 0, column: int = 0, least: float = -math.inf) -> None:
+    def multiply(
+        self, rows: Tensor, out: Tensor, addends: int = 0, column: int = 0, least: float = -math.inf, starts: int = 0
+    ) -> None:
         panels, (num_rows, stride) = self.panels, rows.shape
         if panels.order is not None:
             rows = rows.index_select(1, panels.order)
@@ -84,14 +86,15 @@ class Part:
             rounded = rows.new_empty(num_rows, stride)
             narrow.round_rows((source, rounded.data_ptr(), num_rows * num_strips, *self._rounding), 2 * rows.numel())
             source = rounded.data_ptr()
-        head = source, stride, num_rows, out.data_ptr(), out.shape[1], addends, column, least
-        multiply((*head, *self.fields(is_narrow)), num_rows * panels.depth * panels.out_features)
+        head = source, stride, num_rows, out.data_ptr(), out.shape[1], starts, panels.num_groups, addends, column, least
+        run = multiply_groups if starts else multiply
+        run((*head, *self.fields(is_narrow)), num_rows * panels.depth * panels.out_features)
 
     def weight_rows(self, ids: Tensor) -> Tensor:
         panels, ids = self.panels, ids.int().contiguous()
         out = torch.empty(len(ids), panels.depth, dtype=torch.float32, device="cpu")
         job = address("ids", ids, (len(ids),), torch.int32), len(ids), out.data_ptr()
-        look_up((*job, *next(iter(self._fields.values()))), out.numel() * PANEL_WIDTH)
+        look_up((*job, *next(iter(self._fields.values()))), out.numel() * 16)
         if panels.order is not None:
             return out[:, panels.order.argsort()]
         return out[:, : panels.in_features].contiguous()
@@ -109,14 +112,16 @@ class PackedLinear:
         *,
         is_gated: bool = False,
     ) -> None:
-        self._widths, self._in_features = [len(each) for each in weights], weights[0].shape[1]
+        self._widths, self._in_features = [each.shape[-2] for each in weights], weights[0].shape[-1]
         if bias is not None and bias.shape != (sum(self._widths),):
             raise ValueError(f"bias must have shape {[sum(self._widths)]} to match its weight: got {list(bias.shape)}")
-        if any(each.shape[1] != self._in_features or (is_gated and each.shape != weights[0].shape) for each in weights):
+        if any(
+            each.shape[-1] != self._in_features or (is_gated and each.shape != weights[0].shape) for each in weights
+        ):
             raise ValueError(f"weights of the shapes {[list(each.shape) for each in weights]} can't share a product")
         is_fused = is_gated and are_alike(*weights)
         groups = [weights] if is_fused else [[each] for each in joined_where_alike(weights)]
-        sizes = [len(group[0]) for group in groups]
+        sizes = [group[0].shape[-2] for group in groups]
         biases = [None] * len(groups) if bias is None else bias.split(sizes)
         self.parts = [Part(Panels(arena, *group), own, arithmetic) for group, own in zip(groups, biases, strict=True)]
         self._out_features, self._gates_after = sum(sizes), is_gated and not is_fused
@@ -136,6 +141,13 @@ class PackedLinear:
             column += part.panels.out_features
         if self._gates_after:
             return F.silu(out[:, : self._widths[0]]) * out[:, self._widths[0] :]
+        return out
+
+    def grouped(self, rows: Tensor, starts: Tensor) -> Tensor:
+        rows, (part,) = rows.contiguous(), self.parts
+        address("rows", rows, (len(rows), self._in_features))
+        out = rows.new_empty(len(rows), self._out_features)
+        part.multiply(rows, out, starts=address("starts", starts, (part.panels.num_groups + 1,), torch.int32))
         return out
 
     def greedy(self, rows: Tensor) -> Tensor:
@@ -187,7 +199,7 @@ class ScreenedHead(PackedLinear):
             return self(rows)
         rows, (exact,) = rows.contiguous(), self.parts
         address("rows", rows, (1, self._in_features))
-        padded, row = rows.new_zeros(1, len(exact.panels.data) * PANEL_WIDTH), rows.numpy()[0].astype(float)
+        padded, row = rows.new_zeros(1, exact.panels.num_panels * PANEL_WIDTH), rows.numpy()[0].astype(float)
         self._copy.multiply(rows, padded)
         values = padded.numpy()[0, : self._out_features]
         values += self._errors * np.float32(math.sqrt(row @ row))  # by Cauchy and Schwarz

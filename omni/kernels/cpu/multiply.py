@@ -7,6 +7,7 @@ import numpy as np
 from omni.kernels.cpu.panel_tiles import call_tile, call_widen
 from omni.kernels.cpu.panels import PANEL_WIDTH
 from omni.kernels.cpu.simd import (
+    FEATURES,
     LANES,
     LOG2_E,
     TILE_ROWS,
@@ -25,14 +26,26 @@ from omni.kernels.cpu.simd import (
     store,
     store_first,
 )
-from omni.kernels.cpu.team import Floats, Ints, Longs, claim_each, claim_runs, job_of, kernel, refuse, team_size
+from omni.kernels.cpu.team import (
+    Floats,
+    Ints,
+    Longs,
+    claim_each,
+    claim_one,
+    claim_runs,
+    job_of,
+    kernel,
+    refuse,
+    team_size,
+)
 from omni.kernels.schemes import STRIP
 
 _BLOCK_WORDS = 160_000  # of input rows, to stay in the L2 cache while the panels pass over them
 _MIN_BLOCK_ROWS, _MAX_BLOCK_ROWS = 64, 264
 _WIDE_STRIPS = 4  # that are widened at once, to stay in the L1 cache
-_MAX_STREAMS = 4
-_STREAM_LEAD = 256  # words by which the prefetch is ahead of each stream
+# Most cores read memory fastest from several places at once. AMD's with AVX-512 do from one, prefetched far ahead.
+_MAX_STREAMS = 1 if {"sse4a", "avx512bw"} <= FEATURES else 4
+_STREAM_LEAD = 1024 // _MAX_STREAMS  # words by which the prefetch is ahead of each stream
 
 _new_sums = stack_floats((_MAX_BLOCK_ROWS + TILE_ROWS) * PANEL_WIDTH)
 _new_wide = stack_floats(_WIDE_STRIPS * STRIP * PANEL_WIDTH)
@@ -60,6 +73,8 @@ class _Rows(NamedTuple):
     num_rows: int
     out: Floats
     out_stride: int
+    starts: Ints  # for a stack of weights, the first row of each, and then the end
+    num_groups: int
     addends: Longs  # for each row, the address of what is added to it before any activation, or 0
     first_column: int
     least: float  # if finite, `out` holds a lone row's upper bounds, and only panels that reach this are multiplied
@@ -113,19 +128,21 @@ def _clear(sums: Pointer, num_rows: int) -> None:
 
 
 @routine
-def _stream(job: Any, panel: int, apart: int, sums: Pointer) -> None:
+def _stream(job: Any, panels: Pointer, first_row: int, height: int, panel: int, apart: int, sums: Pointer) -> None:
     """For the rows of one tile, whose pace is set by memory: this panel, and those at multiples of `apart` after it."""
-    size, height, num_streams = job.num_strips * job.strip_words, job.num_rows, -(-(job.num_panels - panel) // apart)
-    weights = job.panels + panel * size
+    size, num_streams = job.num_strips * job.strip_words, -(-(job.num_panels - panel) // apart)
+    weights, rows = panels + panel * size, job.rows + first_row * job.row_stride
     _clear(sums, num_streams * height)
-    rows, gap, ahead, pace = job.rows, apart * size, weights + _STREAM_LEAD, 4 * job.strip_words
+    gap, ahead, pace = apart * size, weights + _STREAM_LEAD, 4 * job.strip_words
     call_tile(job.tile, height, num_streams, job.num_strips, rows, job.row_stride, weights, gap, sums, ahead, pace)
     for stream in range(num_streams):
-        _finish(job, sums + stream * height * PANEL_WIDTH, 0, height, panel + stream * apart)
+        _finish(job, sums + stream * height * PANEL_WIDTH, first_row, height, panel + stream * apart)
 
 
 @routine
-def _multiply_block(job: Any, first_row: int, num_rows: int, panel: int, sums: Pointer, wide: Pointer) -> None:
+def _multiply_block(
+    job: Any, panels: Pointer, first_row: int, num_rows: int, panel: int, sums: Pointer, wide: Pointer
+) -> None:
     widens = job.wide_tile != 0 and num_rows > 2 * job.tile_rows
     at_once, tile = (_WIDE_STRIPS, job.wide_tile) if widens else (job.num_strips, job.tile)
     num_tiles = -(-num_rows // (TILE_ROWS if widens else job.tile_rows))
@@ -134,7 +151,7 @@ def _multiply_block(job: Any, first_row: int, num_rows: int, panel: int, sums: P
     pace = -(-4 * job.strip_words // num_tiles)
     for strip in range(0, job.num_strips, at_once):
         count, row = min(at_once, job.num_strips - strip), 0
-        weights = job.panels + panel * job.num_strips * job.strip_words
+        weights = panels + panel * job.num_strips * job.strip_words
         following = weights + (strip + count) * job.strip_words
         if widens:
             call_widen(job.widen, strip, count, weights, wide)
@@ -171,11 +188,39 @@ def multiply(team: Pointer) -> None:
             if is_screened and _falls_short(job.out + item * PANEL_WIDTH, job.least):
                 continue
             if is_streamed:
-                _stream(job, item, num_items, sums)
+                _stream(job, job.panels, 0, job.num_rows, item, num_items, sums)
             else:
                 block, panel = divmod(item, job.num_panels)
                 first_row = block * block_rows
-                _multiply_block(job, first_row, min(block_rows, job.num_rows - first_row), panel, sums, wide)
+                _multiply_block(
+                    job, job.panels, first_row, min(block_rows, job.num_rows - first_row), panel, sums, wide
+                )
+
+
+@kernel(Product, refusal="the groups' rows lie outside the batch")
+def multiply_groups(team: Pointer) -> None:
+    """Each group of rows by its own weight of a stack. A weight that has no rows is never read."""
+    job, sums, wide, num_used = job_of(team), _new_sums(), _new_wide(), 0
+    for group in range(job.num_groups):
+        if not 0 <= job.starts[group] <= job.starts[group + 1] <= job.num_rows:
+            refuse(team)
+            return
+        num_used += job.starts[group] < job.starts[group + 1]
+    num_parts = min(job.num_panels, -(-4 * team_size(team) // max(1, num_used)))  # an item is a part of one weight
+    item, passed = claim_one(team), 0
+    for group in range(job.num_groups):
+        first_row, end_row = np.int64(job.starts[group]), np.int64(job.starts[group + 1])
+        panels, num_rows = job.panels + group * job.num_panels * job.num_strips * job.strip_words, end_row - first_row
+        while num_rows and item < passed + num_parts:
+            part = item - passed
+            for panel in range(part * job.num_panels // num_parts, (part + 1) * job.num_panels // num_parts):
+                if num_rows <= job.tile_rows:
+                    _stream(job, panels, first_row, num_rows, panel, job.num_panels, sums)
+                    continue
+                for row in range(first_row, end_row, _MAX_BLOCK_ROWS):
+                    _multiply_block(job, panels, row, min(_MAX_BLOCK_ROWS, end_row - row), panel, sums, wide)
+            item = claim_one(team)
+        passed += num_parts * (num_rows > 0)
 
 
 class _Ids(NamedTuple):

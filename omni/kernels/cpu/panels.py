@@ -4,6 +4,7 @@ A panel holds a few vectors of outputs, for every input. It is a run of records,
 through. A record has some inputs' factors, and then their words.
 """
 
+import math
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -53,38 +54,41 @@ class Layout:
 
 
 class Panels:
-    """One weight, or a gate and its `up`: then each has half of every panel."""
+    """One weight, or a gate and its `up`: then each has half of every panel. A weight may be a stack of matrices."""
 
     def __init__(self, arena: Arena, *weights: Tensor) -> None:
-        self.out_features, self.in_features = weights[0].shape
+        *self.stack_shape, self.out_features, self.in_features = weights[0].shape
+        self.num_groups = math.prod(self.stack_shape)
         self.depth = self.in_features + -self.in_features % STRIP
         self.num_weights = len(weights)
         if coded := coded_of(weights[0]):
             self.layout, self.order = Layout(coded.scheme), coded.order
-            self._empty = coded.map(lambda each: each.new_empty(0, *each.shape[1:]))
+            self._empty = coded.map(lambda each: each.new_empty(0, *each.shape[weights[0].ndim - 1 :]))
             columns = [each.coded.tensors for each in weights]  # type: ignore[attr-defined]
         else:
             floats = [widened(each).detach() for each in weights]
             dtype = next((each for each in (torch.bfloat16, torch.float16) if _all_fit(floats, each)), torch.float32)
             self.layout, self.order = Layout(dtype), None
-            columns = [[_padded(each.to(dtype), 1, STRIP).contiguous()] for each in floats]
-        num_panels = -(-self.out_features * len(weights) // PANEL_WIDTH)
-        shape = num_panels, self.depth // self.layout.record_inputs, self.layout.start_of(-1)
+            columns = [[_padded(each.to(dtype), -1, STRIP).contiguous()] for each in floats]
+        self.num_panels = -(-self.out_features * len(weights) // PANEL_WIDTH)  # of each matrix
+        shape = self.num_groups * self.num_panels, self.depth // self.layout.record_inputs, self.layout.start_of(-1)
         self.data = arena.empty(shape, torch.uint8)
         for targets, tensors in zip(self._views(), columns, strict=True):
             for target, tensor in zip(targets, tensors, strict=True):
-                target.copy_(_padded(tensor.flatten(1), 0, target.shape[1]).view(target.dtype).reshape(target.shape))
+                by_group = _padded(tensor.reshape(self.num_groups, self.out_features, -1), -2, target.shape[1])
+                target.copy_(by_group.view(target.dtype).reshape(target.shape))
 
     def weights(self) -> list[Tensor]:
         """Copies of what it was given."""
         weights = []
         for views in self._views():
-            tensors = [view.flatten(0, 1).flatten(1)[: self.out_features].contiguous() for view in views]
+            padded = [view.reshape(*self.stack_shape, self.num_panels * view.shape[1], -1) for view in views]
+            tensors = [each[..., : self.out_features, :].contiguous() for each in padded]
             if isinstance(dtype := self.layout.storage, torch.dtype):
-                weights.append(tensors[0].view(dtype)[:, : self.in_features])
+                weights.append(tensors[0].view(dtype)[..., : self.in_features])
             else:
                 shaped = [
-                    each.view(-1, *like.shape[1:]) for each, like in zip(tensors, self._empty.tensors, strict=True)
+                    each.unflatten(-1, like.shape[1:]) for each, like in zip(tensors, self._empty.tensors, strict=True)
                 ]
                 weights.append(QuantizedWeight(self._empty.with_tensors(shaped)))
         return weights
@@ -100,10 +104,10 @@ class Panels:
 
 def _padded(tensor: Tensor, axis: int, multiple: int) -> Tensor:
     missing = -tensor.shape[axis] % multiple
-    return F.pad(tensor, (0, missing) if axis else (0, 0, 0, missing)) if missing else tensor
+    return F.pad(tensor, (0, missing) if axis == -1 else (0, 0, 0, missing)) if missing else tensor
 
 
 def _all_fit(weights: list[Tensor], dtype: torch.dtype) -> bool:
     # In parts, so that the usual answer for a true float32 weight comes at once.
-    parts = (part for each in weights if each.dtype is not dtype for part in each.split(64))
+    parts = (part for each in weights if each.dtype is not dtype for part in each.flatten(0, -2).split(64))
     return all(torch.equal(part.to(dtype).to(part.dtype), part) for part in parts)

@@ -48,6 +48,8 @@ class CudaKernels:
 
     is_accelerator = True
     read_cache = staticmethod(plain.read_cache)
+    route = staticmethod(plain.route)
+    mix = staticmethod(plain.mix)
 
     def __post_init__(self) -> None:
         triton.knobs.compilation.listener = _report_cache_miss
@@ -57,6 +59,10 @@ class CudaKernels:
     @classmethod
     def checked(cls, device: torch.device, dtype: torch.dtype) -> Self:
         return cls(device, dtype, forms=fast_forms(device, dtype))
+
+    @property
+    def kv_dtype(self) -> torch.dtype:
+        return self.dtype
 
     @property
     def in_use(self) -> Mapping[str, str]:
@@ -70,13 +76,15 @@ class CudaKernels:
         return nullcontext()
 
     def linear(self, weight: Tensor | Sequence[Tensor], bias: Tensor | None = None) -> Product:
-        return CudaProduct([weight] if isinstance(weight, Tensor) else weight, bias, self._like, self._multiply)
+        weights = [weight] if isinstance(weight, Tensor) else weight
+        return CudaProduct(weights, bias, self._like, self._multiply, self.grouped_product)
 
     def head(self, weight: Tensor) -> Product:
         return self.linear(weight)
 
     def gated_linear(self, gate: Tensor, up: Tensor) -> Product:
-        return CudaProduct([gate, up], None, self._like, self._multiply, partial(self._run, "silu_mul"))
+        activation = partial(self._run, "silu_mul")
+        return CudaProduct([gate, up], None, self._like, self._multiply, self.grouped_product, activation)
 
     def low_rank(self, downs: Sequence[Tensor], ups: Sequence[Tensor]) -> LowRank:
         return DenseLowRank(torch.cat(list(downs)).to(self._like), torch.block_diag(*ups).to(self._like))

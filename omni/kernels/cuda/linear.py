@@ -22,10 +22,12 @@ class CudaProduct:
         bias: Tensor | None,
         like: Tensor,
         multiply: Multiply,
+        multiply_groups: Callable[[Tensor, Tensor, Tensor], Tensor],
         activation: Callable[[Tensor], Tensor] | None = None,
     ) -> None:
         """`like` has the model's dtype and device."""
         self._widths, self._multiply, self._activation = [len(each) for each in weights], multiply, activation
+        self._multiply_groups = multiply_groups
         self._parts = joined_where_alike([_contiguous(each.detach().to(like.device, like.dtype)) for each in weights])
         self._bias = None if bias is None else bias.detach().to(like, copy=True)
 
@@ -43,6 +45,10 @@ class CudaProduct:
             out.index_add_(0, *addend)
         return out if self._activation is None else self._activation(out)
 
+    def grouped(self, rows: Tensor, starts: Tensor) -> Tensor:
+        (stack,) = self._parts
+        return self._multiply_groups(rows, stack, starts)
+
     def greedy(self, rows: Tensor) -> Tensor:
         return self(rows)
 
@@ -51,7 +57,7 @@ class CudaProduct:
         return F.embedding(ids, table)
 
     def weights(self) -> list[Tensor]:
-        return self._parts if len(self._parts) == len(self._widths) else split_as(self._parts, self._widths)
+        return split_as(self._parts, self._widths)
 
     def exchange(self, other: Any) -> bool:
         """In place if the two are laid out alike, so that CUDA graphs stay right."""

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedConfig
 
-from omni.kernels.interface import Kernels, Linear
+from omni.kernels.interface import AcceleratorKernels, Kernels, Linear, Routing
 from omni.kernels.plain import silu_mul
 from omni.kernels.quantized import QuantizedWeight, widened
 from omni.models.tuned.parts import PartLoader
@@ -56,12 +56,14 @@ def load_experts(config: PreTrainedConfig, parts: PartLoader) -> Mlp:
 
 def _load_routed(experts: Sequence[PartLoader], hidden: int, inner: int) -> Routed:
     kernels = experts[0].kernels
-    if kernels.is_accelerator:
+    if isinstance(kernels, AcceleratorKernels):
         gate_up = _stacked(experts, ["gate_proj", "up_proj"], inner, hidden)
         down = None if gate_up is None else _stacked(experts, ["down_proj"], hidden, inner)
         if gate_up is not None and down is not None:
-            return GroupedExperts(kernels, Stack(lambda: gate_up), silu_mul, Stack(lambda: down))
-    return partial(apply_experts, [load_gated_mlp(parts, hidden, inner).run for parts in experts])
+            first = Stack(lambda rows, starts: kernels.grouped_product(rows, gate_up, starts))
+            second = Stack(lambda rows, starts: kernels.grouped_product(rows, down, starts))
+            return GroupedExperts(kernels, len(experts), first, silu_mul, second)
+    return partial(_apply_in_turn, kernels, [load_gated_mlp(parts, hidden, inner).run for parts in experts])
 
 
 def _stacked(scopes: Sequence[PartLoader], names: Sequence[str], outputs: int, inputs: int) -> Tensor | None:
@@ -77,17 +79,25 @@ def _stacked(scopes: Sequence[PartLoader], names: Sequence[str], outputs: int, i
     return stack.flatten(1, 2)
 
 
-def apply_experts(experts: Sequence[Linear], rows: Tensor, chosen: Tensor, shares: Tensor) -> Tensor:
-    """A `Routed` that runs each expert once, on rows that lie together. It reads the routing on the host."""
-    order = chosen.flatten().argsort(stable=True)
-    groups = rows[order // chosen.shape[1]].split(chosen.flatten().bincount().tolist())
-    outputs = torch.cat([expert(group) for expert, group in zip(experts, groups, strict=False) if len(group)])
-    return _mixed(outputs, order, shares.to(rows.dtype))
+def _apply_in_turn(kernels: Kernels, experts: Sequence[Linear], rows: Tensor, chosen: Tensor, shares: Tensor) -> Tensor:
+    """A `Routed` for experts that each have products of their own. It reads the routing on the host."""
+    routing = kernels.route(rows, chosen, len(experts))
+    groups = routing.rows.split(routing.starts.diff().tolist())
+    outputs = torch.cat([expert(group) for expert, group in zip(experts, groups, strict=True) if len(group)])
+    return kernels.mix(outputs, routing, shares.to(rows.dtype))
 
 
 class Stack(NamedTuple):
-    weights: Callable[[], Tensor]  # [experts, outputs, inputs]. An update may store them another way
+    """One product of every expert."""
+
+    multiply: Callable[[Tensor, Tensor], Tensor]  # as `Product.grouped`
     biases: Tensor | None = None
+
+    def __call__(self, rows: Tensor, routing: Routing, chosen: Tensor) -> Tensor:
+        out = self.multiply(rows, routing.starts)
+        if self.biases is None:
+            return out
+        return out.index_add_(0, routing.places.flatten(), self.biases[chosen.flatten()])
 
 
 @dataclass(frozen=True)
@@ -95,23 +105,13 @@ class GroupedExperts:
     """A `Routed` in two grouped products, with no loop and nothing read on the host."""
 
     kernels: Kernels
+    num_experts: int
     first: Stack
     activate: Linear
     second: Stack
 
     def __call__(self, rows: Tensor, chosen: Tensor, shares: Tensor) -> Tensor:
-        experts, order = chosen.flatten().sort(stable=True)
-        bounds = torch.arange(len(self.first.weights()) + 1, dtype=experts.dtype, device=rows.device)
-        starts = torch.searchsorted(experts, bounds, out_int32=True)
-
-        def product(stack: Stack, own: Tensor) -> Tensor:
-            out = self.kernels.grouped_product(own.to(self.kernels.dtype), stack.weights(), starts)
-            return out if stack.biases is None else out.add_(stack.biases[experts])
-
-        outputs = product(self.second, self.activate(product(self.first, rows[order // chosen.shape[1]])))
-        return _mixed(outputs.to(rows.dtype), order, shares.to(rows.dtype))
-
-
-def _mixed(outputs: Tensor, order: Tensor, shares: Tensor) -> Tensor:
-    by_row = torch.empty_like(outputs).index_copy_(0, order, outputs).unflatten(0, shares.shape)
-    return (shares[:, None] @ by_row)[:, 0]
+        dtype = self.kernels.dtype
+        routing = self.kernels.route(rows.to(dtype), chosen, self.num_experts)
+        outputs = self.second(self.activate(self.first(routing.rows, routing, chosen)).to(dtype), routing, chosen)
+        return self.kernels.mix(outputs.to(rows.dtype), routing, shares.to(rows.dtype))
