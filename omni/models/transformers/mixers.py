@@ -4,7 +4,6 @@ import contextlib
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from itertools import groupby
-from types import MethodType
 from typing import Any, NamedTuple
 
 import torch
@@ -12,12 +11,13 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_flatten, tree_unflatten
 from transformers import Cache
 
-from omni.kernels.cpu.scans import WIDTH_MULTIPLE, delta_rule, state_space
+from omni.kernels.callbacks import in_python
 from omni.kernels.interface import PagedBatch
 from omni.kernels.upload import upload
 from omni.models.config import UnsupportedError
 from omni.models.live_weights import LiveWeights
 from omni.models.transformers.hooked import replace_forward
+from omni.models.transformers.packed_scans import PackedScans
 
 TRIAL_ROWS = 23  # a length that no other axis is likely to have, so that it shows which axis is the positions'
 _GROUP_BYTES = 32 << 20  # of one state, over a group. A module's temporaries take several times as much
@@ -30,6 +30,7 @@ class _State(NamedTuple):
 
     holder: dict[int, Tensor]
     key: int
+    is_convolution: bool
 
 
 class _Mixer(NamedTuple):
@@ -57,12 +58,17 @@ class Mixers:
         self._pools: list[Tensor] = []
         self._calls: dict[nn.Module, _Mixer] = {}
         self._groups: list[_Group] = []
+        self._scans = PackedScans(live)
+        self._packed: list[int] = []  # the states that those kernels update
+        self._has_groups = False
 
     @contextlib.contextmanager
     def trial(self, body: nn.Module, cache: Cache) -> Iterator[None]:
         """Around a run of `TRIAL_ROWS` rows on an empty cache. A state belongs to the module that makes it."""
-        holders = [getattr(layer, name, {}) for layer in cache.layers for name in ("conv_states", "recurrent_states")]
-        unmade = [_State(holder, key) for holder in holders for key in holder]
+        holders = [
+            (getattr(layer, name, {}), name) for layer in cache.layers for name in ("conv_states", "recurrent_states")
+        ]
+        unmade = [_State(holder, key, name == "conv_states") for holder, name in holders for key in holder]
         running: list[list[_State]] = [[]]  # what each module has made so far, from the outermost
 
         def note_made() -> None:
@@ -90,14 +96,24 @@ class Mixers:
                 hooks.enter_context(module.register_forward_hook(leave, with_kwargs=True))
             yield
 
-    def install(self, patches: contextlib.ExitStack) -> None:
+    def install(self, patches: contextlib.ExitStack, model: nn.Module, *, packs: bool) -> None:
+        """If it `packs`, a module whose states all have a kernel runs as it is, on the whole batch."""
+        paths = {module: path for path, module in model.named_modules()}
         for module, mixer in self._calls.items():
-            patches.callback(setattr, module, "forward", module.forward)
-            replace_forward(module, partial(self._run, mixer))
+            shapes = [(self._states[index].is_convolution, self._pools[index].shape[1:]) for index in mixer.states]
+            if packs and self._scans.can_run(module, shapes):
+                self._scans.install(module, paths, patches)
+                self._packed += mixer.states
+            else:
+                patches.callback(setattr, module, "forward", module.forward)
+                replace_forward(module, partial(in_python, partial(self._run, mixer)))
+                self._has_groups = True
 
     def allocate(self, count: int) -> None:
-        self._pools = [pool[:1].clone() for pool in self._pools]  # free the old ones first
-        self._pools = [pool.new_empty(count, *pool.shape[1:]) for pool in self._pools]
+        for size in 1, count:  # to free the old ones first
+            self._pools = [pool.new_empty(size, *pool.shape[1:]) for pool in self._pools]
+            for index in self._packed:
+                self._states[index].holder[self._states[index].key] = self._pools[index]
 
     def copy(self, source: int | None, target: int) -> None:
         for pool in self._pools:
@@ -109,7 +125,8 @@ class Mixers:
     def expect(self, batch: PagedBatch) -> None:
         """Group the spans of the next run."""
         self._groups = []
-        if not self._pools:
+        self._scans.expect(batch)
+        if not self._has_groups:
             return
         device, largest = self._pools[0].device, max(pool[0].nbytes for pool in self._pools)
         size = max(1, _GROUP_BYTES * (1 if device.type == "cpu" else 8) // largest)
@@ -130,6 +147,11 @@ class Mixers:
                 chosen = slice(first, first + len(indices)) if is_run else upload(indices, device)
                 self._groups.append(_Group(rows, upload(rows, device), length, chosen))
 
+    def begin(self, batch: PagedBatch) -> None:
+        """At the start of a run."""
+        if self._packed:
+            self._scans.begin(batch)
+
     def _run(self, mixer: _Mixer, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         leaves, structure = tree_flatten((args, kwargs))
         outputs = []
@@ -147,10 +169,10 @@ class Mixers:
                 self._pools[index][group.indices] = self._states[index].holder.pop(self._states[index].key)
             outputs.append(own_output)
         columns = zip(zip(*outputs, strict=True), mixer.output_axes, strict=True)
-        packed = [parts[0] if axes is None else self._packed(parts, axes) for parts, axes in columns]
+        packed = [parts[0] if axes is None else self._joined(parts, axes) for parts, axes in columns]
         return tree_unflatten(packed, output_structure)
 
-    def _packed(self, parts: Sequence[Tensor], axes: Axes) -> Tensor:
+    def _joined(self, parts: Sequence[Tensor], axes: Axes) -> Tensor:
         rows = torch.cat([part.movedim(axes, (0, 1)).flatten(0, 1) for part in parts])
         order = torch.cat([group.rows for group in self._groups])
         return torch.empty_like(rows).index_copy_(0, order, rows)[None].movedim((0, 1), axes)
@@ -169,53 +191,3 @@ def _axes_of(leaf: Any) -> Axes | None:
             f"a recurrent module takes or gives a tensor of shape {list(leaf.shape)}, which can't be packed"
         )
     return leaf.shape.index(1), position_axis
-
-
-def replace_scans(body: nn.Module, patches: contextlib.ExitStack) -> None:
-    """Our CPU kernels for the recurrences that transformers lets a kernel replace. Each mixer must have a state."""
-    for mixer in body.modules():
-        # Each mixer has its own copy of every replaceable function, as a module whose `forward` is a method.
-        for function in getattr(mixer, "_kernel_funcs", {}).values():
-            if replacement := _SCANS.get(function.kernel_layer_name):
-                patches.callback(setattr, function, "forward", function.forward)
-                function.forward = MethodType(partial(replacement, function.forward), function)
-
-
-def _gated_delta_rule(
-    forward: Callable[..., Any], _: nn.Module, query: Tensor, key: Tensor, value: Tensor, **options: Any
-) -> Any:
-    states = options["initial_state"]
-    if states.shape[-1] % WIDTH_MULTIPLE:
-        return forward(query, key, value, **options)
-    if options.get("use_qk_l2norm_in_kernel"):
-        query, key = (each * torch.rsqrt(each.square().sum(dim=-1, keepdim=True) + 1e-6) for each in (query, key))
-    inputs = query * query.shape[-1] ** -0.5, key, value, options["g"].exp(), options["beta"]
-    return delta_rule(states, *(each.contiguous() for each in inputs)), states
-
-
-def _mamba2_scan(
-    forward: Callable[..., Any],
-    _: nn.Module,
-    mixer: Any,
-    rows: Tensor,
-    writes: Tensor,
-    reads: Tensor,
-    steps: Tensor,
-    cache: Any,
-    **options: Any,
-) -> Any:
-    states = cache.get_recurrent_state(mixer.layer_idx)
-    if states.shape[-1] % WIDTH_MULTIPLE:
-        return forward(mixer, rows, writes, reads, steps, cache, **options)
-    steps = nn.functional.softplus(steps + mixer.dt_bias).clamp(*mixer.time_step_limit)
-    heads = rows.unflatten(2, states.shape[1:3])
-    writes, reads = (each.unflatten(2, (-1, states.shape[-1])) for each in (writes, reads))
-    inputs = heads * steps[..., None], writes, reads, torch.exp(-mixer.A_log.exp() * steps)
-    return state_space(states, *(each.contiguous() for each in inputs)).addcmul_(heads, mixer.D[:, None]).flatten(2)
-
-
-_SCANS: dict[str, Callable[..., Any]] = {
-    "chunk_gated_delta_rule": _gated_delta_rule,
-    "fused_recurrent_gated_delta_rule": _gated_delta_rule,
-    "mamba2_scan_forward": _mamba2_scan,
-}
