@@ -1,7 +1,7 @@
 """What a model needs from a device. Every tensor is packed: one row a position, sequences back to back."""
 
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import partial
@@ -70,6 +70,14 @@ class Addend(NamedTuple):
     values: Tensor  # [rows, the outputs of all the product's weights]
 
 
+class Routing(NamedTuple):
+    """A copy of each row for each of its experts, with those of one expert together."""
+
+    rows: Tensor
+    starts: Tensor  # int32 [experts + 1]: where each one's rows begin
+    places: Tensor  # int64 [the batch's rows, experts of each]: where each copy lies
+
+
 LowRank = Callable[[Tensor, Tensor], Addend]  # from all the rows, and the indices of its own
 
 
@@ -91,6 +99,9 @@ class Product(Protocol):
     def nbytes(self) -> int: ...
 
     def __call__(self, rows: Tensor, addends: Sequence[Addend] = ()) -> Tensor: ...
+
+    def grouped(self, rows: Tensor, starts: Tensor) -> Tensor:
+        """If its only weight is a stack: rows `starts[i]` to `starts[i + 1]` times the ith matrix."""
 
     def greedy(self, rows: Tensor) -> Tensor:
         """May be faster, and is sure only to give each row the same argmax."""
@@ -142,8 +153,12 @@ class Kernels(Protocol):
     arithmetic: str  # what the weight products compute in: a dtype's name, which is "int8" if rows are rounded to that
     is_accelerator: bool  # whether the host must never wait for it, and recording a graph holds up every stream
 
+    @property
+    def kv_dtype(self) -> torch.dtype:
+        """Of the pages."""
+
     def exactly(self) -> AbstractContextManager[object]:
-        """Meanwhile no product rounds its rows below `dtype`, so that checks can be strict."""
+        """Meanwhile no product rounds its rows below `dtype`, nor do new pages, so that checks can be strict."""
 
     def linear(self, weight: Tensor | Sequence[Tensor], bias: Tensor | None = None) -> Product:
         """Prepare `rows @ weight.T + bias`. A weight may have any float dtype, or be a `QuantizedWeight`."""
@@ -157,14 +172,14 @@ class Kernels(Protocol):
     def low_rank(self, downs: Sequence[Tensor], ups: Sequence[Tensor]) -> LowRank:
         """Prepare `rows @ down.T @ up.T` for each of a product's weights, side by side. A rank may be 0."""
 
-    def grouped_product(self, rows: Tensor, weights: Tensor, starts: Tensor) -> Tensor:
-        """Rows `starts[i]` to `starts[i + 1]` times `weights[i].T`. `starts` is int32, and spans all the rows."""
+    def route(self, rows: Tensor, chosen: Tensor, num_experts: int) -> Routing:
+        """`chosen` has each row's experts."""
+
+    def mix(self, outputs: Tensor, routing: Routing, shares: Tensor) -> Tensor:
+        """For each row of the batch, the sum of its experts' outputs, times their `shares`."""
 
     def add_rms_norm(self, residual: Tensor, update: Tensor | None, weight: Tensor, eps: float) -> Tensor:
         """Add `update` to `residual` in place, and return the RMS norm of the sum."""
-
-    def record(self, run: Callable[[], object]) -> Callable[[], object]:
-        """Call `run`, and return what repeats its work on the same memory without its Python: a CUDA graph."""
 
     def allocate_cache(self, num_blocks: int, spec: AttentionSpec) -> KVCache: ...
 
@@ -190,13 +205,28 @@ class HostKernels(Kernels, Protocol):
     def exact_linear(self, weight: Tensor) -> Product:
         """As `linear`, in float32 whatever the model computes in, and in memory that is freed with it."""
 
-    def record_call(self, call: Callable[[], object]) -> None:
-        """Inside `record`: each replay makes this call at this point. The recording itself doesn't."""
+    def lowered(self) -> AbstractContextManager[object]:
+        """Meanwhile torch's operations give the bits that they give in a recording."""
+
+    def record(
+        self, prepare: Callable[[int], AbstractContextManager[object]], run: Callable[[], object], max_rows: int
+    ) -> Callable[[int, Container[str]], None]:
+        """Call `run`, a forward pass whose inputs come from `in_python`, inside `prepare` for a few numbers of rows.
+
+        The result repeats it on any number of rows, and is told which labels are wanted. It runs no Python but
+        callbacks, and the operations that have no kernel. Raises an `UnrecordableError` if that can't be done.
+        """
 
 
 @runtime_checkable
 class AcceleratorKernels(Kernels, Protocol):
     """What an accelerator's graphs need, and what it reports of its self-check."""
+
+    def record(self, run: Callable[[], object]) -> Callable[[], object]:
+        """Call `run`, and return what repeats its work on the same memory without its Python: a CUDA graph."""
+
+    def grouped_product(self, rows: Tensor, weights: Tensor, starts: Tensor) -> Tensor:
+        """Rows `starts[i]` to `starts[i + 1]` times `weights[i].T`. `starts` is int32, and spans all the rows."""
 
     def steer(self, rows: Tensor, weights: Tensor, indices: Tensor, vectors: Tensor, spared: Tensor) -> None:
         """In place, and once for each round, a row `h` becomes `keep * h + (add - ablate * h @ v) * v`.

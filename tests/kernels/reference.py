@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from omni.kernels import plain
+from omni.kernels.callbacks import UnrecordableError
 from omni.kernels.interface import BLOCK_SIZE, Addend, AttentionSpec, KVCache, PagedBatch, Rotary
 from omni.kernels.quantized import widened
 
@@ -45,17 +46,16 @@ class ReferenceProduct:
 class ReferenceKernels:
     is_accelerator = False
     mask_logits = staticmethod(plain.mask_logits)
+    route = staticmethod(plain.route)
+    mix = staticmethod(plain.mix)
 
-    def __init__(self, device="cpu", dtype=torch.float32, int8_activations=False):
+    def __init__(self, device="cpu", dtype=torch.float32, **_):
         self.device = torch.device(device)
-        self.dtype = dtype
+        self.dtype = self.kv_dtype = dtype
         self.arithmetic = str(dtype).removeprefix("torch.")
 
-    def record(self, run):
-        return run
-
-    def record_call(self, call):
-        call()
+    def record(self, prepare, run, max_rows):
+        raise UnrecordableError("the reference is plain torch")
 
     def exact_linear(self, weight):
         return ReferenceKernels().linear(weight)

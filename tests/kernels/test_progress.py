@@ -6,7 +6,7 @@ import logging.handlers
 import numba
 import torch
 
-from omni.kernels.cpu.recording import copy_floats
+from omni.kernels.cpu.routing import spread_rows
 from omni.runtime import progress
 from tests.kernels.triton_worker import start_workers
 
@@ -28,7 +28,7 @@ def test_cpu_kernels_say_so_until_they_are_cached(tmp_path, monkeypatch):
     monkeypatch.setattr(numba.config, "CACHE_DIR", str(tmp_path))
 
     def compile_kernel():
-        kernel = copy.copy(copy_floats)
+        kernel = copy.copy(spread_rows)
         kernel._compiled = None
         kernel.compile()
 

@@ -8,11 +8,24 @@ import torch
 from torch import Tensor
 
 from omni.errors import LaunchError
-from omni.kernels import plain
-from omni.kernels.cpu import attention, multiply, narrow, norm, pages, recording
+from omni.kernels.cpu import (
+    attention,
+    attention_items,
+    chain,
+    elementwise,
+    multiply,
+    narrow,
+    norm,
+    pages,
+    reductions,
+    routing,
+)
 from omni.kernels.cpu.linear import Arithmetic, PackedLinear, ScreenedHead
 from omni.kernels.cpu.low_rank import PackedLowRank
 from omni.kernels.cpu.memory import Arena
+from omni.kernels.cpu.replay.lowering import Lowering
+from omni.kernels.cpu.replay.recording import Recording
+from omni.kernels.cpu.simd import HAS_HALVES
 from omni.kernels.interface import AttentionSpec, KVCache, LowRank, Product
 from omni.kernels.masks import apply_bitmask
 from omni.kernels.quantized import QuantizedWeight
@@ -25,11 +38,13 @@ _KERNELS = (
     multiply.multiply,
     multiply.look_up,
     norm.add_and_normalize,
+    attention_items.plan_items,
     pages.write_pages,
     attention.attend,
     attention.merge_chunks,
-    recording.copy_floats,
-    recording.run_in_order,
+    elementwise.map_elements,
+    reductions.reduce_rows,
+    chain.run_in_order,
 )
 
 
@@ -39,18 +54,23 @@ class CpuKernels:
     is_accelerator = False
     add_rms_norm = staticmethod(norm.add_rms_norm)
     attention = staticmethod(attention.attention)
-    grouped_product = staticmethod(plain.grouped_product)
+    route = staticmethod(routing.route)
+    mix = staticmethod(routing.mix)
     read_cache = staticmethod(pages.read_cache)
-    record = staticmethod(recording.record)
-    record_call = staticmethod(recording.record_call)
+    record = Recording
     mask_logits = staticmethod(apply_bitmask)
 
-    def __init__(self, dtype: torch.dtype = torch.float32, int8_activations: bool = False) -> None:
+    def __init__(
+        self, dtype: torch.dtype = torch.float32, int8_activations: bool = False, kv_dtype: torch.dtype = torch.float32
+    ) -> None:
         if dtype not in (torch.float32, torch.bfloat16):
             name = str(dtype).removeprefix("torch.")
             raise LaunchError(f"--dtype {name} is not supported on the CPU: use --dtype float32 or bfloat16")
         if dtype is torch.bfloat16 and not narrow.HAS_BFLOAT16:
             logger.warning("this CPU has no bfloat16 dot product, so --dtype bfloat16 is slower here than float32")
+        if kv_dtype is torch.float16 and not HAS_HALVES:
+            raise LaunchError("--kv-cache-dtype float16 needs a CPU that converts float16 (F16C), and this one doesn't")
+        self.kv_dtype = kv_dtype
         self.device = torch.device("cpu")
         self.dtype = torch.float32
         self.arithmetic = "int8" if int8_activations else str(dtype).removeprefix("torch.")
@@ -59,6 +79,9 @@ class CpuKernels:
 
     def exactly(self) -> AbstractContextManager[object]:
         return replacing(self._arithmetic, "is_suspended", True)
+
+    def lowered(self) -> AbstractContextManager[object]:
+        return Lowering().entered()
 
     def linear(self, weight: Tensor | Sequence[Tensor], bias: Tensor | None = None) -> Product:
         return PackedLinear(self._arena, self._arithmetic, [weight] if isinstance(weight, Tensor) else weight, bias)
@@ -80,4 +103,4 @@ class CpuKernels:
     def allocate_cache(self, num_blocks: int, spec: AttentionSpec) -> KVCache:
         for kernel in _KERNELS:
             kernel.compile()  # once the model is known to load, and before the first request
-        return pages.allocate_cache(num_blocks, spec)
+        return pages.allocate_cache(num_blocks, spec, self.dtype if self._arithmetic.is_suspended else self.kv_dtype)

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-_CACHE_LINE = 64
+CACHE_LINE = 64
 
 
 class Arena:
@@ -21,8 +21,8 @@ class Arena:
 
     def empty(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         size = math.prod(shape) * dtype.itemsize
-        if size + _CACHE_LINE > len(self._free):
-            self._free = np.empty(max(size + _CACHE_LINE, self._slab_bytes), np.uint8)
-        start = -self._free.ctypes.data % _CACHE_LINE
+        if size + CACHE_LINE > len(self._free):
+            self._free = np.empty(max(size + CACHE_LINE, self._slab_bytes), np.uint8)
+        start = -self._free.ctypes.data % CACHE_LINE
         taken, self._free = self._free[start : start + size], self._free[start + size :]
         return torch.from_numpy(taken).view(dtype).view(shape)

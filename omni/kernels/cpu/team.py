@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from pathlib import Path
 from types import FunctionType
-from typing import Annotated, Any, NamedTuple
+from typing import Annotated, Any
 
 import torch
 from llvmlite import ir
@@ -29,10 +29,11 @@ Ints = Annotated[Pointer, types.CPointer(types.int32)]
 Longs = Annotated[Pointer, types.CPointer(types.int64)]
 
 # A kernel's argument points at these, and then at its job. Those before THREADS start each run at zero.
-CLAIMED, REFUSED, WORKING, THREADS, ENTRY, _JOB = range(6)
+# Only a `Chain` uses STATE, RUN and ENTRY.
+CLAIMED, REFUSED, STATE, THREADS, RUN, ENTRY, JOB = range(7)
 
 # Below about this many multiply-adds, waking the other threads costs more than they save.
-_MIN_SHARED_WORK = 1 << 15
+MIN_SHARED_WORK = 1 << 15
 
 # A lookup in torch's extension module finds the libraries that torch is linked to. ctypes releases the GIL.
 LINKED = ctypes.CDLL(torch._C.__file__)
@@ -105,44 +106,41 @@ class Kernel:
         self.refusal = refusal
         self._function = function
         fields = job_class.__annotations__.values()
+        self.num_fields = len(fields)
+        self.pointer_fields = [index for index, field in enumerate(fields) if field not in (int, float)]
         scalars = {int: types.int64, float: types.float64}
         job_type = types.NamedTuple([scalars.get(field) or field.__metadata__[0] for field in fields], job_class)
-        self._signature = types.void(types.CPointer(types.Tuple([types.int64] * _JOB + [job_type])))
-        self._layout = struct.Struct("q" * _JOB + "".join("d" if field is float else "q" for field in fields))
-        self._buffer_type = ctypes.c_int64 * (_JOB + len(fields))
+        self._signature = types.void(types.CPointer(types.Tuple([types.int64] * JOB + [job_type])))
+        self._layout = struct.Struct("q" * JOB + "".join("d" if field is float else "q" for field in fields))
+        self._buffer_type = ctypes.c_int64 * (JOB + len(fields))
         self._compiled: Any = None
 
     def compile(self) -> None:
         if self._compiled is not None:
             return
         self._compiled = _compiled(self._function, self._signature)
-        self._address = self._compiled.address
-        self._entry = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(self._address)
+        self.address: int = self._compiled.address
+        self._entry = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(self.address)
 
     def __call__(self, job: tuple[Any, ...], work: int) -> None:
         """Run a job of roughly `work` multiply-adds."""
         if self._compiled is None:
             self.compile()
-        threads = torch.get_num_threads() if work >= _MIN_SHARED_WORK else 1
+        threads = torch.get_num_threads() if work >= MIN_SHARED_WORK else 1
         team = self._buffer_type()
-        self._layout.pack_into(team, 0, 0, 0, 0, threads, self._address, *job)
+        self._layout.pack_into(team, 0, 0, 0, 0, threads, 0, 0, *job)
         if threads > 1 and _run_on_threads is not None:
             _run_on_threads(self._entry, team, threads, 0)
         else:
             self._entry(team)
         if team[REFUSED]:
             raise ValueError(self.refusal)
-        if (calls := recorded.get()) is not None:
-            calls.append(KernelCall(self, team, work))
+        if (observe := observer.get()) is not None:
+            observe(self, team[JOB:], work)
 
 
-class KernelCall(NamedTuple):
-    kernel: Kernel
-    team: Any
-    work: int
-
-
-recorded: ContextVar[list[Any] | None] = ContextVar("recorded", default=None)  # gets each `KernelCall`
+# It is told of each call: the kernel, the words of its job, and its work.
+observer: ContextVar[Callable[[Kernel, list[int], int], None] | None] = ContextVar("observer", default=None)
 
 
 def kernel(job_class: Any, refusal: str = "") -> Callable[[Callable[[Pointer], None]], Kernel]:
@@ -175,7 +173,7 @@ def _header(typing_context: Any, team: Any) -> Any:
 
 @routine
 def job_of(team: Pointer) -> Any:
-    return team[0][_JOB]
+    return team[0][JOB]
 
 
 @routine
@@ -208,7 +206,9 @@ def claim_runs(team: Pointer, total: int) -> Iterator[tuple[int, int]]:
     """The same in runs, each as its first and its end. Runs shrink, so that uneven threads still finish together."""
     header = _header(team)
     while True:
-        count = max(1, (total - fetch_add(header + CLAIMED, 0)) // (2 * header[THREADS]))
+        count = max(
+            1, total if header[THREADS] == 1 else (total - fetch_add(header + CLAIMED, 0)) // (2 * header[THREADS])
+        )
         first = fetch_add(header + CLAIMED, count)
         if first >= total:
             return
