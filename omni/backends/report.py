@@ -13,7 +13,7 @@ from omni.models.config import read_config, refusing
 from omni.models.interface import Model
 from omni.models.transformers.blocks import find_blocks
 from omni.models.transformers.parity import ParityCheck
-from omni.models.transformers.pretrained import load_pretrained
+from omni.models.transformers.pretrained import hold_weights, load_pretrained
 from omni.models.transformers.products import round_weights
 from omni.program.sites import KINDS, split_site
 
@@ -60,9 +60,10 @@ def _error(config: ServerConfig, checkpoint: Checkpoint, kernels: Kernels, model
         return model.parity_error
     trust, dummy = config.trust_remote_code, config.load_format == "dummy"
     reference, _ = load_pretrained(
-        checkpoint, read_config(checkpoint, trust), kernels, dummy=dummy, trust_remote_code=trust
+        checkpoint, read_config(checkpoint, trust), model.weights, dummy=dummy, trust_remote_code=trust
     )
     with refusing(checkpoint, "a trial run"), kernels.exactly():
         blocks, body = find_blocks(reference)
         round_weights(reference, body, model.weights.rounding)
+        hold_weights(reference)
         return ParityCheck(reference, blocks, body).verify(model.decoder)

@@ -13,9 +13,11 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor
 
+from omni.kernels.callbacks import in_python
 from omni.kernels.interface import Kernels, Product
 from omni.kernels.quantized import QuantizedWeight, quantize, stored_bytes, widened
 from omni.models.adapters import AdaptedRows, AdapterTrial, InputTable, Norm
+from omni.models.deferred import stored
 from omni.models.weights import shapes_no_state
 from omni.runtime.scopes import replacing
 
@@ -37,7 +39,7 @@ class Rounding:
         if self.bits and not isinstance(weight, QuantizedWeight):
             weight = quantize(weight, 8 if kind in ("table", "head") else self.bits)  # 4 bits there cost the most
         if self.to_bfloat16 and not isinstance(weight, QuantizedWeight):
-            weight = weight.bfloat16().to(weight.dtype)
+            weight = weight.bfloat16()
         return weight
 
 
@@ -58,7 +60,7 @@ class LiveProduct:
         self, owner: "LiveWeights", kind: Kind, weights: Sequence[Source], biases: Sequence[Source], rounds: bool
     ):
         sources = [*weights, *biases]
-        values = [each.part(each.tensor) for each in sources]
+        values = [each.part(stored(each.tensor)) for each in sources]
         self.module_names = [each.name for each in sources]  # an adapter tells tied weights apart
         self.names = [owner.aliases.get(name, name) for name in self.module_names]
         self.shapes = [each.shape for each in values[: len(weights)]]
@@ -69,8 +71,10 @@ class LiveProduct:
         self._revision = _Revision()
 
     def __call__(self, rows: Tensor) -> Tensor:
-        if self._owner.adapted is None:
-            return self.product(rows)
+        return self.product(rows) if self._owner.adapted is None else in_python(self._adapted, rows)
+
+    def _adapted(self, rows: Tensor) -> Tensor:
+        assert self._owner.adapted is not None
         changes = list(self._owner.adapted.changes(self, rows))
         addends = [low_rank(rows, own) for (low_rank, replacement), own in changes if low_rank and not replacement]
         out = self.product(rows, addends)

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from omni.checkpoint import Checkpoint
 from omni.errors import LaunchError
+from omni.models.deferred import stored
 from omni.models.formats import tensor_readers
 
 # What older releases of transformers saved, and a model now derives from its config.
@@ -91,7 +92,7 @@ class ModuleWeights:
 
     def read(self, name: str, *shape: int) -> Tensor:
         path, _, own = name.rpartition(".")
-        tensor = self._model.get_parameter(name).detach()
+        tensor = stored(self._model.get_parameter(name).detach())
         setattr(self._model.get_submodule(path), own, None)
         return tensor
 
@@ -126,8 +127,8 @@ def missing_tensor(model: str, name: str) -> LaunchError:
     return LaunchError(f"model {model!r} lacks the tensor {name}, which its config.json calls for")
 
 
-def misshapen_tensor(model: str, name: str, stored: tuple[int, ...], expected: tuple[int, ...]) -> LaunchError:
-    return LaunchError(f"model {model!r} stores {name} as {list(stored)}, but its config.json implies {list(expected)}")
+def misshapen_tensor(model: str, name: str, shape: tuple[int, ...], expected: tuple[int, ...]) -> LaunchError:
+    return LaunchError(f"model {model!r} stores {name} as {list(shape)}, but its config.json implies {list(expected)}")
 
 
 def shapes_no_state(name: str) -> bool:

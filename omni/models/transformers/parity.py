@@ -28,7 +28,7 @@ _EDGES = [0, 4, 5, 6, 7, 20, 23, 24], [0, 1, 11, 12, 13, 14, 17, 24]
 _STEPS = [(range(*first), range(*second)) for first, second in zip(*map(pairwise, _EDGES), strict=True)]
 _WHOLE = [(range(_LENGTH), range(_LENGTH))]
 _SITE_COLUMNS = 64  # that are compared: a large model's sites would take gigabytes whole
-_LOGITS = "the LM head's output"
+_FINAL, _LOGITS = "the final layer", "the LM head's output"
 _TOLERANCES = {torch.float32: 1e-3, torch.float16: 2e-2, torch.bfloat16: 1e-1}  # of a row's norm
 # Rounding can send the odd row to another expert. A real fault spreads to most rows, through attention.
 _SHARES_OF_ROWS = {torch.float32: 0.95, torch.float16: 0.75, torch.bfloat16: 0.75}
@@ -61,6 +61,9 @@ class ParityCheck:
         start = model(input_ids=self._token_ids[:1, : _LENGTH // 2], use_cache=False).logits[0]
         if not self._is_close(start, first[_LOGITS][: len(start)]):
             raise UnsupportedError("it is not causal: its rows change with the tokens that follow them")
+        head = model.get_output_embeddings()
+        # Whether its logits are a plain product of its final rows, with no scale, cap or mask.
+        self.has_bare_head = _is_product(head, first[_FINAL], first[_LOGITS])
         self._expected = {name: torch.stack([rows, second[name]]) for name, rows in first.items()}
         try:
             rows = model.get_input_embeddings()(self._token_ids[:1, :_NUM_EMBEDDED])
@@ -193,9 +196,14 @@ def _forward(model: nn.Module, blocks: Sequence[nn.Module], body: nn.Module, tok
     return _named(entering + leaving, logits)
 
 
+def _is_product(head: Any, final: Tensor, logits: Tensor) -> bool:
+    is_linear = type(head) is nn.Linear and head.in_features == final.shape[1] and head.weight.dtype == final.dtype
+    return is_linear and head(final[None])[0].to(logits.dtype).equal(logits)
+
+
 def _named(layers: list[Tensor], logits: Tensor) -> dict[str, Tensor]:
     numbered = {f"layer {layer}": rows for layer, rows in enumerate(layers[:-1])}
-    return numbered | {"the final layer": layers[-1], _LOGITS: logits}
+    return numbered | {_FINAL: layers[-1], _LOGITS: logits}
 
 
 def _errors(actual: Tensor, expected: Tensor) -> Tensor:

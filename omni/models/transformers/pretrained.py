@@ -1,6 +1,7 @@
 """A checkpoint as one of transformers' own causal language models."""
 
 import re
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
@@ -17,12 +18,14 @@ from transformers.models.auto.modeling_auto import (
     MODEL_FOR_MASKED_LM_MAPPING_NAMES,
     MODEL_FOR_MULTIMODAL_LM_MAPPING_NAMES,
 )
+from transformers.pytorch_utils import Conv1D
 from transformers.utils import logging
 
 from omni.checkpoint import Checkpoint
-from omni.kernels.interface import Kernels
 from omni.kernels.quantized import QuantizedWeight
 from omni.models.config import UnsupportedError, architecture, checkpoint_dtype, refusing
+from omni.models.deferred import DeferredWeight, held, resolved
+from omni.models.live_weights import LiveWeights, Rounding
 from omni.models.weights import DummyWeights, StoredWeights, misshapen_tensor, missing_tensor
 
 MODEL_CLASSES = {**MODEL_FOR_MULTIMODAL_LM_MAPPING_NAMES, **MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES}
@@ -33,11 +36,19 @@ _OTHER_PARTS = r"^(model\.|thinker\.)*\w*(vis(ion|ual)|image|video|audio|modal|p
 class _StoredTensor:
     """transformers' loader reads a tensor by indexing it, once the model has a place for it."""
 
-    def __init__(self, stored: StoredWeights, name: str) -> None:
-        self._read = partial(stored.tensor, name)
+    def __init__(self, read: Callable[[], Tensor], is_kept: bool) -> None:
+        self._read, self._is_kept = read, is_kept
 
     def __getitem__(self, index: Any) -> Tensor:
-        return self._read()[index]
+        return _deferred(self._read, self._is_kept)[index]
+
+
+def _deferred(read: Callable[[], Tensor], is_kept: bool) -> Tensor:
+    """Unless a matrix `is_kept`, it is read only for its shape now, and again whenever it is needed."""
+    tensor = read()
+    if tensor.ndim < 2 or not tensor.is_floating_point() or isinstance(tensor, QuantizedWeight):
+        return tensor
+    return DeferredWeight((lambda: tensor) if is_kept else read, tensor.shape, tensor.dtype, tensor.device)
 
 
 def is_multimodal(checkpoint: Checkpoint, config: PreTrainedConfig) -> bool:
@@ -63,13 +74,17 @@ def _builder_for(checkpoint: Checkpoint, config: PreTrainedConfig, trust_remote_
 
 
 def load_pretrained(
-    checkpoint: Checkpoint, config: PreTrainedConfig, kernels: Kernels, *, dummy: bool, trust_remote_code: bool
+    checkpoint: Checkpoint, config: PreTrainedConfig, live: LiveWeights, *, dummy: bool, trust_remote_code: bool
 ) -> tuple[PreTrainedModel, bool]:
-    """The model, and whether its LM head is the checkpoint's. If not, the head is random, and must go unused."""
+    """The model, and whether its LM head is the checkpoint's. If not, the head is random, and must go unused.
+
+    The weights of its products are deferred. If they are to be rounded, they stay unread until `hold_weights`.
+    """
+    kernels = live.kernels
+    is_kept = live.rounding == Rounding() and kernels.device.type == "cpu"
     # Only eager attention applies everything that a model asks for; the fused kinds drop soft-capping.
-    options = {"dtype": kernels.dtype, "attn_implementation": "eager"}
-    if checkpoint.quantization_config:  # the other kinds would widen every expert in each trial run
-        options["experts_implementation"] = "eager"
+    # The other kinds of experts would widen every expert in each trial run.
+    options = {"dtype": kernels.dtype, "attn_implementation": "eager", "experts_implementation": "eager"}
     has_head = True
     with refusing(checkpoint, "loading it"), quiet():
         build = partial(_builder_for(checkpoint, config, trust_remote_code), **options)
@@ -77,24 +92,28 @@ def load_pretrained(
             with kernels.device, no_init_weights():
                 model = build()
             model.tie_weights()
-            DummyWeights(kernels.device, checkpoint_dtype(checkpoint)).fill(model)
+            draw = DummyWeights(kernels.device, checkpoint_dtype(checkpoint)).read
+            _replace_weights(
+                model, lambda name, each: _deferred(partial(draw, name, *each.shape), is_kept).to(each.dtype)
+            )
         else:
             stored = StoredWeights(checkpoint, kernels.device)  # fetches and checks the files
             with torch.device("meta"), meta_device_safe_creation_ops():  # as `from_pretrained` builds one
                 empty = build()
-            model, has_head = _load_stored(checkpoint, stored, empty, options)
-        return _moved(model, kernels.device).eval().requires_grad_(False), has_head
+            model, has_head = _load_stored(checkpoint, stored, empty, options, is_kept)
+        _settle(model, kernels.device)
+        return model.to(kernels.device).eval().requires_grad_(False), has_head
 
 
 def _load_stored(
-    checkpoint: Checkpoint, stored: StoredWeights, empty: Any, options: Mapping[str, Any]
+    checkpoint: Checkpoint, stored: StoredWeights, empty: Any, options: Mapping[str, Any], is_kept: bool
 ) -> tuple[Any, bool]:
     """Given the folder, transformers would keep its files mapped. It takes our coded tensors for floats."""
     vars(empty.config).pop("quantization_config", None)
     model, report = type(empty).from_pretrained(
         None,
         config=empty.config,
-        state_dict={name: _StoredTensor(stored, name) for name in sorted(stored.unread)},
+        state_dict={name: _StoredTensor(partial(stored.tensor, name), is_kept) for name in sorted(stored.unread)},
         output_loading_info=True,
         ignore_mismatched_sizes=True,
         **options,
@@ -118,15 +137,37 @@ def _load_stored(
     return model, not missing
 
 
-def _moved(model: Any, device: torch.device) -> Any:
-    """`Module.to` would set a quantised weight's `data`, and leave its codes where they were."""
-    moved: dict[int, nn.Parameter] = {}
-    for name, weight in list(model.named_parameters(remove_duplicate=False)):
-        if isinstance(weight, QuantizedWeight) and weight.device != device:
-            path, _, own = name.rpartition(".")
-            moved[id(weight)] = moved[id(weight)] if id(weight) in moved else nn.Parameter(weight.to(device), False)
-            setattr(model.get_submodule(path), own, moved[id(weight)])
-    return model.to(device)
+def _settle(model: Any, device: torch.device) -> None:
+    """Only what a product may take stays deferred. `Module.to` would move neither that nor quantised codes."""
+    matrices = {
+        id(each) for module in model.modules() if _may_be_product(module) for each in module.parameters(recurse=False)
+    }
+    _replace_weights(model, lambda _, each: (each if id(each) in matrices else resolved(each)).to(device))
+    for name, buffer in list(model.named_buffers(remove_duplicate=False)):
+        path, _, own = name.rpartition(".")
+        model.get_submodule(path)._buffers[own] = resolved(buffer)
+
+
+def _may_be_product(module: nn.Module) -> bool:
+    return isinstance(module, nn.Linear | Conv1D | nn.Embedding) or hasattr(module, "is_transposed")
+
+
+def hold_weights(model: nn.Module) -> None:
+    """Read into memory whatever is still deferred, in the dtype that it is stored in."""
+    _replace_weights(model, lambda _, each: held(each, each.dtype))
+
+
+def _replace_weights(model: nn.Module, replace: Callable[[str, Tensor], Tensor]) -> None:
+    """One at a time, so that each is freed before the next is made. Tied weights stay tied."""
+    names = defaultdict(list)
+    for name, weight in model.named_parameters(remove_duplicate=False):
+        names[id(weight)].append(name)
+    for own in names.values():
+        weight = model.get_parameter(own[0])
+        if (new := replace(own[0], weight)) is not weight:
+            new = nn.Parameter(new, requires_grad=False)
+            for path, _, attribute in (name.rpartition(".") for name in own):
+                setattr(model.get_submodule(path), attribute, new)
 
 
 @contextmanager

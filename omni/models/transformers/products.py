@@ -5,7 +5,6 @@ import inspect
 import re
 from collections.abc import Callable, Collection, Container
 from functools import partial
-from operator import itemgetter
 from typing import Any
 
 import torch
@@ -16,11 +15,12 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.initialization import no_init_weights
 from transformers.pytorch_utils import Conv1D
 
-from omni.kernels.interface import Kernels, Linear
+from omni.kernels.interface import Kernels
 from omni.kernels.quantized import QuantizedWeight, widened
+from omni.models.deferred import DeferredWeight, held, resolved, stored
 from omni.models.live_weights import Kind, LiveProduct, LiveWeights, Rounding, Source
 from omni.models.transformers.hooked import cache_name
-from omni.models.tuned.experts import GroupedExperts, Stack, apply_experts
+from omni.models.tuned.experts import GroupedExperts, Stack
 from omni.models.tuned.parts import PartLoader
 
 _ROUTER = re.compile(r"(^|[._])(gate|router)$")  # small, and one rounded score can change a row's experts
@@ -80,7 +80,9 @@ class _KernelEmbedding(nn.Embedding):
         return self.product.product.weight_rows(token_ids.flatten()).view(*token_ids.shape, -1)
 
 
-def _replace_linears(model: Any, live: LiveWeights, read_ids: Container[int] = (), head: Any = None) -> None:
+def _replace_linears(
+    model: Any, live: LiveWeights, read_ids: Container[int] = (), head: Any = None, head_kind: Kind = "table"
+) -> None:
     """`read_ids` are the ids of weights that other code reads, which must stay as they are."""
     paths = [path for path, module in model.named_modules(remove_duplicate=False) if _is_linear(module)]
     for path in paths:  # one at a time, so that each weight is freed as soon as it is packed
@@ -88,7 +90,7 @@ def _replace_linears(model: Any, live: LiveWeights, read_ids: Container[int] = (
         # A layer that is kept in another dtype is kept so on purpose.
         is_own = _is_linear(module) and module.weight.dtype == live.kernels.dtype
         if is_own and not any(id(each) in read_ids for each in module.parameters()):
-            kind: Kind = "table" if module is head and module.bias is None else "linear"
+            kind: Kind = head_kind if module is head and module.bias is None else "linear"
             model.set_submodule(path, KernelLinear(path, module, live, kind))
 
 
@@ -143,14 +145,15 @@ def round_weights(model: Any, body: nn.Module, rounding: Rounding) -> dict[str, 
         kind: Kind = "table" if module in (table, head) else "linear"
         for name in names:
             roundings[f"{paths[module]}.{name}"] = own = partial(rounded, kind, is_transposed)
-            setattr(module, name, nn.Parameter(own(getattr(module, name).detach()), requires_grad=False))
+            weight = getattr(module, name).detach()
+            setattr(module, name, nn.Parameter(held(own(stored(weight)), weight.dtype), requires_grad=False))
     if is_tied:
         head.weight = table.weight
     return roundings
 
 
 def replace_products(
-    body: nn.Module, model: Any, live: LiveWeights, read_ids: Collection[int], *, has_encoder: bool
+    body: nn.Module, model: Any, live: LiveWeights, read_ids: Collection[int], *, has_encoder: bool, has_bare_head: bool
 ) -> None:
     """In the body and the LM head. No trial has shown how a media encoder uses its weights."""
     kernels, head, table = live.kernels, model.get_output_embeddings(), model.get_input_embeddings()
@@ -159,11 +162,12 @@ def replace_products(
     first_names = {id(each): name for name, each in model.named_parameters()}
     named = model.named_parameters(remove_duplicate=False)
     live.aliases = {name: first_names[id(each)] for name, each in named if name != first_names[id(each)]}
-    is_coded = isinstance(table, nn.Embedding) and isinstance(table.weight, QuantizedWeight)
-    takes_table = is_coded and id(table.weight) not in read_ids
+    takes_table = (
+        isinstance(table, nn.Embedding) and table.weight.dtype == kernels.dtype and id(table.weight) not in read_ids
+    )
     is_tied = head is not None and head.weight is table.weight
     kept_ids = {*read_ids, *map(id, others.values())} - ({id(table.weight)} if is_tied else set())
-    _replace_linears(model, live, kept_ids, head)
+    _replace_linears(model, live, kept_ids, head, "head" if has_bare_head else "table")
     if is_tied and id(table.weight) in read_ids:  # as in Gemma 4. The table keeps it anyway, so the head's name can too
         model.get_output_embeddings().weight = table.weight
     if takes_table and is_tied and isinstance(head := model.get_output_embeddings(), KernelLinear):
@@ -176,10 +180,7 @@ def replace_products(
         if module not in members:
             continue
         if _is_experts(module):
-            if kernels.is_accelerator:
-                _group_experts(path, module, live)
-            else:
-                _replace_experts(path, module, live)
+            _group_experts(path, module, live)
             for name in _expert_weights(module):
                 setattr(module, name, nn.Parameter(shape_of(getattr(module, name)), requires_grad=False))
         elif has_norm_kernel and type(module).__name__.endswith("RMSNorm"):
@@ -189,13 +190,17 @@ def replace_products(
 
 def register_parameters(model: nn.Module, live: LiveWeights, fixed: Collection[str]) -> None:
     """Whatever no product has taken."""
+    floats: dict[int, Tensor] = {}
     for name, tensor in model.state_dict(keep_vars=True).items():
         path, _, attribute = name.rpartition(".")
         module = model.get_submodule(path)
         if tensor.is_meta or isinstance(module, _KernelEmbedding) or not tensor.is_floating_point():
             continue
-        if isinstance(tensor, QuantizedWeight) and tensor.numel() <= _WIDENED_FOR_GOOD:
-            tensor = nn.Parameter(widened(tensor), requires_grad=False)
+        is_small = isinstance(tensor, QuantizedWeight) and tensor.numel() <= _WIDENED_FOR_GOOD
+        if is_small or isinstance(tensor, DeferredWeight):
+            if id(tensor) not in floats:  # or a tied weight would become two
+                floats[id(tensor)] = nn.Parameter(widened(resolved(tensor)), requires_grad=False)
+            tensor = floats[id(tensor)]
             setattr(module, attribute, tensor)
         if name in fixed or isinstance(tensor, QuantizedWeight):
             live.fix(name, tensor)
@@ -243,45 +248,8 @@ def _group_experts(path: str, module: Any, live: LiveWeights) -> None:
     def stack(name: str) -> Stack:
         product = live.product("linear", [Source(f"{path}.{name}", getattr(module, name), by_output)]).product
         biases = getattr(module, f"{name}_bias").detach() if module.has_bias else None
-        return Stack(lambda: product.weights()[0], biases)
+        return Stack(product.grouped, biases)
 
     first, second = map(stack, _expert_weights(module))
     activate = module._apply_gate if module.has_gate else module.act_fn
-    module.forward = GroupedExperts(live.kernels, first, activate, second)
-
-
-def _replace_experts(path: str, module: Any, live: LiveWeights) -> None:
-    up, down = _expert_weights(module)
-    is_transposed, activate = module.is_transposed, module._apply_gate if module.has_gate else module.act_fn
-    num_experts, *sides = getattr(module, up).shape
-    is_fused = module.has_gate and not module.has_bias and _is_swiglu(activate, sides[is_transposed])
-
-    def weight(name: str, index: int, half: int | None = None) -> Source:
-        def part(stacked: Tensor) -> Tensor:
-            own = stacked[index].t() if is_transposed else stacked[index]
-            return own if half is None else own.chunk(2)[half]
-
-        return Source(f"{path}.{name}", getattr(module, name), part)
-
-    def linear(name: str, index: int) -> Linear:
-        if not module.has_bias:
-            return live.product("linear", [weight(name, index)]).product
-        bias = Source(f"{path}.{name}_bias", getattr(module, f"{name}_bias"), itemgetter(index))
-        return live.product("linear", [weight(name, index)], [bias]).product
-
-    def expert(index: int) -> Linear:
-        if is_fused:
-            gated, second = live.product("gated", [weight(up, index, half) for half in (0, 1)]), linear(down, index)
-            return lambda rows: second(gated.product(rows))
-        first, second = linear(up, index), linear(down, index)
-        return lambda rows: second(activate(first(rows)))
-
-    experts = [expert(index) for index in range(num_experts)]
-    module.forward = lambda rows, chosen, shares: apply_experts(experts, rows, chosen, shares)
-
-
-def _is_swiglu(activate: Callable[[Tensor], Tensor], width: int) -> bool:
-    """On values of every size, since some models clamp theirs."""
-    values = torch.randn(6, width, generator=torch.Generator().manual_seed(0)) * torch.logspace(-1, 4, 6)[:, None]
-    gate, up = values.chunk(2, dim=1)
-    return torch.allclose(activate(values), nn.functional.silu(gate) * up)
+    module.forward = GroupedExperts(live.kernels, len(module.down_proj), first, activate, second)
