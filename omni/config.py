@@ -27,7 +27,7 @@ NonNegative = Annotated[float, Meta(ge=0)]
 _BACKENDS_OF = {
     **dict.fromkeys(("tp", "capture_layers", "sglang_arg"), ("sglang",)),
     **dict.fromkeys(("static_decode", "encoder_cache_mb", "implementation", "snapshot_cache_mb"), ("native",)),
-    **dict.fromkeys(("quantize", "int8_activations", "draft", "graph_sites"), ("native",)),
+    **dict.fromkeys(("quantize", "int8_activations", "draft", "graph_sites", "kv_cache_dtype"), ("native",)),
     "draft_tokens": ("native", "fake"),
     **dict.fromkeys(("device", "dtype", "load_format", "features", "lora", "allow_load"), ("native", "sglang")),
     **dict.fromkeys(("generation_config", "gpu_memory_utilization"), ("native", "sglang")),
@@ -84,6 +84,7 @@ class ServerConfig(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fie
     max_num_seqs: Annotated[Count, "Most requests that run at once."] = 256
     max_num_batched_tokens: Annotated[Count | None, "Most rows in one step."] = None
     kv_cache_tokens: Annotated[Count | None, "Size of the KV cache."] = None
+    kv_cache_dtype: Annotated[Literal["auto", "float16"], "float16: half the memory and traffic, on a CPU."] = "auto"
     state_cache_mb: Annotated[NonNegative | None, "Memory for the rows of cached prefixes."] = None
     snapshot_cache_mb: Annotated[NonNegative | None, "Memory for the recurrent states of cached prefixes."] = None
     gpu_memory_utilization: Annotated[float, Meta(gt=0, le=1), "Share of the GPU's memory to fill."] = 0.9
@@ -92,7 +93,7 @@ class ServerConfig(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fie
     draft_tokens: Annotated[
         int, Meta(ge=0, le=64), "Most tokens that a step guesses for one request. 0: the draft's own."
     ] = 0
-    static_decode: Annotated[bool | None, "Replay decode steps, as CUDA graphs on a GPU. Default: if possible."] = None
+    static_decode: Annotated[bool | None, "Replay steps, as CUDA graphs on a GPU. Default: if possible."] = None
     graph_sites: Annotated[list[str], "Sites inside blocks that graphs can read and steer, such as z.3, or z."] = []
 
     zmq: Annotated[str, "Address to serve on: tcp:// or ipc://."] = DEFAULT_ADDRESS

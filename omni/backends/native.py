@@ -48,7 +48,10 @@ def open_model(config: ServerConfig) -> tuple[Checkpoint, Kernels, Model]:
         raise LaunchError(f"--quantize rounds plain weights, and those of {config.model} are quantized already")
     if config.int8_activations and device.type != "cpu":
         raise LaunchError("--int8-activations applies to a CPU's kernels: on a GPU, leave it out")
-    kernels = kernels_for(device, dtype, config.int8_activations)
+    if config.kv_cache_dtype != "auto" and device.type != "cpu":
+        raise LaunchError("--kv-cache-dtype applies to a CPU's pages: on a GPU, they have the model's --dtype")
+    kv_dtype = torch.float16 if config.kv_cache_dtype == "float16" else torch.float32
+    kernels = kernels_for(device, dtype, int8_activations=config.int8_activations, kv_dtype=kv_dtype)
     rounding = Rounding(_BITS.get(config.quantize), to_bfloat16=dtype is not kernels.dtype)
     with out_of_memory("loading the weights", "use a 16-bit --dtype, or several GPUs with --backend sglang --tp N"):
         model = load_model(
@@ -66,6 +69,8 @@ def open_model(config: ServerConfig) -> tuple[Checkpoint, Kernels, Model]:
         )
     if config.int8_activations and not model.weights.has_integers:
         raise LaunchError("--int8-activations needs weights that are integers: add --quantize int8 or int4")
+    if config.kv_cache_dtype != "auto" and not model.decoder.kv_bytes_per_token:
+        raise LaunchError(f'--kv-cache-dtype applies to pages, and this "{model.implementation}" model keeps none')
     return checkpoint, kernels, model
 
 
@@ -122,7 +127,7 @@ def load(context: BackendContext) -> StepLoop:
         quantization=config.quantize or (checkpoint.quantization_config or {}).get("quant_method"),
         arithmetic=kernels.arithmetic,
         kernels=in_use,
-        replayed_sizes=list(runner.forward.graphs.sizes) if runner.forward.graphs else [],
+        replayed_sizes=runner.forward.replayed_sizes,
         fallbacks=kernel_faults + graph_faults,
         short_context=model.short_context,
         generates=model.has_head,

@@ -1,6 +1,6 @@
 """What the runner needs from a model."""
 
-from collections.abc import Callable, Collection, Container, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from typing import Any, NamedTuple, Protocol
 
@@ -43,7 +43,7 @@ class Visitor(Protocol):
     def sites(self) -> Collection[str]: ...
 
     @property
-    def edited(self) -> Container[str]:
+    def edited(self) -> Collection[str]:
         """Where a visit may change the rows in place. The model must go on from the changed rows."""
 
     def visit(self, site: str, rows: Tensor, first_row: int = 0) -> Tensor:
@@ -100,6 +100,9 @@ class Decoder(Protocol):
 
     def embed(self, token_ids: Tensor) -> Tensor:
         """The input rows for int32 token ids, in a new tensor that the caller may overwrite."""
+
+    def expect(self, batch: PagedBatch) -> None:
+        """Before a CPU replays `forward`, which calls this itself: note what its Python reads of the batch."""
 
     def forward(self, inputs: Tensor, batch: PagedBatch, visitor: Visitor) -> Tensor:
         """Visit layers 0 to L + 1 in order, and return the last. May overwrite `inputs`."""

@@ -3,7 +3,8 @@
 import contextlib
 import logging
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from functools import partial
+from typing import TYPE_CHECKING, Any, get_args
 
 import torch
 from transformers import PreTrainedConfig, PreTrainedModel
@@ -12,12 +13,12 @@ from omni.checkpoint import Checkpoint
 from omni.models.config import UnsupportedError, reason_for, refusing, short_context
 from omni.models.interface import Decoder, Model
 from omni.models.live_weights import LiveWeights, Rounding
-from omni.models.transformers.batched import BatchedDecoder
+from omni.models.transformers.batched import BatchedDecoder, Scans
 from omni.models.transformers.blocks import find_blocks
 from omni.models.transformers.hooked import HookedModel, LongRope
 from omni.models.transformers.parity import ParityCheck
 from omni.models.transformers.plain import PlainDecoder, UncachedDecoder
-from omni.models.transformers.pretrained import is_multimodal, load_pretrained, quiet
+from omni.models.transformers.pretrained import hold_weights, is_multimodal, load_pretrained, quiet
 from omni.models.transformers.products import (
     WeightReads,
     register_parameters,
@@ -53,9 +54,7 @@ def load_with_transformers(
     trust_remote_code: bool,
 ) -> Model:
     """A multimodal model may be "tuned" here too, since its encoders are transformers' anyway."""
-    pretrained, has_head = load_pretrained(
-        checkpoint, config, live.kernels, dummy=dummy, trust_remote_code=trust_remote_code
-    )
+    pretrained, has_head = load_pretrained(checkpoint, config, live, dummy=dummy, trust_remote_code=trust_remote_code)
     short, media = short_context(config, max_positions), None
     refusals: dict[Any, str] = {}
     with refusing(checkpoint, "a trial run"), quiet():
@@ -64,6 +63,7 @@ def load_with_transformers(
         standardize_linears(body)
         if live.rounding != Rounding():
             live.roundings = round_weights(pretrained, body, live.rounding)
+        hold_weights(pretrained)
         live.convert = name_converter(pretrained)
         note_adaptable(pretrained, body, live)
         with WeightReads() as reads:
@@ -85,8 +85,16 @@ def load_with_transformers(
         elif implementations == ("tuned",):
             raise UnsupportedError("its language model is not of the Llama line's shape, so it can't be \"tuned\"")
         else:
-            replace_products(body, pretrained, live, reads.tensor_ids, has_encoder=media is not None)
-            hooked = HookedModel(pretrained, blocks, body, live, LongRope(body, short))
+            replace_products(
+                body,
+                pretrained,
+                live,
+                reads.tensor_ids,
+                has_encoder=media is not None,
+                has_bare_head=parity.has_bare_head,
+            )
+            head = getattr(pretrained.get_output_embeddings(), "product", None) if parity.has_bare_head else None
+            hooked = HookedModel(pretrained, blocks, body, live, LongRope(body, short), head)
             model = _load_hooked(hooked, max_positions, implementations, parity, media)
         if media is not None:
             media.verify(model.decoder)
@@ -118,8 +126,10 @@ def _load_hooked(
     live, sites = hooked.live, find_sites(hooked)
     bidirectional = media.bidirectional if media else ()
     candidates: list[_Candidate] = [
-        ("batched", lambda patches: BatchedDecoder(hooked, max_positions, patches, bidirectional)),
-        ("batched", lambda patches: BatchedDecoder(hooked, max_positions, patches, bidirectional, scans_by_row=True)),
+        *(
+            ("batched", partial(BatchedDecoder, hooked, max_positions, bidirectional, scans))
+            for scans in get_args(Scans)
+        ),
         ("plain", lambda _: PlainDecoder(hooked, max_positions)),
         ("plain", lambda _: UncachedDecoder(hooked, max_positions)),
     ]

@@ -38,6 +38,7 @@ class Executor:
         self._first_stages = {site: stage for stage in (*store.sites, *editors) if (site := visited_as(stage)) != stage}
         self._store, self._editors = store, editors
         self._last_site = None if last_layer is None else layer_site(last_layer)
+        self.sites.update([self._last_site] if self._last_site else ())
 
     def visit(self, site: str, rows: Array, first_row: int = 0) -> Array:
         for stage in (self._first_stages[site], site) if site in self._first_stages else (site,):

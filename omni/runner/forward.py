@@ -1,7 +1,8 @@
-"""A plan's forward pass: replayed from a graph where one fits the step, and otherwise run eagerly."""
+"""A plan's forward pass: replayed from a GPU's graph or a CPU's recording where one fits, and otherwise run eagerly."""
 
 from collections.abc import Mapping, Sequence
 from contextlib import nullcontext, suppress
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -19,6 +20,7 @@ from omni.program.store import StateCache, Store
 from omni.runner.drafts import Drafter
 from omni.runner.graphs import Graph, Graphs
 from omni.runner.inputs import paged_inputs
+from omni.runner.replays import Replays
 from omni.runner.torch_device import TorchDevice
 from scheduling.capture import ENDLESS
 from scheduling.plan import Plan
@@ -36,9 +38,14 @@ class Forwarded(NamedTuple):
 class ForwardPass:
     def __init__(self, model: Model, device: TorchDevice, state_cache: StateCache, drafter: Drafter | None) -> None:
         self.graphs: Graphs | None = None
+        self.replays: Replays | None = None
         self._model, self._device, self._state_cache, self._drafter = model, device, state_cache, drafter
         # Tuned decoders need no spans, which take a loop over the requests to make.
         self._reads_spans = not (model.decoder.graph_safe and model.implementation == "tuned")
+
+    @property
+    def replayed_sizes(self) -> list[int]:
+        return list(self.graphs.sizes) if self.graphs else [self.replays.max_rows] if self.replays else []
 
     def run(self, plan: Plan, table: ComputationTable, readouts: Sequence[Readout], last_sampled: Tensor) -> Forwarded:
         """`readouts` are those of the plan's taps."""
@@ -46,9 +53,8 @@ class ForwardPass:
         computations, special = table.members[slots], table.special(slots)
         edits, adapted = StepEdits(plan.batch, special), self._adapted_rows(plan, special)
         given = [(each.input_rows, _span(plan, index, each)) for index, each in special.items() if each.input_rows]
-        graph = None
-        only_decodes = plan.num_rows == len(computations) + plan.batch.num_guesses.sum()
-        if self.graphs is not None and only_decodes and can_replay(given, self._model.rope_axes):
+        graph, may_replay = None, can_replay(given, self._model.rope_axes)
+        if self.graphs is not None and may_replay and plan.num_rows == len(computations) + plan.batch.num_guesses.sum():
             read = {site for readout in readouts for site, _ in readout.format.planes}
             read.update(write.plane[0] for write in plan.cache_writes)
             graph = self.graphs.prepare(plan.num_rows, read, edits, adapted)
@@ -64,9 +70,10 @@ class ForwardPass:
         store = self._state_cache.store_for(plan, readouts, self._drafter.planes if self._drafter else ())
         depths = [each.last_layer for each in special.values() if each.last_layer is not None]
         last_layer = max(depths) if len(depths) == len(slots) else None
-        final = embedded[:0]
+        final, executor = embedded[:0], Executor(store, edits.editors(self._device), last_layer)
+        forward = decoder.forward if self.replays is None else partial(self.replays.forward, may_replay=may_replay)
         with self._model.weights.adapting(adapted) if adapted else nullcontext(), suppress(EarlyExit):
-            final = decoder.forward(embedded, batch, Executor(store, edits.editors(self._device), last_layer))
+            final = forward(embedded, batch, executor)
         return Forwarded(token_ids, final, store, adapted, edits)
 
     def _adapted_rows(self, plan: Plan, computations: Mapping[int, Computation]) -> AdaptedRows | None:

@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from omni.kernels.interface import Addend, DenseLowRank, HostKernels
+from omni.kernels.interface import Addend, DenseLowRank
 from omni.models.adapters import AdaptedRows, DeviceAdapter, ProductChange
 from omni.models.live_weights import LiveProduct, LiveWeights
 from omni.program.executor import Editor, StepEdits, VectorChange
@@ -20,21 +20,6 @@ from omni.runner.torch_device import TorchDevice
 _MAX_ROUNDS = 2  # of one request at one site: enough to ablate a direction and then add it
 _MIN_VECTORS = 256  # that the table holds for one step, over all its sites
 _RANKS = 256  # that the adapters of one step may add up to. One's ranks in the modules of a fused product all count
-
-
-class CalledEdits:
-    """A CPU's replay can call Python, so it runs any edits, just as an eager step would."""
-
-    def __init__(self, kernels: HostKernels, device: TorchDevice) -> None:
-        self._kernels, self._device = kernels, device
-
-    def editor(self, stage: str) -> Editor:
-        """What applies whatever is loaded when it runs."""
-        return lambda rows, _: self._kernels.record_call(lambda: self._edits.edit_run(self._device, stage, rows))
-
-    def load(self, edits: StepEdits) -> bool:
-        self._edits = edits
-        return True
 
 
 class SteeringTable:

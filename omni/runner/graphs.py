@@ -1,4 +1,4 @@
-"""Decode steps, padded to a few sizes and replayed from fixed buffers. On a GPU they are CUDA graphs."""
+"""CUDA graphs: decode steps, padded to a few sizes and replayed from fixed buffers."""
 
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
@@ -9,22 +9,22 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from omni.kernels.interface import BLOCK_SIZE, AcceleratorKernels, HostKernels, PagedBatch
+from omni.kernels.interface import BLOCK_SIZE, AcceleratorKernels, PagedBatch
 from omni.models.adapters import AdaptedRows
 from omni.models.interface import Model, coordinates_of, with_media
 from omni.program.executor import Executor, StepEdits
 from omni.program.sites import Site, steered
 from omni.program.store import Store
-from omni.runner.graph_tables import AdapterTable, CalledEdits, SteeringTable
+from omni.runner.graph_tables import AdapterTable, SteeringTable
 from omni.runner.inputs import Padding, paged_inputs
 from omni.runner.torch_device import TorchDevice
 
 MAX_GRAPH_ROWS = 512  # past this, a step is long enough to hide its launches
 
 
-def sizes_up_to(max_rows: int, small: Sequence[int] = (1, 2, 4, 8)) -> list[int]:
+def sizes_up_to(max_rows: int) -> list[int]:
     largest = min(max_rows, MAX_GRAPH_ROWS)
-    return [size for size in (*small, *range(16, MAX_GRAPH_ROWS, 16)) if size < largest] + [largest]
+    return [size for size in (1, 2, 4, 8, *range(16, MAX_GRAPH_ROWS, 16)) if size < largest] + [largest]
 
 
 class GraphKind(NamedTuple):
@@ -44,8 +44,7 @@ class Graph(NamedTuple):
 class Graphs:
     """A step takes the simplest kind of graph that can run it, so that it doesn't pay for what it doesn't use.
 
-    Recording holds up an accelerator, so there all of it is done ahead. A CPU records in the time of one step. So it
-    waits for the need, and its second kind of graph grows by only the sites that steps have used.
+    Recording holds up the device, so all of it is done ahead.
     """
 
     def __init__(
@@ -59,25 +58,20 @@ class Graphs:
         takes_adapters: bool = False,
     ) -> None:
         """`sites` are all the layers, and any others that a graph should be able to read and edit."""
-        kernels, largest, width = model.weights.kernels, sizes[-1], model.decoder.hidden_size
+        self._kernels = kernels = cast(AcceleratorKernels, model.weights.kernels)
+        largest, width = sizes[-1], model.decoder.hidden_size
         self.sizes, self.sites, self.padding = sizes, {site.name: site for site in sites}, padding
         self.table_width = -(-max_model_len // BLOCK_SIZE)
-        self._model, self._device, self._is_ahead = model, device, kernels.is_accelerator
-        self.adapters = AdapterTable(model.weights, device, largest) if takes_adapters and self._is_ahead else None
+        self._model, self._device = model, device
+        self.adapters = AdapterTable(model.weights, device, largest) if takes_adapters else None
 
         layers, everything = frozenset(site.name for site in sites if site.layer is not None), frozenset(self.sites)
-        self.kinds = [GraphKind("plain", layers)]
-        self._edits: SteeringTable | CalledEdits
-        if self._is_ahead:
-            self._edits = SteeringTable(cast(AcceleratorKernels, kernels).steer, device, sites, largest)
-            steers = frozenset(steered(site).name for site in sites)
-            layers_steers = frozenset(steered(self.sites[name]).name for name in layers)
-            self.kinds.append(GraphKind("steered", layers, layers_steers))
-            self.kinds += [GraphKind("inner sites'", everything, steers)] * (everything != layers)
-            self.kinds += [GraphKind("adapted", everything, steers, adapts=True)] * takes_adapters
-        else:
-            self._edits = CalledEdits(cast(HostKernels, kernels), device)
-            self.sites |= {each.name: each for each in map(steered, sites)}
+        self._edits = SteeringTable(kernels.steer, device, sites, largest)
+        steers = frozenset(steered(site).name for site in sites)
+        layers_steers = frozenset(steered(self.sites[name]).name for name in layers)
+        self.kinds = [GraphKind("plain", layers), GraphKind("steered", layers, layers_steers)]
+        self.kinds += [GraphKind("inner sites'", everything, steers)] * (everything != layers)
+        self.kinds += [GraphKind("adapted", everything, steers, adapts=True)] * takes_adapters
 
         self._inputs = torch.zeros(largest, width, dtype=kernels.dtype, device=kernels.device)
         self.kept = self._inputs.new_empty(
@@ -90,7 +84,7 @@ class Graphs:
 
     @property
     def is_stale(self) -> bool:
-        return self._is_ahead and not self._replays
+        return not self._replays
 
     def record_all(self) -> None:
         """While no request is running."""
@@ -111,7 +105,8 @@ class Graphs:
         index = bisect_left(self.sizes, num_rows)
         if index == len(self.sizes) or self.is_stale:
             return None
-        kind = self._kind_for(read, edits.stages, adapted is not None)
+        able = (each for each in self.kinds if read <= each.read and edits.stages <= each.edited)
+        kind = next((each for each in able if each.adapts or adapted is None), None)
         return Graph(kind, self.sizes[index]) if kind and self.load(kind, edits, adapted) else None
 
     def load(self, kind: GraphKind, edits: StepEdits, adapted: AdaptedRows | None) -> bool:
@@ -128,23 +123,10 @@ class Graphs:
                 target.copy_(getattr(batch, name))
         if self._model.rope_axes:
             coordinates_of(static).copy_(coordinates_of(batch))  # text has its position on every axis
-        if graph not in self._replays:
-            self._replays[graph] = self._record(graph)
-        self._inputs[: graph.size].copy_(inputs)  # last, since recording overwrites them
+        self._inputs[: graph.size].copy_(inputs)
         run, store = self._replays[graph]
         run()
         return store
-
-    def _kind_for(self, read: set[str], edited: frozenset[str], adapts: bool) -> GraphKind | None:
-        for kind in self.kinds:
-            if read <= kind.read and edited <= kind.edited and adapts <= kind.adapts:
-                return kind
-        if self._is_ahead or adapts or not self.sites.keys() >= read | edited:
-            return None
-        plain, widest = self.kinds[0], self.kinds[-1]
-        self.kinds = [plain, GraphKind("steered", widest.read | read, widest.edited | edited)]
-        self._replays = {graph: replay for graph, replay in self._replays.items() if graph.kind == plain}
-        return self.kinds[-1]
 
     def _padding_batch(self, size: int) -> PagedBatch:
         """So that recording writes to no request's block or state."""
@@ -160,4 +142,4 @@ class Graphs:
         executor = Executor(store, {stage: self._edits.editor(stage) for stage in kind.edited})
         inputs, batch = self._inputs[:size], self._batches[size]
         with model.weights.adapting(self.adapters.rows(size) if kind.adapts and self.adapters else None):
-            return model.weights.kernels.record(lambda: model.decoder.forward(inputs, batch, executor)), store
+            return self._kernels.record(lambda: model.decoder.forward(inputs, batch, executor)), store

@@ -92,8 +92,9 @@ class ModelRunner:
             self._drafter.allocate_cache(config.num_blocks)
 
     def forget_graphs(self) -> None:
-        if self.forward.graphs is not None:
-            self.forward.graphs.forget()
+        for recorded in self.forward.graphs, self.forward.replays:
+            if recorded is not None:
+                recorded.forget()
 
     def check(self, options: Options, readout: Readout) -> None:
         lens = options.capture and options.capture.lens

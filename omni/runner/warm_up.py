@@ -19,6 +19,7 @@ from omni.runner.graph_check import GraphCheck
 from omni.runner.graph_tables import AdapterTable
 from omni.runner.graphs import MAX_GRAPH_ROWS, Graphs, sizes_up_to
 from omni.runner.inputs import Padding
+from omni.runner.replays import Replays
 from omni.runner.runner import ModelRunner, going_without_graphs
 from scheduling.cache.snapshots import RecurrentConfig
 from scheduling.capture import FINAL, Capture, Layer
@@ -29,9 +30,6 @@ from scheduling.delivery.reader import Reader
 from scheduling.request import RequestState
 
 logger = logging.getLogger(__name__)
-
-_CPU_SIZES = (1, 2, 4)  # past these, padding rows cost a CPU more than a replay saves
-_CPU_GUESSING_SIZES = (6, 8, 12)  # but a lone request with guesses fills these
 
 
 def warm_up(
@@ -106,29 +104,35 @@ class GraphSettings:
         """Once the caches are allocated, since a graph keeps their addresses. Gives the reason for any fallback."""
         if not self._is_on:
             return []
-        sizes, padding = self._sizes(scheduling), Padding(0, scheduling.num_blocks, scheduling.num_recurrent_states)
+        padding, forward = Padding(0, scheduling.num_blocks, scheduling.num_recurrent_states), runner.forward
         with devices.out_of_memory("capturing CUDA graphs", "lower --gpu-memory-utilization or --max-num-seqs"):
             try:
-                graphs = Graphs(
-                    self._model, runner.device, sizes, self._sites, max_model_len, padding, self.takes_adapters
-                )
                 if self._kernels.is_accelerator:
-                    GraphCheck(self._model, graphs, runner.device).verify()
+                    forward.graphs = self._graphs(runner, scheduling, max_model_len, padding)
+                else:
+                    forward.replays = self._replays(scheduling, max_model_len, padding)
+            except torch.OutOfMemoryError:
+                raise
             except Exception as fault:  # a model's code can raise anything
-                if not self._kernels.is_accelerator or isinstance(fault, torch.OutOfMemoryError):
-                    raise
                 runner.check_device()
                 logger.warning("self-check: %s", reason := going_without_graphs(fault))
                 return [reason]
-        runner.forward.graphs = graphs
         return []
 
-    def _sizes(self, scheduling: SchedulerConfig) -> list[int]:
-        largest = min(scheduling.max_num_batched_tokens, scheduling.max_num_seqs * (1 + scheduling.max_guesses))
-        if self._kernels.is_accelerator or self._config.static_decode:
-            return sizes_up_to(largest)
-        few = _CPU_SIZES + _CPU_GUESSING_SIZES * bool(scheduling.max_guesses)
-        return sizes_up_to(min(largest, few[-1]), few)
+    def _graphs(self, runner: ModelRunner, scheduling: SchedulerConfig, max_model_len: int, padding: Padding) -> Graphs:
+        sizes = sizes_up_to(
+            min(scheduling.max_num_batched_tokens, scheduling.max_num_seqs * (1 + scheduling.max_guesses))
+        )
+        graphs = Graphs(self._model, runner.device, sizes, self._sites, max_model_len, padding, self.takes_adapters)
+        GraphCheck(self._model, graphs, runner.device).verify()
+        return graphs
+
+    def _replays(self, scheduling: SchedulerConfig, max_model_len: int, padding: Padding) -> Replays:
+        max_rows = scheduling.max_num_batched_tokens + scheduling.max_run_rows
+        replays = Replays(self._model, max_rows, max_model_len, padding, [site.name for site in self._sites])
+        if self._model.implementation != "tuned":  # whose code is ours, and tested
+            replays.verify()
+        return replays
 
 
 def _every_layer(sites: ModelSites) -> list[Layer]:

@@ -24,7 +24,7 @@ class Info(ModelSites, frozen=True, kw_only=True):
     quantization: str | None = None  # "int8" or "int4" from --quantize, or the checkpoint's own format
     arithmetic: str | None = None  # what the weight products compute in: a dtype, or "int8" with --int8-activations
     kernels: dict[str, str] = {}  # on a GPU, whose kernel each operation runs on: "triton", "plain" and so on
-    replayed_sizes: list[int] = []  # the rows of the decode steps that are replayed, as CUDA graphs on a GPU
+    replayed_sizes: list[int] = []  # the rows of a GPU's graphs, or the most that a CPU's recordings take
     fallbacks: list[str] = []  # what failed the start-up self-check, and what is used instead
     weights_version: int = 0  # how many updates the server has taken since its launch
     weights_id: str | None = None  # a digest of the weights' values. None for a pipeline that has no model

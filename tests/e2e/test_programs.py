@@ -21,8 +21,8 @@ from omni import (
     programs,
 )
 from omni.cli import main
+from omni.kernels.cpu.replay.recording import Recording
 from omni.pipeline import Pipeline
-from omni.runner.graphs import Graphs
 from omni.runner.runner import ModelRunner
 from tests.hooked_sites import run_hooked
 from tests.http.support import CHAT, array_in, gateway_for
@@ -89,9 +89,10 @@ def test_capping_follows_a_steer_and_shows_what_it_capped(client):
 
 
 def test_a_gated_steer_fires_on_an_earlier_probe_and_its_steps_are_replayed(client, model, monkeypatch):
-    replays, replay, gates = [], Graphs.replay, []
-    monkeypatch.setattr(Graphs, "replay", lambda *args: replays.append(1) or replay(*args))
+    replays, replay, gates = [], Recording.__call__, []
     program = programs.gated_steer(3, VECTOR, PROBE, probe_layer=1)
+    client.generate([1], program=program, **GREEDY)  # the first few steps of a new kind are eager
+    monkeypatch.setattr(Recording, "__call__", lambda *args: replays.append(1) or replay(*args))
     result = client.generate(PROMPT, program=program, capture=Capture(["gate", 4]), **GREEDY)
     edits = {
         "resid_pre.1": lambda rows: gates.append((rows @ torch.from_numpy(PROBE) > 0)[:, None]) or rows,
@@ -99,7 +100,7 @@ def test_a_gated_steer_fires_on_an_earlier_probe_and_its_steps_are_replayed(clie
     }
     assert_rows_match(result.hidden[4], hooked(model, result, edits)["resid_post.3"])
     assert (result.hidden["gate"] == gates[0].numpy()).all() and 0 < gates[0].float().mean() < 1
-    assert len(replays) == (GREEDY["max_tokens"] - 1 if client.info().backend == "native" else 0)
+    assert len(replays) == (GREEDY["max_tokens"] if client.info().backend == "native" else 0)
 
 
 @pytest.mark.parametrize("is_transcoder", [False, True])

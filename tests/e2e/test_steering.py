@@ -8,8 +8,8 @@ import torch
 
 from omni import Capture, RequestError, Steer
 from omni.kernels.cpu import CpuKernels
-from omni.program.sites import layer_site, visited_as
-from omni.runner.graphs import Graphs
+from omni.kernels.cpu.replay.recording import Recording
+from omni.program.sites import layer_site
 from tests.servers import serve_in_thread
 from tests.tiny_models import assert_rows_match
 
@@ -73,12 +73,12 @@ def test_steered_and_plain_requests_share_a_batch_and_a_cache(tiny, tiny_referen
 
 @pytest.mark.native("tests/sglang/test_graphs.py has SGLang's graphs")
 def test_steering_runs_from_static_buffers(tiny_llama, tiny_reference, monkeypatch):
-    steered, replay = set(), Graphs.replay
-    monkeypatch.setattr(Graphs, "replay", lambda *args: steered.update(args[1].kind.edited) or replay(*args))
+    steered, replay = set(), Recording.__call__
+    monkeypatch.setattr(Recording, "__call__", lambda *args: steered.update(args[2]) or replay(*args))
     with serve_in_thread(model=str(tiny_llama), device="cpu", overlap=True, static_decode=True) as client:
         for steer_lists in (STEERS[:3], STEERS, STEERS[3:4], STEERS[4:5], [[]]):
             assert_steered_like_transformers(client, tiny_reference, steer_lists)
-    assert set(map(visited_as, steered)) == set(map(layer_site, [0, 1, 2, 4, 5]))
+    assert steered >= set(map(layer_site, [0, 1, 2, 4, 5]))
 
 
 @pytest.mark.parametrize("depth", [0, 2])
@@ -89,7 +89,7 @@ def test_a_request_that_generates_nothing_exits_early_and_serves_no_deeper_one(
     calls, attention = [], CpuKernels.attention
     monkeypatch.setattr(CpuKernels, "attention", staticmethod(lambda *args: calls.append(1) or attention(*args)))
     expected = tiny_reference.states(PROMPT)
-    with serve_in_thread(model=str(tiny_llama), device="cpu") as client:
+    with serve_in_thread(model=str(tiny_llama), device="cpu", static_decode=False) as client:
         calls.clear()
         assert_rows_match(
             client.generate(PROMPT, max_tokens=0, capture=Capture([depth])).hidden[depth], expected[depth]

@@ -5,6 +5,7 @@ import pytest
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, Gemma3Config
 
+from omni.models.tuned.decoder import TunedDecoder
 from omni.models.weights import DummyWeights
 from tests.kernels.reference import ReferenceKernels
 from tests.models.driver import assert_matches_reference, load, random_sequences, run
@@ -18,7 +19,7 @@ ONE_OF_EACH = ["llama", "gemma3"]  # tuned and batched
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
 def test_every_layer_matches_transformers(tiny, architecture):
     decoder = load(tiny(architecture))
-    assert decoder.graph_safe == (architecture in TUNED)
+    assert isinstance(decoder, TunedDecoder) == (architecture in TUNED)
     assert (decoder.num_layers, decoder.hidden_size, decoder.vocab_size, decoder.max_positions) == (4, 64, 259, 2048)
     assert decoder.kv_bytes_per_token == 4 * 2 * 2 * (32 if architecture == "qwen3" else 16) * 4
     assert_matches_reference(decoder, Reference(tiny(architecture)), SEQUENCES)
@@ -48,7 +49,7 @@ def test_every_layer_matches_transformers(tiny, architecture):
 )
 def test_variants_match_transformers(tmp_path, architecture, overrides, tuned):
     decoder = load(save_tiny_model(architecture, tmp_path, **overrides))
-    assert decoder.graph_safe == tuned
+    assert isinstance(decoder, TunedDecoder) == tuned
     assert_matches_reference(decoder, Reference(tmp_path), SEQUENCES)
 
 

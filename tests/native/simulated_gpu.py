@@ -81,7 +81,7 @@ KERNELS = {name: {"simulated": as_kernel(getattr(plain, name))} for name in OWN}
 class SimulatedGpu(CudaKernels):
     """Its `num_captures` counts the graphs."""
 
-    def __init__(self, device, dtype, int8_activations=False, forms=KERNELS):
+    def __init__(self, device, dtype, forms=KERNELS):
         super().__init__(device, dtype, forms=forms)
         self.num_captures = 0
 
@@ -117,7 +117,7 @@ class Rig:
         prepare = Graphs.prepare
         finish, replay = native._finish_self_check, Graphs.replay
 
-        def kernels_for(*args):
+        def kernels_for(*args, **_):
             self.kernels, self._is_serving = SimulatedGpu(*args, forms=self.forms), False
             return self.kernels
 

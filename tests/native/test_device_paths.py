@@ -8,6 +8,7 @@ import torch
 
 from omni import Capture, Features, LaunchError, ServerError, Steer
 from omni.backends import native
+from omni.kernels import plain
 from omni.kernels.interface import KVCache
 from omni.models.tuned.decoder import TunedDecoder
 from omni.options.sampling import Sampling
@@ -18,6 +19,7 @@ from omni.program.device import Device
 from omni.program.model_sites import ModelSites
 from omni.runner.graphs import Graphs
 from omni.runner.inputs import Padding
+from omni.runner.replays import Replays
 from omni.runner.runner import ModelRunner
 from omni.runner.torch_device import TorchDevice
 from scheduling.core.running import SchedulerConfig
@@ -26,6 +28,7 @@ from scheduling.delivery.outbox import Channel, Outbox
 from scheduling.delivery.reader import Reader
 from scheduling.request import RequestState
 from tests.kernels.reference import ReferenceKernels
+from tests.native.simulated_gpu import Rig
 from tests.servers import serve_in_thread, wait_until_idle
 from tests.tiny_models import assert_rows_match
 
@@ -51,13 +54,13 @@ def test_a_request_that_stops_while_its_next_step_runs_gets_nothing_extra(tiny_l
 
 
 def test_decode_steps_are_padded_and_no_choice_of_layers_captures_again(tiny_llama, tiny_reference, monkeypatch):
-    sizes, replay = set(), Graphs.replay
-    monkeypatch.setattr(Graphs, "replay", lambda *args: sizes.add(args[1].size) or replay(*args))
-    with serve_in_thread(model=str(tiny_llama), **GPU_SHAPED) as client:
+    rig = Rig(monkeypatch)
+    with serve_in_thread(model=str(tiny_llama), max_num_seqs=4, **GPU_SHAPED) as client:
         monkeypatch.delattr(Graphs, "_record")
         requests = [{"prompt": [layer, 9], "capture": Capture([layer])} for layer in range(3)]
         for layer, result in enumerate(client.map(requests, max_tokens=200, ignore_eos=True)):
             assert_rows_match(result.hidden[layer], tiny_reference.states([layer, 9, *result.token_ids[:-1]])[layer])
+    sizes = {len(batch.positions) for batch, _ in rig.replayed}
     assert 4 in sizes and 3 not in sizes
 
 
@@ -85,7 +88,7 @@ def test_running_out_of_memory_fails_that_steps_requests_only(tiny_llama, tiny_r
     [
         (TunedDecoder, "__init__", "--dtype"),
         (native, "warm_up", "--max-num-batched-tokens"),
-        (Graphs, "record_all", "--gpu-memory-utilization"),
+        (Replays, "__init__", "--gpu-memory-utilization"),
     ],
 )
 def test_running_out_of_memory_at_start_names_a_flag(tiny_llama, monkeypatch, owner, name, flag):
@@ -113,6 +116,8 @@ def test_a_sixteen_bit_models_rows_cross_the_wire_in_sixteen_bits(tiny_llama, ti
 
 
 class ShapesOnly(ReferenceKernels):
+    steer = staticmethod(plain.steer)
+
     def record(self, run):
         return run
 

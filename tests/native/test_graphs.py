@@ -13,9 +13,8 @@ from omni.models.live_weights import LiveWeights
 from omni.models.tuned.experts import load_experts
 from omni.models.tuned.parts import PartLoader
 from omni.models.weights import DummyWeights
-from omni.program.sites import layer_site, visited_as
+from omni.program.sites import layer_site
 from omni.runner.graph_tables import AdapterTable, SteeringTable
-from omni.runner.graphs import Graphs
 from tests.e2e.test_sites import assert_like_hooks
 from tests.e2e.test_steering import STEERS, assert_steered_like_transformers
 from tests.kernels.reference import ReferenceKernels
@@ -125,17 +124,6 @@ def test_an_adapter_that_overflows_leaves_nothing_in_the_table_for_the_next(rig,
         with suppress(ServerError):
             client.generate([3], lora="huge", **GREEDY)
         assert client.generate([3], lora="mild", **GREEDY).token_ids == expected.token_ids
-
-
-def test_a_cpu_replays_the_sites_that_it_is_told_of_too(tiny_llama, monkeypatch):
-    kinds, replay = set(), Graphs.replay
-    monkeypatch.setattr(Graphs, "replay", lambda *args: kinds.add(args[1].kind) or replay(*args))
-    with serve_in_thread(model=str(tiny_llama), device="cpu", graph_sites=["q", "mlp_out"]) as client:
-        steer = Steer("mlp_out.1", np.ones(64))
-        result = client.generate([1, 2], capture=Capture(["q.2", "mlp_out.3"]), steer=steer, **GREEDY)
-    ((_, read, edited, _),) = kinds
-    assert read > {"q.2", "mlp_out.3"} and set(map(visited_as, edited)) == {"mlp_out.1"}
-    assert_like_hooks(result, load_reference(tiny_llama), {"mlp_out.1": torch.ones(64).add})
 
 
 @pytest.mark.parametrize(

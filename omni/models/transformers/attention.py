@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedConfig
 
+from omni.kernels.callbacks import in_python
 from omni.kernels.gathered import GatheredAttention, GatheredSpec, Locality
 from omni.kernels.interface import AttentionSpec, Kernels, KVCache, PagedBatch
 from omni.models.config import UnsupportedError
@@ -92,7 +93,9 @@ class PagedAttention:
     @property
     def bytes_per_token(self) -> int:
         specs = [call.spec for index, call in enumerate(self.calls) if call.owner == index]
-        return sum(spec.num_kv_heads * (spec.key_dim + spec.value_dim) for spec in specs) * self._kernels.dtype.itemsize
+        return (
+            sum(spec.num_kv_heads * (spec.key_dim + spec.value_dim) for spec in specs) * self._kernels.kv_dtype.itemsize
+        )
 
     @contextlib.contextmanager
     def trial(self) -> Iterator[None]:
@@ -124,19 +127,24 @@ class PagedAttention:
             call.pages = self.calls[call.owner].pages or (
                 self._kernels.allocate_cache(num_blocks, call.fused)
                 if call.fused
-                else GatheredAttention.allocate_cache(num_blocks, call.spec, self._kernels.device, self._kernels.dtype)
+                else GatheredAttention.allocate_cache(
+                    num_blocks, call.spec, self._kernels.device, self._kernels.kv_dtype
+                )
             )
+
+    def expect(self, batch: PagedBatch) -> None:
+        self._gathered = GatheredAttention(batch)
 
     def serving(self, batch: PagedBatch) -> contextlib.AbstractContextManager[None]:
         """Around one run of the model, on this batch."""
-        calls, gathered, dtype = iter(self.calls), GatheredAttention(batch), self._kernels.dtype
+        calls, gathered, dtype = iter(self.calls), self._gathered, self._kernels.dtype
         runs = batch.bidirectional if isinstance(batch, MediaBatch) else ()
 
         def attend(module: nn.Module, query: Tensor, key: Tensor, value: Tensor, *_: Any, **__: Any) -> Tensor:
             call = next(calls)  # each tensor is [1, heads, rows, head_dim]
             assert call.pages is not None
             if call.fused is None:
-                output = gathered(query[0].to(dtype), key[0].to(dtype), value[0].to(dtype), call.pages, call.spec)
+                output = in_python(self._gather, query[0].to(dtype), key[0], value[0], call.pages, call.spec)
             else:
                 qkv = torch.cat([heads.transpose(1, 2) for heads in (query, key, value)], dim=2).to(dtype)
                 output = self._kernels.attention(qkv.reshape(qkv.shape[1], -1), call.pages, batch, call.fused, None)
@@ -147,6 +155,9 @@ class PagedAttention:
             return output[None]
 
         return setting(_attend, attend)
+
+    def _gather(self, *arguments: Any) -> Tensor:
+        return self._gathered(*arguments)
 
 
 def _spec_of(

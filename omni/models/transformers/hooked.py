@@ -12,11 +12,12 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map
 from transformers import PreTrainedModel
 
+from omni.kernels.callbacks import in_python
 from omni.kernels.interface import PagedBatch, SequenceSpan
 from omni.kernels.upload import upload
 from omni.models.config import UnsupportedError
 from omni.models.interface import MediaBatch, Visitor
-from omni.models.live_weights import LiveWeights
+from omni.models.live_weights import LiveProduct, LiveWeights
 from omni.models.transformers.points import Point, input_of, with_input
 from omni.program.sites import SiteTable, layer_site
 from omni.runtime.scopes import replacing
@@ -40,10 +41,10 @@ class LongRope:
     def __init__(self, body: nn.Module, short_context: int | None) -> None:
         self.varies, self._short_context = short_context is not None, short_context
         self._is_long: list[bool] = []  # for each row of the next run
-        if self.varies:
-            for module in body.modules():
-                if hasattr(module, "rope_type"):
-                    replace_forward(module, self._rotate)
+        for module in body.modules():
+            if hasattr(module, "rope_type") and not list(module.children()):
+                # In Python, since dynamic RoPE too looks at the positions' values.
+                replace_forward(module, partial(in_python, self._rotate))
 
     def expect(self, spans: Sequence[SequenceSpan]) -> None:
         if self._short_context is not None:
@@ -65,8 +66,16 @@ class HookedModel:
     """Everything goes through the model's own `forward`, so whatever it does around its blocks is done here too."""
 
     def __init__(
-        self, model: PreTrainedModel, blocks: list[nn.Module], body: PreTrainedModel, live: LiveWeights, rope: LongRope
+        self,
+        model: PreTrainedModel,
+        blocks: list[nn.Module],
+        body: PreTrainedModel,
+        live: LiveWeights,
+        rope: LongRope,
+        head: LiveProduct | None = None,
     ) -> None:
+        """`head` is what gives its logits, if one product does."""
+        self._head = head
         self.model, self.blocks, self.body = model, blocks, body
         self.live = live
         self.long_rope = rope
@@ -134,9 +143,14 @@ class HookedModel:
 
     def logits(self, final: Tensor) -> Tensor:
         """The model with its body skipped. Each row is a sequence of its own, so no mask is large."""
+        if self._head is not None:
+            return self._head(final).float()
         token_ids = torch.zeros(len(final), 1, dtype=torch.long, device=final.device)
         with replacing(self, "_final", final[:, None]):
             return self.model(input_ids=token_ids, use_cache=False).logits[:, 0].float().contiguous()
+
+    def greedy_logits(self, final: Tensor) -> Tensor:
+        return self.logits(final) if self._head is None else self._head.product.greedy(final).float()
 
     def final_norm(self, rows: Tensor) -> Tensor:
         for module in self._after_blocks:
@@ -185,7 +199,7 @@ class GenericDecoder:
         self.hidden_size, self.final_size = model.hidden_size, model.final_size
         self.max_positions = max_positions
         self.embed, self.final_norm = model.embed, model.final_norm
-        self.logits = self.greedy_logits = model.logits
+        self.logits, self.greedy_logits = model.logits, model.greedy_logits
         one_row = torch.zeros(1, self.final_size, dtype=model.model.dtype, device=model.model.device)
         self.vocab_size = self.logits(one_row).shape[1]
         self.sites = SiteTable()  # until they have been checked on this implementation
@@ -193,6 +207,9 @@ class GenericDecoder:
 
     def allocate_cache(self, num_blocks: int) -> None:
         """Only the batched one has pages."""
+
+    def expect(self, batch: PagedBatch) -> None:
+        """Only the batched one is replayed."""
 
 
 def site_hook(visitor: Visitor, batch: PagedBatch, first_row: int = 0) -> SiteHook:

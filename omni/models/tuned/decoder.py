@@ -74,7 +74,7 @@ class TunedDecoder:
         self.vocab_size: int = config.vocab_size
         self.max_positions = max_positions
         kv_width = 2 * config.num_key_value_heads * head_dim_of(config)
-        self.kv_bytes_per_token: int = self.num_layers * kv_width * kernels.dtype.itemsize
+        self.kv_bytes_per_token: int = self.num_layers * kv_width * kernels.kv_dtype.itemsize
         self._kernels, self._live = kernels, parts.live
         self._eps: float = config.rms_norm_eps
         self._caches: list[KVCache] = []
@@ -103,6 +103,9 @@ class TunedDecoder:
 
     def embed(self, token_ids: Tensor) -> Tensor:
         return self._embeddings.weight_rows(token_ids)
+
+    def expect(self, batch: PagedBatch) -> None:
+        pass
 
     def forward(self, inputs: Tensor, batch: PagedBatch, visitor: Visitor) -> Tensor:
         add_rms_norm, adapted = self._add_rms_norm, self._live.adapted

@@ -106,7 +106,7 @@ class Eagle3:
         stored.check_all_read(_TRAINING_TENSORS.__contains__)
         self._caches: list[KVCache] = []
         kv_width = 2 * config.num_key_value_heads * head_dim_of(config)
-        self.kv_bytes_per_token: int = len(kinds) * kv_width * kernels.dtype.itemsize
+        self.kv_bytes_per_token: int = len(kinds) * kv_width * kernels.kv_dtype.itemsize
 
     def allocate_cache(self, num_blocks: int) -> None:
         self._caches = []  # free the old pages first

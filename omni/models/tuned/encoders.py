@@ -136,6 +136,9 @@ class BertEncoder:
     def embed(self, token_ids: Tensor) -> Tensor:
         return self._words.index_select(0, token_ids)
 
+    def expect(self, batch: PagedBatch) -> None:
+        """It is never replayed."""
+
     def forward(self, inputs: Tensor, batch: PagedBatch, visitor: Visitor) -> Tensor:
         lengths, visit = batch.query_starts.diff().tolist(), block_visitor(visitor)
         rows = self._input_norm(inputs + self._token_type + self._positions.index_select(0, batch.positions))
