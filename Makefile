@@ -76,5 +76,6 @@ docs: $(VENV)/.docs
 bench: $(VENV)/.base
 	$(PIP) --constraint constraints.txt --editable ".[bench]"
 	benchmarks/build_llama_cpp.sh $(BIN)/python
+	benchmarks/build_ik_llama_cpp.sh $(BIN)/python
 	for bits in 16 8 4; do $(BIN)/python -m benchmarks.compare --precision $$bits-bit --out build/$$bits-bit.json; done
 	$(BIN)/python -m benchmarks.chart build/16-bit.json build/speed.png

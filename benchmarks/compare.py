@@ -21,11 +21,12 @@ from omni.kernels.cpu.narrow import HAS_BFLOAT16
 Times = dict[str, dict[str, list[float]]]  # by system, then by workload
 
 
-# Like against like: our settings, and the peers' weights. On integer weights both peers round activations to 8 bits.
+# Like against like: our settings, and the peers' weights. On integer weights the peers round activations to 8 bits,
+# and none keeps its KV cache in more than 16.
 PRECISIONS: dict[str, tuple[dict[str, Any], str]] = {
-    "16-bit": ({"dtype": "bfloat16" if HAS_BFLOAT16 else "float32"}, "F16"),
-    "8-bit": ({"quantize": "int8", "int8_activations": True}, "Q8_0"),
-    "4-bit": ({"quantize": "int4", "int8_activations": True}, "Q4_0"),
+    "16-bit": ({"dtype": "bfloat16" if HAS_BFLOAT16 else "float32", "kv_cache_dtype": "float16"}, "F16"),
+    "8-bit": ({"quantize": "int8", "int8_activations": True, "kv_cache_dtype": "float16"}, "Q8_0"),
+    "4-bit": ({"quantize": "int4", "int8_activations": True, "kv_cache_dtype": "float16"}, "Q4_0"),
 }
 
 
@@ -43,6 +44,7 @@ SYSTEMS: dict[str, Callable[..., Any]] = {
     "omni-serve": lambda model, settings, _: omni_serve(model, settings),
     "floor": lambda model, *_: peers.floor(model),
     "llama.cpp": lambda model, _, kind: peers.llama_cpp(gguf_file(model, kind)),
+    "ik_llama.cpp": lambda model, _, kind: peers.ik_llama_cpp(gguf_file(model, kind)),
     "OpenVINO": lambda model, _, kind: peers.openvino(gguf_file(model, kind)),
     "SGLang": lambda model, *_: peers.sglang(model),
     "transformers": lambda model, *_: peers.transformers_generate(model),
@@ -79,7 +81,7 @@ def print_ratios(times: Times) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--systems", nargs="+", choices=SYSTEMS, default=list(SYSTEMS)[:4])
+    parser.add_argument("--systems", nargs="+", choices=SYSTEMS, default=list(SYSTEMS)[:5])
     parser.add_argument("--precision", choices=PRECISIONS, default="16-bit")
     parser.add_argument("--large", action="store_true", help="a model of a billion random weights")
     parser.add_argument("--workloads", nargs="+", choices=NAMES, default=NAMES)

@@ -2,9 +2,12 @@
 
 import asyncio
 import contextlib
+import json
+import math
 import os
 import socket
 import subprocess
+import sys
 import time
 import timeit
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -54,6 +57,30 @@ def llama_cpp(gguf: Path, *flags: str) -> contextlib.AbstractContextManager[Time
     command = [LLAMA_CPP / "bin" / "llama-server", "--model", gguf, "--kv-unified"]
     sizes = ["--parallel", 32, "--ctx-size", 20480, "--cache-ram", 0, "--threads", torch.get_num_threads()]
     return _completion_server([*command, *sizes, *flags], {})
+
+
+@contextlib.contextmanager
+def ik_llama_cpp(gguf: Path) -> Iterator[Timer]:
+    """In a process of its own, since it aborts on some batches. Those take for ever, and it is started again."""
+    command = [sys.executable, "-m", "benchmarks.ik_llama_cpp", str(gguf), str(torch.get_num_threads())]
+    with contextlib.ExitStack() as stack:
+        log = stack.enter_context((ROOT / "build" / "peer.log").open("a"))
+
+        def start() -> Any:
+            pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": log}
+            return stack.enter_context(subprocess.Popen(command, cwd=ROOT, text=True, **pipes))
+
+        def timer(jobs: Sequence[Job]) -> float:
+            nonlocal driver
+            print(json.dumps(jobs), file=driver.stdin, flush=True)
+            for line in driver.stdout:
+                with contextlib.suppress(ValueError):  # the library prints too
+                    return float(line)
+            driver = start()
+            return math.inf
+
+        driver = start()
+        yield timer
 
 
 @contextlib.contextmanager
