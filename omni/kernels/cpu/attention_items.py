@@ -3,8 +3,13 @@
 A query is one head of one row. An item is a run of the queries of one KV head, with the rows in `job.order`.
 """
 
+from typing import Any
+
+from numba import types
+from numba.core import cgutils
+
 from omni.kernels.cpu.pages import AttentionJob
-from omni.kernels.cpu.simd import TILE_ROWS, Pointer, routine
+from omni.kernels.cpu.simd import TILE_ROWS, Pointer, instruction, routine
 from omni.kernels.cpu.team import claim_one, job_of, kernel, refuse
 from omni.kernels.interface import BLOCK_SIZE
 
@@ -14,6 +19,11 @@ ITEMS_A_THREAD = 4  # with fewer, threads would wait for each other
 
 # A plan has the number of runs of queries, into how many items a context is cut, and then the runs' bounds.
 NUM_RUNS, NUM_CHUNKS, BOUNDS = range(3)
+
+
+@instruction(types.void(types.CPointer(types.int32), types.CPointer(types.int32), types.int64))
+def _move(builder: Any, target: Any, source: Any, count: Any) -> None:
+    cgutils.raw_memmove(builder, target, source, count, 4)
 
 
 @routine
@@ -60,8 +70,7 @@ def _order_rows(job: AttentionJob) -> None:
             while low < high:
                 middle = (low + high) // 2
                 low, high = (low, middle) if _comes_before(job, sequence, ranked[middle]) else (middle + 1, high)
-            for place in range(count, low, -1):
-                ranked[place] = ranked[place - 1]
+            _move(ranked + (low + 1), ranked + low, count - low)
             ranked[low] = sequence
             count += 1
     place = 0

@@ -68,28 +68,50 @@ def emit_pair_dot(builder: Any, inputs: Any, weights: Any, sums: Any) -> Any:
     return sums
 
 
-def emit_byte_dot(builder: Any, layout: Layout, sums: Any, codes: Any, inputs: Any) -> Any:
-    """Add to each lane the products of its four unsigned codes and four signed inputs."""
-    if _HAS_VNNI:
-        return emit_call(builder, f"llvm.x86.avx512.vpdpbusd.{32 * LANES}", WORDS, sums, codes, inputs)
-    if "avx2" not in FEATURES:
-        for shift in (WORDS(each) for each in range(0, 32, 8)):
-            code = builder.lshr(builder.shl(codes, shift), WORDS(24))
-            value = builder.ashr(builder.shl(inputs, shift), WORDS(24))
-            sums = builder.add(sums, builder.mul(code, value))
-        return sums
-    codes, inputs = builder.bitcast(codes, BYTES), builder.bitcast(inputs, BYTES)
-    if _moves_signs(layout):
-        signed = builder.xor(codes, BYTES(-128))
-        is_negative = builder.icmp_signed("<", signed, BYTES(0))
-        codes = builder.select(is_negative, builder.sub(BYTES(0), signed), signed)
-        if LANES == 8:
-            inputs = emit_call(builder, "llvm.x86.avx2.psign.b", BYTES, inputs, signed)
+class ByteDot:
+    """Emits a sum, over at most a strip, of the products of each lane's four unsigned codes and four signed inputs."""
+
+    def __init__(self, builder: Any, layout: Layout, start: Any) -> None:
+        self._builder, self._layout, self._sums = builder, layout, start
+        self._pairs: Any = None  # sums in 16 bits that are not yet in `_sums`
+
+    def add(self, codes: Any, inputs: Any) -> None:
+        builder, scheme = self._builder, self._layout.scheme
+        assert scheme is not None
+        if _HAS_VNNI:
+            self._sums = emit_call(builder, f"llvm.x86.avx512.vpdpbusd.{32 * LANES}", WORDS, self._sums, codes, inputs)
+        elif "avx2" not in FEATURES:
+            for shift in (WORDS(each) for each in range(0, 32, 8)):
+                code = builder.lshr(builder.shl(codes, shift), WORDS(24))
+                value = builder.ashr(builder.shl(inputs, shift), WORDS(24))
+                self._sums = builder.add(self._sums, builder.mul(code, value))
         else:
-            inputs = builder.select(is_negative, builder.sub(BYTES(0), inputs), inputs)
-    names = ("avx512.pmaddubs.w.512", "avx512.pmaddw.d.512") if LANES == 16 else ("avx2.pmadd.ub.sw", "avx2.pmadd.wd")
-    pairs = emit_call(builder, f"llvm.x86.{names[0]}", _SHORTS, codes, inputs)
-    return builder.add(sums, emit_call(builder, f"llvm.x86.{names[1]}", WORDS, pairs, _SHORTS(1)))
+            pairs = self._emit_pairs(builder.bitcast(codes, BYTES), builder.bitcast(inputs, BYTES))
+            self._pairs = pairs if self._pairs is None else builder.add(self._pairs, pairs)
+            if scheme.bits > 4 or scheme.levels:
+                self.total()
+            else:  # a whole strip's sum fits in 16 bits. Empty assembly keeps LLVM from putting off every addition
+                self._pairs = builder.asm(ir.FunctionType(_SHORTS, [_SHORTS]), "", "=v,0", [self._pairs], True)
+
+    def total(self) -> Any:
+        if self._pairs is not None:
+            name = "llvm.x86.avx512.pmaddw.d.512" if LANES == 16 else "llvm.x86.avx2.pmadd.wd"
+            wide = emit_call(self._builder, name, WORDS, self._pairs, _SHORTS(1))
+            self._sums, self._pairs = self._builder.add(self._sums, wide), None
+        return self._sums
+
+    def _emit_pairs(self, codes: Any, inputs: Any) -> Any:
+        builder = self._builder
+        if _moves_signs(self._layout):
+            signed = builder.xor(codes, BYTES(-128))
+            is_negative = builder.icmp_signed("<", signed, BYTES(0))
+            codes = builder.select(is_negative, builder.sub(BYTES(0), signed), signed)
+            if LANES == 8:
+                inputs = emit_call(builder, "llvm.x86.avx2.psign.b", BYTES, inputs, signed)
+            else:
+                inputs = builder.select(is_negative, builder.sub(BYTES(0), inputs), inputs)
+        name = "llvm.x86.avx512.pmaddubs.w.512" if LANES == 16 else "llvm.x86.avx2.pmadd.ub.sw"
+        return emit_call(builder, name, _SHORTS, codes, inputs)
 
 
 def _byte_rounding(size: int) -> Any:
@@ -134,7 +156,7 @@ class _Rounding(NamedTuple):
     num_strips: int
     strip_words: int
     num_groups: int  # of a strip, or 0 for bfloat16
-    center: int  # what `emit_byte_dot` leaves to be taken from each code
+    center: int  # what `ByteDot` leaves to be taken from each code
 
 
 @kernel(_Rounding)

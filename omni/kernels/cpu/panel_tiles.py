@@ -27,6 +27,8 @@ from omni.kernels.cpu.team import compile_function, function_caller
 from omni.kernels.cpu.widening import StripReader, groups_per_strip, piece_inputs
 from omni.kernels.schemes import STRIP
 
+_MAX_STORES = 12
+
 _floats, _int = types.CPointer(types.float32), types.int64
 _TILE = types.void(_int, _int, _int, _floats, _int, _floats, _int, _floats, _floats, _int)
 _WIDEN = types.void(_int, _int, _floats, _floats)
@@ -151,42 +153,45 @@ def _emit_pairs(strip: _Strip) -> None:
 
 
 def _emit_bytes(strip: _Strip) -> None:
-    builder, reader, num_groups = strip.builder, strip.reader, groups_per_strip(strip.layout)
-    integer, num_quads = cgutils.intp_t, narrow.CODE_WORDS // num_groups
+    """A tall tile takes half its vectors at a time, since a long run of stores holds up the next products."""
+    size = PANEL_VECTORS // 2 if len(strip.rows) * PANEL_VECTORS > _MAX_STORES else PANEL_VECTORS
+    for first in range(0, PANEL_VECTORS, size):
+        strip.prefetch(cgutils.intp_t(first // size), PANEL_VECTORS // size)
+        _emit_byte_vectors(strip, range(first, first + size))
 
+
+def _emit_byte_vectors(strip: _Strip, vectors: range) -> None:
+    builder, reader, num_groups = strip.builder, strip.reader, groups_per_strip(strip.layout)
     has_short_scales = strip.layout.fields[1][0].itemsize == 2 and len(strip.layout.fields) == 2
 
     def word(row: Any, index: int, kind: Any = FLOATS) -> Any:
-        return builder.bitcast(emit_splat(builder, builder.load(builder.gep(row, [integer(index)]))), kind)
+        return builder.bitcast(emit_splat(builder, builder.load(builder.gep(row, [cgutils.intp_t(index)]))), kind)
 
-    quads = reader.quads(reader.start_of(integer(0)), narrow.CODE_WORDS)
+    quads, num_quads = reader.quads(reader.start_of(cgutils.intp_t(0)), narrow.CODE_WORDS), narrow.CODE_WORDS // num_groups
     for group in range(num_groups):
         header = narrow.CODE_WORDS + group * narrow.GROUP_WORDS
-        dots = [[word(row, header + narrow.START, WORDS)] * PANEL_VECTORS for row in strip.rows]
+        starts = [word(row, header + narrow.START, WORDS) for row in strip.rows]
+        dots = [{vector: narrow.ByteDot(builder, strip.layout, start) for vector in vectors} for start in starts]
         for index in range(group * num_quads, (group + 1) * num_quads):
-            if index % 2 == 0:
-                strip.prefetch(integer(index // 2), narrow.CODE_WORDS // 2)
-            vectors = next(quads)
+            codes = next(quads)
             for row, own in zip(strip.rows, dots, strict=True):
                 inputs = word(row, index, WORDS)
-                own[:] = (
-                    narrow.emit_byte_dot(builder, strip.layout, *each, inputs)
-                    for each in zip(own, vectors, strict=True)
-                )
+                for vector in vectors:
+                    own[vector].add(codes[vector], inputs)
         scales, addends = reader.factors(group)
         excesses = [builder.fmul(each, FLOATS(-narrow.BIAS)) for each in scales]
         for row, own, targets in zip(strip.rows, dots, strip.sums, strict=True):
             row_scale = word(row, header + narrow.SCALE)
-            for vector, target in enumerate(targets):
-                biased = builder.bitcast(own[vector], FLOATS)
+            for vector in vectors:
+                biased = builder.bitcast(own[vector].total(), FLOATS)
                 if has_short_scales:  # so their products with the bias are exact, and it can be taken off afterwards
                     scaled = emit_multiply_add(builder, biased, scales[vector], excesses[vector])
                 else:
                     scaled = builder.fmul(builder.fsub(biased, FLOATS(narrow.BIAS)), scales[vector])
-                total = emit_multiply_add(builder, scaled, row_scale, emit_load(builder, target))
+                total = emit_multiply_add(builder, scaled, row_scale, emit_load(builder, targets[vector]))
                 if addends:
                     total = emit_multiply_add(builder, addends[vector], word(row, header + narrow.TOTAL), total)
-                emit_store(builder, target, total)
+                emit_store(builder, targets[vector], total)
 
 
 FLOAT32 = Layout(torch.float32)
