@@ -64,7 +64,11 @@ class _Driver:
         ]
         while rows:
             following = self._compute(rows)
-            rows = [row for row in following if row.position + 1 < len(jobs[row.sequence].prompt) + jobs[row.sequence].max_tokens]
+            rows = [
+                row
+                for row in following
+                if row.position + 1 < len(jobs[row.sequence].prompt) + jobs[row.sequence].max_tokens
+            ]
 
     def _compute(self, rows: Sequence[_Row]) -> list[_Row]:
         """Gives the row that follows each one that samples."""
@@ -78,7 +82,9 @@ class _Driver:
                 raise RuntimeError(f"llama_decode returned {status}")
             for index, row in enumerate(part):
                 if row.samples:
-                    logits = np.ctypeslib.as_array(self._api.llama_get_logits_ith(self._context, index), [self._vocab_size])
+                    logits = np.ctypeslib.as_array(
+                        self._api.llama_get_logits_ith(self._context, index), [self._vocab_size]
+                    )
                     following.append(row._replace(position=row.position + 1, token_id=int(logits.argmax())))
         return following
 

@@ -1,4 +1,4 @@
-"""CPU time a token, in the server and in its client, with a Llama so small that its arithmetic doesn't count."""
+"""CPU time a token, in all the processes of the server and in its client, with a Llama so small that its arithmetic doesn't count."""
 
 import argparse
 import asyncio
@@ -48,10 +48,15 @@ def measure(folder: str, num_requests: int) -> None:
     settings = {"max_num_seqs": num_requests, "kv_cache_tokens": 256 * num_requests, "max_num_batched_tokens": 2048}
     with Engine(folder, device="cpu", load_format="dummy", **settings) as engine:
         server = psutil.Process(engine.pid)
+
+        def seconds_spent() -> np.ndarray:
+            processes = [server, *server.children(recursive=True)]
+            return np.array([sum(sum(each.cpu_times()[:2]) for each in processes), time.process_time()])
+
         for _ in sys.stdin:
-            before = np.array([sum(server.cpu_times()[:2]), time.process_time()])
+            before = seconds_spent()
             asyncio.run(read_all(engine.address))
-            spent = [sum(server.cpu_times()[:2]), time.process_time()] - before
+            spent = seconds_spent() - before
             print(*(1e6 * spent / (num_requests * NEW_TOKENS)), flush=True)
 
 

@@ -17,6 +17,7 @@ from scheduling.delivery.chunks import FILTERED, ChunkBatch, Details, MediaGrid,
 
 Name = TypeVar("Name")
 
+_UNCOPIED_BYTES = 1 << 16
 _FIELD_OF = {"watched_id": "request_id", "named_hidden": "hidden"}
 _DETAIL_NAMES = [name for name in Details.__annotations__ if name not in (*_FIELD_OF, "widths")]
 # A result takes each of these from the first chunk that has it.
@@ -94,9 +95,11 @@ def chunk_from(chunks: ChunkBatch, index: int, request_id: str) -> Chunk:
 
 
 def own_rows(chunks: ChunkBatch, index: int) -> np.ndarray | None:
-    """A copy, so that keeping one chunk doesn't keep a whole step's rows."""
-    rows = chunks.rows(index)
-    return None if rows is None else rows.copy()
+    """A copy, so that keeping one chunk doesn't keep a whole step's rows, unless they are a good part of those."""
+    if (rows := chunks.rows(index)) is None:
+        return None
+    is_large = rows.nbytes >= _UNCOPIED_BYTES and rows.flags.aligned and rows.flags.writeable
+    return rows if is_large and 3 * rows.nbytes >= chunks.nbytes else rows.copy()
 
 
 def layer_splitter(

@@ -1,5 +1,6 @@
 """Where a program's arrays live. Operations are written once, in what numpy and torch have in common."""
 
+from collections.abc import Sequence
 from importlib import import_module
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
@@ -80,6 +81,11 @@ class Device:
 
     def put(self, rows: Array, indices: np.ndarray, values: Array) -> None:
         rows[indices] = values
+
+    def copy_runs(self, target: Array, source: Array, runs: Sequence[tuple[int, int, int]]) -> None:
+        """Each run is a first row of the target, one of the source, and a number of rows."""
+        for into, start, count in runs:
+            target[into : into + count] = source[start : start + count]
 
     def sum_runs(self, planes: Array, run_indices: np.ndarray) -> Array:
         """In float32, along the second axis, whose ascending `run_indices` say which sum each row is in."""

@@ -1,6 +1,8 @@
 """A CPU's formulas run in numpy, on torch's own memory. Its calls cost a fraction of torch's, and unlike torch's, they
 give a row the same bits in any batch."""
 
+from collections.abc import Sequence
+from typing import Any
 from weakref import WeakValueDictionary
 
 import numpy as np
@@ -8,9 +10,9 @@ import torch
 from torch import Tensor
 
 from omni.kernels.interface import HostKernels, Product
-from omni.program.device import Device
+from omni.program.device import HOST, Device
 from omni.program.operations import Constant
-from omni.runner.torch_device import Head, TorchDevice
+from omni.runner.torch_device import Head, TorchDevice, as_array
 
 
 class CpuDevice(TorchDevice):
@@ -21,6 +23,19 @@ class CpuDevice(TorchDevice):
     @property
     def calculator(self) -> Device:
         return self._numpy
+
+    def upload(self, values: np.ndarray) -> Tensor:
+        return torch.from_numpy(values)
+
+    def upload_ints(self, arrays: Sequence[np.ndarray]) -> list[Tensor]:
+        return [torch.from_numpy(each.astype(np.int32)) for each in arrays]
+
+    def empty(self, shape: tuple[int, ...], dtype: Any) -> Tensor:
+        """numpy asks for huge pages, and so takes far fewer faults than torch."""
+        return torch.from_numpy(np.empty(shape, np.float32)) if dtype is torch.float32 else super().empty(shape, dtype)
+
+    def copy_runs(self, target: Tensor, source: Tensor, runs: Sequence[tuple[int, int, int]]) -> None:
+        HOST.copy_runs(as_array(target), as_array(source), runs)
 
     def to_calculator(self, rows: Tensor) -> np.ndarray:
         return rows.numpy()

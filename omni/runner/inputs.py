@@ -1,7 +1,7 @@
 """A step's rows as the integer arrays that the kernels read."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from torch import Tensor
@@ -9,7 +9,7 @@ from torch import Tensor
 from omni.kernels.interface import BLOCK_SIZE, PagedBatch, SequenceSpan
 from omni.runner.torch_device import TorchDevice
 
-_ALIGNMENT = 4  # int32s in the 16 bytes that Triton's fastest loads need
+_ZERO = np.zeros(1, np.int64)
 
 
 class Padding(NamedTuple):
@@ -33,29 +33,19 @@ def paged_inputs(
     recurrent_indices: np.ndarray | None = None,
     spans: Sequence[SequenceSpan] = (),
 ) -> tuple[Tensor, PagedBatch]:
-    """The first two arrays have an element for each row, and the others for each sequence. They go in one copy."""
+    """The first two arrays have an element for each row, and the others for each sequence."""
     blocks, offsets = np.divmod(positions, BLOCK_SIZE)
     slots, ends = tables[np.arange(len(tables)).repeat(counts), blocks] * BLOCK_SIZE + offsets, counts.cumsum()
-    more = padding.num_rows
-    arrays = (  # each with its padding
-        (np.maximum(token_ids, 0), [0] * more),  # any real id will do where an input row replaces it
-        (positions, [0] * more),
-        (slots, [padding.block * BLOCK_SIZE] * more),
-        (ends - counts, list(range(len(slots), len(slots) + more + 1))),
-        (positions[ends - 1] + 1, [1] * more),
-        (tables.ravel(), [padding.block] * more * tables.shape[1]),
-    )
-    pieces: list[Any] = []
-    sizes: list[int] = []  # of each array, and of the gap after it
-    for values, filler in arrays:
-        size = len(values) + len(filler)
-        pieces += values, filler + [0] * (-size % _ALIGNMENT)
-        sizes += size, -size % _ALIGNMENT
-    buffer = np.concatenate([piece for piece in pieces if len(piece)], dtype=np.int32, casting="same_kind")
-    parts = device.upload(buffer).split_with_sizes(sizes)
-    ids, places, cache_slots, query_starts, context_lens, flat_tables = parts[::2]
-    states = None
+    starts, lengths = np.concatenate([_ZERO, ends]), positions[ends - 1] + 1
+    arrays = [np.maximum(token_ids, 0), positions, slots, starts, lengths, tables]  # any id does under an input row
+    if more := padding.num_rows:
+        fillers = 0, 0, padding.block * BLOCK_SIZE, len(slots) + 1 + np.arange(more), 1, padding.block
+        arrays = [
+            np.concatenate([each, np.full((more, *each.shape[1:]), filler)])
+            for each, filler in zip(arrays, fillers, strict=True)
+        ]
+    ids, places, cache_slots, query_starts, context_lens, block_tables = device.upload_ints(arrays)
+    longest, states = max(counts.tolist(), default=1), None
     if recurrent_indices is not None:
         states = device.indices([*recurrent_indices.tolist(), *[padding.state] * more])
-    paging = places, cache_slots, query_starts, context_lens, flat_tables.view(-1, tables.shape[1])
-    return ids, PagedBatch(*paging, max(counts.tolist(), default=1), ids, spans, states)
+    return ids, PagedBatch(places, cache_slots, query_starts, context_lens, block_tables, longest, ids, spans, states)

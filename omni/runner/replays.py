@@ -92,7 +92,7 @@ class Replays:
                 return decoder.forward(inputs, batch, visitor)
         decoder.expect(batch)
         self._step = inputs, batch, visitor
-        recording(len(inputs), visitor.sites)
+        recording(inputs.shape[0], visitor.sites)
         return self._final
 
     def verify(self) -> None:
@@ -118,17 +118,17 @@ class Replays:
             raise UnrecordableError(f"its replay differs from the eager step by {error:.2g} of a row's norm")
 
     def _recording_for(self, kind: _Kind) -> Recording | None:
-        if kind not in self._recordings:
+        if (recording := self._recordings.get(kind)) is None and kind not in self._recordings:
             self._num_eager_steps[kind] = count = self._num_eager_steps.get(kind, 0) + 1
             if count <= _EAGER_STEPS:
                 return None
             del self._num_eager_steps[kind]
             try:
-                self._recordings[kind] = self._record(kind)
+                recording = self._record(kind)
             except Exception as fault:  # a model's code can raise anything, and the eager step may still work
                 logger.warning("steps that visit %s are not replayed: %r", ", ".join(sorted(kind.visited)), fault)
-                self._recordings[kind] = None
-        return self._recordings[kind]
+            self._recordings[kind] = recording
+        return recording
 
     def _record(self, kind: _Kind) -> Recording:
         decoder, (_, block, state) = self._model.decoder, self._padding
@@ -157,17 +157,16 @@ class Replays:
 
     def _fill(self, *tensors: Tensor) -> None:
         """A recording has a sequence for each row, and those that the step lacks are empty."""
-        (given, batch, _), (inputs, token_ids, positions, slots, starts, tables) = self._step, tensors
-        for target, source in (
-            (inputs, given),
-            (token_ids, batch.token_ids),
-            (positions, batch.positions),
-            (slots, batch.slots),
-        ):
-            target.copy_(source)  # type: ignore[arg-type]
+        (given, batch, _), (inputs, token_ids, positions, slots, starts, tables) = (
+            self._step,
+            map(Tensor.numpy, tensors),
+        )
+        assert batch.token_ids is not None
+        inputs[:], token_ids[:] = given.numpy(), batch.token_ids.numpy()
+        positions[:], slots[:] = batch.positions.numpy(), batch.slots.numpy()
         count, width = batch.block_tables.shape
-        starts.fill_(len(inputs))[:count].copy_(batch.query_starts[:count])
-        tables[:count, :width].copy_(batch.block_tables[:, : self._table_width])
+        starts[: count + 1], starts[count:] = batch.query_starts.numpy(), len(inputs)
+        tables[:count, :width] = batch.block_tables.numpy()[:, : self._table_width]
 
     def _coordinates(self, num_axes: int) -> Tensor:
         """Text has its position on every axis."""

@@ -13,10 +13,12 @@ from omni.errors import LaunchError
 from omni.kernels.upload import upload
 from omni.program.device import DTYPES, Device
 from omni.program.operations import Constant
+from scheduling.table import ranges
 
 Download = Callable[[], list[np.ndarray]]
 
 _RESIDENT_MB = 64  # of requests' own arrays, so that each step doesn't upload them again
+_GAP = np.zeros(4, np.int32)  # between arrays, up to the 16 bytes that Triton's fastest loads need
 
 
 def resolve_device(name: str) -> str:
@@ -54,6 +56,12 @@ class TorchDevice(Device):
     def upload(self, values: np.ndarray) -> Tensor:
         return upload(values, self.location)
 
+    def upload_ints(self, arrays: Sequence[np.ndarray]) -> Sequence[Tensor]:
+        """As int32, in one copy."""
+        pieces = [piece for each in arrays for piece in (each.ravel(), _GAP[: -each.size % len(_GAP)])]
+        parts = self.upload(np.concatenate(pieces, dtype=np.int32, casting="same_kind")).split(list(map(len, pieces)))
+        return [part.view(each.shape) for part, each in zip(parts[::2], arrays, strict=True)]
+
     def indices(self, values: Sequence[int]) -> Tensor:
         return self.upload(np.array(values, np.int64))
 
@@ -90,6 +98,10 @@ class TorchDevice(Device):
 
     def put(self, rows: Tensor, indices: np.ndarray, values: Tensor) -> None:
         rows.index_copy_(0, self.upload(indices), values)
+
+    def copy_runs(self, target: Tensor, source: Tensor, runs: Sequence[tuple[int, int, int]]) -> None:
+        targets, starts, counts = np.array(runs).T
+        self.put(target, ranges(targets, counts), self.take(source, ranges(starts, counts)))
 
     def sum_runs(self, planes: Tensor, run_indices: np.ndarray) -> Tensor:
         sums = planes.new_zeros(len(planes), int(run_indices[-1]) + 1, planes.shape[2], dtype=torch.float32)

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 
 from omni.config import MB
 
-_OBJECTS_BETWEEN_COLLECTIONS = 20_000
+_OBJECTS_BETWEEN_COLLECTIONS = 100_000  # more than a busy server's unacknowledged chunks hold
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 _GLIBC = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None  # only its allocator is tuned

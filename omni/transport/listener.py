@@ -1,12 +1,17 @@
-"""The server's socket, on a thread of its own, so that clients hear from the server during a long step."""
+"""The server's socket. A thread of its own reads it, so that clients hear from the server during a long step.
+
+Whoever sends takes the socket under a lock, since a hand-over to that thread would cost more than the send.
+"""
 
 import hmac
 import logging
+import selectors
 import tempfile
 import threading
 import time
 from collections.abc import Callable
 from pathlib import Path
+from typing import cast
 
 import zmq
 
@@ -21,6 +26,9 @@ logger = logging.getLogger(__name__)
 
 HEARTBEAT_SECONDS = 0.5
 _LINGER_MS = 1000
+_COPIED_BYTES = 256 << 10  # to share a smaller frame with the library takes longer than to copy it
+# As plain numbers, since arithmetic on the library's flags takes microseconds.
+_LAST, _MORE, _READABLE = int(zmq.DONTWAIT), int(zmq.DONTWAIT | zmq.SNDMORE), int(zmq.POLLIN)
 _WRONG_KEY = "the API key is missing or wrong: give the server's key as `api_key`, --api-key or $OMNI_API_KEY"
 
 
@@ -69,25 +77,28 @@ class Listener:
             reason = zmq.strerror(error.errno or 0)
             raise LaunchError(f"can't serve on {address}: {reason}. Choose another with --zmq") from None
         self.address: str = self._socket.getsockopt_string(zmq.LAST_ENDPOINT)
-        self._outgoing = Mailbox()
+        self._lock, self._mailbox = threading.RLock(), Mailbox()
         self._thread = threading.Thread(target=self._run, name="omni-listener", daemon=True)
         self._thread.start()
 
     def send(self, session: Session, message: Message) -> None:
         """From any thread. A message to a broken connection is lost: streams recover when the client resumes."""
         frames = framing.encode(message, share=True)
-        self._outgoing.post(lambda: self._transmit(session.route, frames))
+        with self._lock:  # so that the route is still this session's
+            self._transmit(session.route, frames)
 
     def announce(self, info: Info) -> None:
         """From any thread: tell every client. One whose connection is broken learns it from its next welcome."""
         frames = framing.encode(Heartbeat(self.load, info))
-        self._outgoing.post(lambda: [self._transmit(route, frames) for route in self._by_route])
+        for route in list(self._by_route):
+            self._transmit(route, frames)
 
     def close(self, reason: str = "the server shut down") -> None:
-        self._outgoing.post(lambda: self._say_goodbye(reason))
+        self._mailbox.post(lambda: self._say_goodbye(reason))
         self._thread.join()
-        self._release_socket()
-        self._outgoing.close()
+        with self._lock:
+            self._release_socket()
+        self._mailbox.close()
         if path := security.ipc_path(self.address):
             path.unlink(missing_ok=True)
 
@@ -96,7 +107,7 @@ class Listener:
         # ROUTER drops silently at its high-water mark. Credits bound memory instead.
         socket.router_mandatory, socket.sndhwm, socket.rcvhwm = True, 0, 0
         socket.maxmsgsize = self.max_message_bytes + 1024  # room for the handshake, and for CURVE's overhead
-        socket.backlog = 1024
+        socket.backlog, socket.copy_threshold = 1024, _COPIED_BYTES
         socket.ipv6 = "[" in address
         # The client's ZMQ library answers these without Python's help, however busy the client's own code is.
         socket.heartbeat_ivl = int(self._lease_s * 250)
@@ -110,23 +121,30 @@ class Listener:
         self._folder.cleanup()
 
     def _run(self) -> None:
-        poller = zmq.Poller()
-        poller.register(self._socket, zmq.POLLIN)
-        poller.register(self._outgoing.fileno(), zmq.POLLIN)
         next_beat = 0.0
-        while not self._closing:
-            ready = dict(poller.poll(max(0, int((next_beat - time.monotonic()) * 1000)) + 1))
-            try:
-                if self._outgoing.fileno() in ready:
-                    self._outgoing.run()
-                if self._socket in ready:
-                    route, *frames = self._socket.recv_multipart()
-                    self._receive(route, frames)
-                if time.monotonic() >= next_beat:
-                    next_beat = time.monotonic() + HEARTBEAT_SECONDS
-                    self._beat()
-            except Exception:
-                logger.exception("dropped a message")
+        with selectors.DefaultSelector() as selector:
+            with self._lock:
+                for source in self._socket.getsockopt(zmq.FD), self._mailbox.fileno():
+                    selector.register(cast(int, source), selectors.EVENT_READ)
+            while not self._closing:
+                try:
+                    if frames := self._take():
+                        self._receive(frames[0], frames[1:])
+                    ready = selector.select(0 if frames else next_beat - time.monotonic())
+                    if any(key.fd == self._mailbox.fileno() for key, _ in ready):
+                        self._mailbox.run()
+                    if time.monotonic() >= next_beat:
+                        next_beat = time.monotonic() + HEARTBEAT_SECONDS
+                        self._beat()
+                except Exception:
+                    logger.exception("dropped a message")
+
+    def _take(self) -> list[bytes]:
+        with self._lock:
+            return self._socket.recv_multipart() if self._has_input() else []
+
+    def _has_input(self) -> bool:
+        return bool(cast(int, self._socket.getsockopt(zmq.EVENTS)) & _READABLE)
 
     def _receive(self, route: bytes, frames: list[bytes]) -> None:
         try:
@@ -170,7 +188,8 @@ class Listener:
 
     def _end(self, session: Session) -> None:
         del self._by_secret[session.secret], self._by_route[session.route]
-        session.route = b""  # the connection may go on with another session, which must not get this one's chunks
+        with self._lock:
+            session.route = b""  # the connection may go on with another session, which must not get this one's chunks
         self._deliver(session, Goodbye())
 
     def _say_goodbye(self, reason: str) -> None:
@@ -179,10 +198,18 @@ class Listener:
             self._transmit(route, framing.encode(Goodbye(reason)))
 
     def _transmit(self, route: bytes, frames: list[bytes]) -> bool:
-        try:
-            self._socket.send_multipart([route, *frames], zmq.DONTWAIT, copy=False)
-        except zmq.ZMQError as error:
-            if error.errno not in (zmq.EHOSTUNREACH, zmq.EAGAIN):
-                raise
-            return False
-        return True
+        with self._lock:
+            if self._socket.closed:
+                return False
+            try:
+                for frame in route, *frames[:-1]:
+                    self._socket.send(frame, _MORE)
+                self._socket.send(frames[-1], _LAST, copy=False)
+            except zmq.ZMQError as error:
+                if error.errno not in (zmq.EHOSTUNREACH, zmq.EAGAIN):
+                    raise
+                return False
+            finally:
+                if self._has_input():  # any use of the socket may take the signal that its thread is waiting for
+                    self._mailbox.post(lambda: None)
+            return True

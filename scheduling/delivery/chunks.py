@@ -94,6 +94,10 @@ class ChunkBatch(msgspec.Struct):
     def __len__(self) -> int:
         return len(self.texts)
 
+    @property
+    def nbytes(self) -> int:
+        return sum(array.nbytes for array in self.arrays if array is not None)
+
     def rows(self, index: int) -> np.ndarray | None:
         """A view of one chunk's `[layers, positions, width]`, or None if its reader captures nothing."""
         array, start = self.arrays[self.array_indices[index]], self.row_starts[index]
@@ -128,11 +132,11 @@ class ChunkBatch(msgspec.Struct):
             taken.arrays.append(array if array is None or len(rows) == array.shape[1] else array.take(rows, axis=1))
         return taken
 
-    def sizes(self) -> np.ndarray:
+    def sizes(self) -> list[int]:
         """The bytes that each chunk counts for, against its reader's credit."""
-        row_bytes = np.array([POSITION_BYTES + (0 if array is None else array[:, :1].nbytes) for array in self.arrays])
-        num_rows = np.fromiter(map(len, self.positions), np.int64)
-        sizes: np.ndarray = CHUNK_BYTES + num_rows * row_bytes[self.array_indices]
+        row_bytes = [POSITION_BYTES + (0 if array is None else array[:, :1].nbytes) for array in self.arrays]
+        pairs = zip(self.positions, self.array_indices, strict=True)
+        sizes = [CHUNK_BYTES + len(positions) * row_bytes[index] for positions, index in pairs]
         for index, details in self.details.items():
             sizes[index] += _size_of(details) + len(self.texts[index]) * ("stage" in details)
         return sizes

@@ -104,17 +104,22 @@ class Outbox:
     def put(self, channels: Sequence[Channel], chunks: ChunkBatch) -> tuple[list[int], list[bool]]:
         """Keep one client's chunks. Gives each one's number, and whether its credit is now running low."""
         self.compact()
-        sizes, now, slots, seqs = chunks.sizes(), self.clock(), [], []
-        for channel, size in zip(channels, sizes.tolist(), strict=True):
+        sizes, now, seqs = chunks.sizes(), self.clock(), []
+        for channel, size in zip(channels, sizes, strict=True):
             if not channel.unacknowledged:
                 channel.idle_since = now
             channel.unacknowledged.append(size)
-            slots.append(channel.slot)
             seqs.append(channel.next_seq)
             channel.next_seq += 1
-        windows, num_bytes = np.array(slots), int(sizes.sum())
-        self._sent.append(_SentBatch(chunks, np.array([windows, self.credit.serial[windows], seqs, sizes])))
-        self.credit.charge(windows, sizes)
+        slots, columns, num_bytes = (
+            [channel.slot for channel in channels],
+            np.empty((4, len(seqs)), np.int64),
+            sum(sizes),
+        )
+        columns[0], columns[2], columns[3] = slots, seqs, sizes
+        windows, columns[1] = columns[0], self.credit.serial[columns[0]]
+        self._sent.append(_SentBatch(chunks, columns))
+        self.credit.charge(windows, columns[3])
         self.num_bytes_put += num_bytes
         self._held_bytes += num_bytes
         return seqs, self.credit.is_half_used(windows).tolist()

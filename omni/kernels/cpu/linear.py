@@ -91,13 +91,13 @@ class Part:
         run((*head, *self.fields(is_narrow)), num_rows * panels.depth * panels.out_features)
 
     def weight_rows(self, ids: Tensor) -> Tensor:
-        panels, ids = self.panels, ids.int().contiguous()
-        out = torch.empty(len(ids), panels.depth, dtype=torch.float32, device="cpu")
-        job = address("ids", ids, (len(ids),), torch.int32), len(ids), out.data_ptr()
+        panels, ids, count = self.panels, ids.int().contiguous(), ids.shape[0]
+        out = self._bias.new_empty(count, panels.depth)
+        job = address("ids", ids, (count,), torch.int32), count, out.data_ptr()
         look_up((*job, *next(iter(self._fields.values()))), out.numel() * 16)
         if panels.order is not None:
             return out[:, panels.order.argsort()]
-        return out[:, : panels.in_features].contiguous()
+        return out if panels.depth == panels.in_features else out[:, : panels.in_features].contiguous()
 
 
 class PackedLinear:
