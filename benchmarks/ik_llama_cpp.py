@@ -1,4 +1,4 @@
-"""ik_llama.cpp as a library, with no server around it: repacked weights, flash attention, and a prefix computed once."""
+"""ik_llama.cpp as a library, with no server: repacked weights, flash attention, and a prefix computed once."""
 
 import contextlib
 import ctypes

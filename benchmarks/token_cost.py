@@ -1,4 +1,4 @@
-"""CPU time a token, in all the processes of the server and in its client, with a Llama so small that its arithmetic doesn't count."""
+"""CPU time a token, in all the server's processes and in its client, on a Llama of almost no arithmetic."""
 
 import argparse
 import asyncio

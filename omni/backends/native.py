@@ -15,6 +15,7 @@ from omni.kernels.upload import upload
 from omni.models import checkpoint_dtype, load_model
 from omni.models.interface import Model
 from omni.models.live_weights import Rounding
+from omni.models.notebook import Notebook
 from omni.models.pooling import add_lower_casing
 from omni.models.weights_id import WeightDigests, config_id, watch_weight_files
 from omni.program.model_sites import ModelSites
@@ -40,7 +41,7 @@ _MIXER_GRAPH_MB = 1024  # more for a hybrid's graphs, which hold a group's state
 _SMALLER_STEPS = "lower --max-num-batched-tokens or --max-num-seqs"
 
 
-def open_model(config: ServerConfig) -> tuple[Checkpoint, Kernels, Model]:
+def open_model(config: ServerConfig, *, remembers: bool = True) -> tuple[Checkpoint, Kernels, Model]:
     checkpoint = Checkpoint.open(config.model)
     device = devices.choose_device(config.device)
     dtype = devices.choose_dtype(config.dtype, device, checkpoint_dtype(checkpoint))
@@ -62,6 +63,7 @@ def open_model(config: ServerConfig) -> tuple[Checkpoint, Kernels, Model]:
             max_model_len=config.max_model_len,
             implementation=config.implementation,
             rounding=rounding,
+            remembers=remembers,
         )
     if config.quantize and not model.weights.has_integers:
         raise LaunchError(
@@ -80,10 +82,7 @@ def load(context: BackendContext) -> StepLoop:
     checkpoint, kernels, model = open_model(config)
     device = kernels.device
     dtype = kernels.dtype if config.dtype == "auto" else getattr(torch, config.dtype)
-    if config.load_format == "dummy":
-        digests = WeightDigests.of_dummy(checkpoint, f"native on {device.type}", dtype, config.quantize)
-    else:
-        digests = WeightDigests.read(checkpoint, dtype, config.quantize)
+    digests = _digests_of(config, checkpoint, device, dtype)
     check_files_unchanged()
     if config.snapshot_cache_mb is not None and model.decoder.recurrent is None:
         raise LaunchError(f"--snapshot-cache-mb applies to models with a recurrent state, and {config.model} has none")
@@ -138,6 +137,17 @@ def load(context: BackendContext) -> StepLoop:
     overlap = device.type == "cuda" and not config.draft if config.overlap is None else config.overlap
     runner.versions = WeightVersions(model.weights, digests, checkpoint, runner.forget_graphs)
     return StepLoop(context, info, tokenizer, scheduling, runner, overlap=overlap)
+
+
+def _digests_of(
+    config: ServerConfig, checkpoint: Checkpoint, device: torch.device, dtype: torch.dtype
+) -> WeightDigests:
+    if config.load_format == "dummy":
+        return WeightDigests.of_dummy(checkpoint, f"native on {device.type}", dtype, config.quantize)
+    notebook = Notebook(checkpoint, ("digests", dtype))
+    if (stored := notebook.recall(dict[str, str])) is None:
+        notebook.keep(stored := dict(WeightDigests.read(checkpoint, dtype).stored))
+    return WeightDigests(stored, dtype, config.quantize)
 
 
 def _finish_self_check(model: Model, kernels: Kernels) -> tuple[dict[str, str], list[str]]:

@@ -19,7 +19,7 @@ from omni.program.sites import KINDS, split_site
 
 
 def report(config: ServerConfig) -> Iterator[tuple[str, str]]:
-    checkpoint, kernels, model = open_model(config)
+    checkpoint, kernels, model = open_model(config, remembers=False)
     decoder = model.decoder
     yield "implementation", model.implementation
     for reason in model.passed_over:

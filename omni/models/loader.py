@@ -36,8 +36,12 @@ def load_model(
     max_model_len: int | None,
     implementation: str = "auto",
     rounding: Rounding = Rounding(),  # noqa: B008
+    remembers: bool = False,
 ) -> Model:
-    """Load a model, or raise `LaunchError`. Whatever the config rules out is refused before weights are fetched."""
+    """Load a model, or raise `LaunchError`. Whatever the config rules out is refused before weights are fetched.
+
+    If it `remembers`, it skips the start-up checks that the same model has passed before.
+    """
     config = read_config(checkpoint, trust_remote_code)
     pooling = read_pooling(checkpoint)
     built_in = is_built_in(checkpoint, trust_remote_code)
@@ -67,7 +71,14 @@ def load_model(
     names = (*["tuned"] * is_composite, "batched", "plain") if implementation == "auto" else (implementation,)
     with kernels.exactly():
         model = load_with_transformers(
-            checkpoint, config, live, max_positions, names, dummy=dummy, trust_remote_code=trust_remote_code
+            checkpoint,
+            config,
+            live,
+            max_positions,
+            names,
+            dummy=dummy,
+            trust_remote_code=trust_remote_code,
+            remembers=remembers,
         )
     return model._replace(pooling=pooling)
 

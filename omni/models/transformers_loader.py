@@ -7,16 +7,19 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, get_args
 
 import torch
+from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from omni.checkpoint import Checkpoint
 from omni.models.config import UnsupportedError, reason_for, refusing, short_context
+from omni.models.findings import Findings
 from omni.models.interface import Decoder, Model
 from omni.models.live_weights import LiveWeights, Rounding
+from omni.models.notebook import Notebook
 from omni.models.transformers.batched import BatchedDecoder, Scans
 from omni.models.transformers.blocks import find_blocks
 from omni.models.transformers.hooked import HookedModel, LongRope
-from omni.models.transformers.parity import ParityCheck
+from omni.models.transformers.parity import ParityCheck, Trials
 from omni.models.transformers.plain import PlainDecoder, UncachedDecoder
 from omni.models.transformers.pretrained import hold_weights, is_multimodal, load_pretrained, quiet
 from omni.models.transformers.products import (
@@ -52,59 +55,76 @@ def load_with_transformers(
     *,
     dummy: bool,
     trust_remote_code: bool,
+    remembers: bool,
 ) -> Model:
     """A multimodal model may be "tuned" here too, since its encoders are transformers' anyway."""
     pretrained, has_head = load_pretrained(checkpoint, config, live, dummy=dummy, trust_remote_code=trust_remote_code)
-    short, media = short_context(config, max_positions), None
+    short, kernels = short_context(config, max_positions), live.kernels
+    settings = implementations, max_positions, live.rounding, type(kernels), kernels.device, kernels.dtype
+    # A checkpoint's own code may come from anywhere, and change unseen.
+    notebook = Notebook(checkpoint, settings, is_dummy=dummy) if remembers and not trust_remote_code else None
+    known, media = notebook.recall(Findings) if notebook else None, None
     refusals: dict[Any, str] = {}
     with refusing(checkpoint, "a trial run"), quiet():
-        with noting_factors(pretrained) as live.factors:
-            blocks, body = find_blocks(pretrained)
-        standardize_linears(body)
-        if live.rounding != Rounding():
-            live.roundings = round_weights(pretrained, body, live.rounding)
-        hold_weights(pretrained)
-        live.convert = name_converter(pretrained)
-        note_adaptable(pretrained, body, live)
-        with WeightReads() as reads:
-            parity = ParityCheck(pretrained, blocks, body)
-            reads.note_decoding(pretrained)
+        blocks, body = _prepare(pretrained, live)
+        parity, found = (None, known) if known else _record_reference(pretrained, blocks, body)
         if is_multimodal(checkpoint, config):
             try:
                 # Here, since a text model needs neither torchvision nor FFmpeg.
                 from omni.models.multimodal.check import MediaCheck
                 from omni.models.multimodal.processor import load_processor
 
-                media = MediaCheck(pretrained, body, load_processor(checkpoint, trust_remote_code))
+                media = MediaCheck(pretrained, body, load_processor(checkpoint, trust_remote_code), found.media)
+                found.media = media.found
             except Exception as fault:  # a processor's code can raise anything
-                refusals["media"] = reason_for(fault, "loading its processor")
-        is_tunable = TunedDecoder.supports(body.config) and short is None and (media is None or media.needs_only_rows)
-        if "tuned" in implementations and is_tunable:
+                refusals["media"], notebook = reason_for(fault, "loading its processor"), None
+        is_tunable = TunedDecoder.supports(body.config) and short is None
+        if "tuned" in implementations and is_tunable and (found.media is None or found.media.needs_only_rows):
             decoder = _load_tuned(pretrained, body, live, max_positions)
-            model = _first_to_pass([("tuned", lambda _: decoder)], parity, live)
+            model = _chosen([("tuned", lambda _: decoder)], parity, found, live)
         elif implementations == ("tuned",):
             raise UnsupportedError("its language model is not of the Llama line's shape, so it can't be \"tuned\"")
         else:
-            replace_products(
-                body,
-                pretrained,
-                live,
-                reads.tensor_ids,
-                has_encoder=media is not None,
-                has_bare_head=parity.has_bare_head,
-            )
-            head = getattr(pretrained.get_output_embeddings(), "product", None) if parity.has_bare_head else None
+            replace_products(body, pretrained, live, found, has_encoder=media is not None)
+            head = getattr(pretrained.get_output_embeddings(), "product", None) if found.has_bare_head else None
             hooked = HookedModel(pretrained, blocks, body, live, LongRope(body, short), head)
-            model = _load_hooked(hooked, max_positions, implementations, parity, media)
+            model = _load_hooked(hooked, max_positions, implementations, parity, found, media)
         if media is not None:
             media.verify(model.decoder)
             refusals = media.processor.refusals
-            model = model._replace(media_encoder=media.encoder, processor=media.processor, rope_axes=media.rope_axes)
+            model = model._replace(
+                media_encoder=media.encoder, processor=media.processor, rope_axes=media.found.rope_axes
+            )
+    if notebook and not known:
+        notebook.keep(found)
     for reason in model.passed_over:
         logger.info("%s is passed over %s", checkpoint.name, reason)
     for kind, reason in refusals.items():
         logger.warning("%s is served without %s, since %s", checkpoint.name, kind, reason)
     return model._replace(has_head=has_head, short_context=short, refusals={**model.refusals, **refusals})
+
+
+def _prepare(pretrained: PreTrainedModel, live: LiveWeights) -> tuple[list[nn.Module], PreTrainedModel]:
+    """Leaves its weights in memory, as they will be served. Gives its blocks, and the module that holds them."""
+    with noting_factors(pretrained) as live.factors:
+        blocks, body = find_blocks(pretrained)
+    standardize_linears(body)
+    if live.rounding != Rounding():
+        live.roundings = round_weights(pretrained, body, live.rounding)
+    hold_weights(pretrained)
+    live.convert = name_converter(pretrained)
+    note_adaptable(pretrained, body, live)
+    return blocks, body
+
+
+def _record_reference(
+    pretrained: PreTrainedModel, blocks: Sequence[nn.Module], body: nn.Module
+) -> tuple[ParityCheck, Findings]:
+    with WeightReads() as reads:
+        parity = ParityCheck(pretrained, blocks, body)
+        reads.note_decoding(pretrained)
+    read = {name for name, weight in pretrained.named_parameters() if id(weight) in reads.tensor_ids}
+    return parity, Findings(read, parity.has_bare_head)
 
 
 def _load_tuned(pretrained: Any, body: PreTrainedModel, live: LiveWeights, max_positions: int) -> TunedDecoder:
@@ -120,7 +140,8 @@ def _load_hooked(
     hooked: HookedModel,
     max_positions: int,
     implementations: Sequence[str],
-    parity: ParityCheck,
+    parity: ParityCheck | None,
+    found: Findings,
     media: "MediaCheck | None",
 ) -> Model:
     live, sites = hooked.live, find_sites(hooked)
@@ -133,16 +154,18 @@ def _load_hooked(
         ("plain", lambda _: PlainDecoder(hooked, max_positions)),
         ("plain", lambda _: UncachedDecoder(hooked, max_positions)),
     ]
-    if media and media.needs_cross_attention and "plain" in implementations:
+    if media and media.found.needs_cross_attention and "plain" in implementations:
         implementations = ["plain"]
         # A block of cross-attention may lie between two others, so what leaves one needn't be the next layer.
         sites = sites.without({f"resid_post.{block}" for block in range(hooked.num_layers - 1)})
-    model = _first_to_pass([each for each in candidates if each[0] in implementations], parity, live)
-    fits = parity.products_that_follow_rows(model.decoder, live)
+    model = _chosen([each for each in candidates if each[0] in implementations], parity, found, live)
+    fits = Trials(hooked.model).products_that_follow_rows(model.decoder, live)
     for product in live.products:
         product.takes_adapters &= fits.get(product, False)
     inner = hooked.points.keys() & sites.widths
-    ranks = {site: rank for rank, site in enumerate(parity.steady_sites(model.decoder, inner))}
+    if parity is not None:
+        found.steady_sites = parity.steady_sites(model.decoder, inner)
+    ranks = {site: rank for rank, site in enumerate(found.steady_sites)}
     model.decoder.sites = sites.without(inner - ranks.keys())
     model.decoder.sites.sort(lambda name: ranks[name if name in inner else _layer_named(name)])
     return model
@@ -153,21 +176,33 @@ def _layer_named(name: str) -> str:
     return layer_site(int(block) + (kind == "resid_post"))
 
 
-def _first_to_pass(candidates: Sequence[_Candidate], parity: ParityCheck, live: LiveWeights) -> Model:
+def _chosen(candidates: Sequence[_Candidate], parity: ParityCheck | None, found: Findings, live: LiveWeights) -> Model:
+    """The first that passes the check, or with no check, the one that did."""
+    decoder = (
+        _first_to_pass(candidates, parity, found) if parity else candidates[found.candidate][1](contextlib.ExitStack())
+    )
+    model = Model(decoder, live, implementation=candidates[found.candidate][0], passed_over=found.passed_over)
+    return model._replace(parity_error=found.parity_error, refusals=found.refusals)
+
+
+def _first_to_pass(candidates: Sequence[_Candidate], parity: ParityCheck, found: Findings) -> Decoder:
     reasons: dict[str, str] = {}
-    for name, build in candidates:
+    for index, (name, build) in enumerate(candidates):
         try:
             with contextlib.ExitStack() as patches:
                 decoder = build(patches)
-                error, refusals = parity.verify(decoder), parity.refusals(decoder)
+                found.parity_error, found.refusals = parity.verify(decoder), parity.refusals(decoder)
                 patches.pop_all()
         except torch.OutOfMemoryError:
             raise
         except Exception as fault:  # a model's code can raise anything
             reasons.setdefault(name, reason_for(fault, "a trial run"))
             continue
-        passed_over = [f'as "{each}", since {reason}' for each, reason in reasons.items() if each != name]
+        found.candidate = index
+        found.passed_over = [f'as "{each}", since {reason}' for each, reason in reasons.items() if each != name]
         if isinstance(decoder, UncachedDecoder):
-            passed_over.append(f"with a cache, since {reasons[name]}. So each token computes its whole context again")
-        return Model(decoder, live, implementation=name, passed_over=passed_over, parity_error=error, refusals=refusals)
+            found.passed_over.append(
+                f"with a cache, since {reasons[name]}. So each token computes its whole context again"
+            )
+        return decoder
     raise UnsupportedError("; ".join(f'as "{name}", {reason}' for name, reason in reasons.items()))

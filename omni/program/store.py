@@ -81,7 +81,7 @@ class Store:
             self._device.copy(target if width == plane_width else target[:, :width], piece)
 
     def read(self, planes: Sequence[Plane], rows: np.ndarray) -> Array:
-        """`[planes, rows, plane width]`, which nothing will write again. If that is all that it keeps, it is no copy."""
+        """`[planes, rows, plane width]`, which nothing will write again. It is no copy if it is all that is kept."""
         indices, memory = list(map(self._index_of, planes)), self._memory
         is_all = indices == list(range(len(self._indices))) and len(indices) * len(rows) == memory.shape[0]
         if self._is_reused or not is_all or np.count_nonzero(rows[1:] <= rows[:-1]):

@@ -188,4 +188,4 @@ def test_rows_that_the_model_never_showed_are_not_read_from_stale_memory():
     with pytest.raises(RuntimeError, match=r"never reached the site 'layer\.2'"):
         store.read([("layer.1", 0), ("layer.2", 0)], PICKED)
     with pytest.raises(RuntimeError, match="never reached"):
-        store.read_runs([CacheWrite(("layer.2", 0), 0, 0, 16)])
+        store.copy_into(np.zeros((16, 1)), [CacheWrite(("layer.2", 0), 0, 0, 16)])

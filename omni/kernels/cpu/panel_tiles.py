@@ -167,7 +167,10 @@ def _emit_byte_vectors(strip: _Strip, vectors: range) -> None:
     def word(row: Any, index: int, kind: Any = FLOATS) -> Any:
         return builder.bitcast(emit_splat(builder, builder.load(builder.gep(row, [cgutils.intp_t(index)]))), kind)
 
-    quads, num_quads = reader.quads(reader.start_of(cgutils.intp_t(0)), narrow.CODE_WORDS), narrow.CODE_WORDS // num_groups
+    quads, num_quads = (
+        reader.quads(reader.start_of(cgutils.intp_t(0)), narrow.CODE_WORDS),
+        narrow.CODE_WORDS // num_groups,
+    )
     for group in range(num_groups):
         header = narrow.CODE_WORDS + group * narrow.GROUP_WORDS
         starts = [word(row, header + narrow.START, WORDS) for row in strip.rows]

@@ -129,18 +129,18 @@ class Kernel:
         threads = torch.get_num_threads() if work >= MIN_SHARED_WORK else 1
         team = self._buffer_type()
         self._layout.pack_into(team, 0, 0, 0, 0, threads, 0, 0, *job)
-        if threads > 1 and _run_on_threads is not None:
+        if (trace := tracer.get()) is not None:
+            trace(self, team[JOB:], work)
+        elif threads > 1 and _run_on_threads is not None:
             _run_on_threads(self._entry, team, threads, 0)
         else:
             self._entry(team)
         if team[REFUSED]:
             raise ValueError(self.refusal)
-        if (observe := observer.get()) is not None:
-            observe(self, team[JOB:], work)
 
 
-# It is told of each call: the kernel, the words of its job, and its work.
-observer: ContextVar[Callable[[Kernel, list[int], int], None] | None] = ContextVar("observer", default=None)
+# It gets each call in place of the threads: the kernel, the words of its job, and its work.
+tracer: ContextVar[Callable[[Kernel, list[int], int], None] | None] = ContextVar("tracer", default=None)
 
 
 def kernel(job_class: Any, refusal: str = "") -> Callable[[Callable[[Pointer], None]], Kernel]:

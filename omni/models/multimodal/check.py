@@ -19,6 +19,7 @@ from omni.media.expansion import Item, splice
 from omni.media.parts import Kind
 from omni.media.processor import wants_special_tokens
 from omni.models.config import UnsupportedError, reason_for
+from omni.models.findings import MediaFindings
 from omni.models.interface import Decoder, NoVisitor
 from omni.models.multimodal.batch import embed
 from omni.models.multimodal.encoder import ModelEncoder
@@ -40,12 +41,15 @@ class _Trial:
 
 
 class MediaCheck:
-    def __init__(self, model: PreTrainedModel, body: PreTrainedModel, processor: ProcessorMixin) -> None:
-        """Record the plain forward pass on each kind of media, before anything changes the model."""
+    def __init__(
+        self, model: PreTrainedModel, body: PreTrainedModel, processor: ProcessorMixin, known: MediaFindings | None
+    ) -> None:
+        """Record the plain forward pass on each kind of media, before anything changes the model. If an earlier launch
+        did, there are no trials."""
         self.processor, self.encoder = PretrainedProcessor(processor), ModelEncoder(model, body)
-        self.bidirectional: set[nn.Module] = set()  # the attention modules in which a picture's rows see one another
-        self._refusals: dict[Kind, str] = {}
-        self._trials = {kind: self._trial_of(kind, 2) for kind in self.processor.placeholders}
+        self._bidirectional: set[nn.Module] = set()
+        self._refusals: dict[Kind, str] = known.refusals if known else {}
+        self._trials = {} if known else {kind: self._trial_of(kind, 2) for kind in self.processor.placeholders}
 
         def record(kind: Kind, trial: _Trial) -> None:
             try:
@@ -58,28 +62,30 @@ class MediaCheck:
         self._for_each(record)
         self.encoder.tune()
         self._for_each(self._encode)
-
-    @property
-    def needs_only_rows(self) -> bool:
-        """Whether any decoder can take this media, as rows in place of embeddings."""
-        return not any(len(each.content) > 1 or each.shifts is not None or each.bidirectional for each in self._pieces)
-
-    @property
-    def rope_axes(self) -> int:
-        return max((len(each.shifts) for each in self._pieces if each.shifts is not None), default=0)
-
-    @property
-    def needs_cross_attention(self) -> bool:
-        return any(each.cross for each in self._pieces)
+        self.found = found = known or self._findings(model)
+        self.processor.token_ids, self.processor.lone_kinds = found.token_ids, found.lone_kinds
+        self.processor.bidirectional_kinds = set(found.bidirectional_kinds)
+        self.bidirectional = set(map(model.get_submodule, found.bidirectional_modules))
 
     def verify(self, decoder: Decoder) -> None:
         """Leaves the processor with the kinds of media that pass."""
         self._for_each(lambda _, trial: _compare(decoder, trial))
         self.processor.settle(self._refusals)
 
-    @property
-    def _pieces(self) -> list[InputRows]:
-        return [each for trial in self._trials.values() for each in trial.input_rows]
+    def _findings(self, model: nn.Module) -> MediaFindings:
+        processor, pieces = self.processor, [each for trial in self._trials.values() for each in trial.input_rows]
+        return MediaFindings(
+            processor.token_ids,
+            processor.lone_kinds,
+            processor.bidirectional_kinds,
+            bidirectional_modules={path for path, module in model.named_modules() if module in self._bidirectional},
+            needs_only_rows=not any(
+                len(each.content) > 1 or each.shifts is not None or each.bidirectional for each in pieces
+            ),
+            needs_cross_attention=any(each.cross for each in pieces),
+            rope_axes=max((len(each.shifts) for each in pieces if each.shifts is not None), default=0),
+            refusals=self._refusals,  # `verify` may add to them
+        )
 
     def _for_each(self, action: Callable[[Kind, _Trial], None]) -> None:
         for kind, trial in list(self._trials.items()):
@@ -127,7 +133,7 @@ class MediaCheck:
             mask = arguments.get("attention_mask")
             is_square = isinstance(mask, Tensor) and mask.shape[-2:] == (len(token_ids),) * 2
             if is_square and arguments["attention_mask"][0, 0, first, first + 1] == 0:
-                self.bidirectional.add(module)
+                self._bidirectional.add(module)
                 self.processor.bidirectional_kinds.add(kind)
 
         with contextlib.ExitStack() as hooks:

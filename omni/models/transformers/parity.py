@@ -49,60 +49,15 @@ class _Recorder:
         return rows
 
 
-class ParityCheck:
-    def __init__(self, model: PreTrainedModel, blocks: Sequence[nn.Module], body: nn.Module) -> None:
-        """Record the plain forward pass of two sequences, before anything changes the model."""
+class Trials:
+    """Runs two sequences through a decoder."""
+
+    def __init__(self, model: PreTrainedModel) -> None:
         vocab_size, self._dtype = len(model.get_input_embeddings().get_parameter("weight")), model.dtype
         # Special tokens, such as image placeholders, tend to sit at either end of a vocabulary.
         generator = torch.Generator().manual_seed(0)
         token_ids = torch.randint(vocab_size // 8, vocab_size // 2, (2, _LENGTH), generator=generator)
         self._token_ids = token_ids.to(model.device)
-        first, second = (_forward(model, blocks, body, each) for each in self._token_ids)
-        start = model(input_ids=self._token_ids[:1, : _LENGTH // 2], use_cache=False).logits[0]
-        if not self._is_close(start, first[_LOGITS][: len(start)]):
-            raise UnsupportedError("it is not causal: its rows change with the tokens that follow them")
-        head = model.get_output_embeddings()
-        # Whether its logits are a plain product of its final rows, with no scale, cap or mask.
-        self.has_bare_head = _is_product(head, first[_FINAL], first[_LOGITS])
-        self._expected = {name: torch.stack([rows, second[name]]) for name, rows in first.items()}
-        try:
-            rows = model.get_input_embeddings()(self._token_ids[:1, :_NUM_EMBEDDED])
-            given = model(inputs_embeds=rows, use_cache=False)
-            self._takes_embeddings = self._is_close(given.logits[0], first[_LOGITS][:_NUM_EMBEDDED])
-        except Exception:  # whatever a model raises that needs its ids
-            self._takes_embeddings = False
-
-    def verify(self, decoder: Decoder) -> float:
-        """As `check_close`, over every layer and the logits."""
-        steps = self._run(decoder, self._token_ids)
-        results = [_named(list(layers.values()), decoder.logits(final)) for _, layers, final in steps]
-        return max(
-            check_close(
-                "in chunks",
-                name,
-                torch.cat([each[name] for each in results]),
-                torch.cat([_pack(whole, step) for step, _, _ in steps]),
-                self._dtype,
-            )
-            for name, whole in self._expected.items()
-        )
-
-    def refusals(self, decoder: Decoder) -> dict[str, str]:
-        """For a decoder that passed: the options that it would get wrong, and why."""
-        step, layers, final = self._run(decoder, torch.zeros_like(self._token_ids), _STEPS[:1])[0]
-        refusals = {}
-        expected = _pack(self._expected[_LOGITS], step)
-        if not (self._takes_embeddings and self._is_close(decoder.logits(final), expected)):
-            refusals["prompt_embeds"] = "this model reads its token ids beside their embeddings"
-        if decoder.embed(self._token_ids[0].int()).shape[1] != decoder.hidden_size:
-            refusals["prompt_embeds"] = "this model's embeddings are not as wide as its layers"
-        try:
-            has_lens = self._is_close(decoder.final_norm(layers[layer_site(decoder.num_layers)].to(final.dtype)), final)
-        except Exception:  # whatever a module raises that takes more than rows
-            has_lens = False
-        if not has_lens:
-            refusals["lens"] = "more than a norm lies between this model's last block and its LM head"
-        return refusals
 
     def steady_sites(self, decoder: Decoder, sites: set[str]) -> list[str]:
         """For a decoder that passed: its layers, and the sites whose rows and edits don't depend on how a sequence is
@@ -159,6 +114,58 @@ class ParityCheck:
             final = decoder.forward(decoder.embed(_pack(self._token_ids, step).int()), batch, recorder)
             results.append((step, {site: torch.cat(parts) for site, parts in recorder.parts.items()}, final))
         return results
+
+
+class ParityCheck(Trials):
+    def __init__(self, model: PreTrainedModel, blocks: Sequence[nn.Module], body: nn.Module) -> None:
+        """Record the plain forward pass, before anything changes the model."""
+        super().__init__(model)
+        first, second = (_forward(model, blocks, body, each) for each in self._token_ids)
+        start = model(input_ids=self._token_ids[:1, : _LENGTH // 2], use_cache=False).logits[0]
+        if not self._is_close(start, first[_LOGITS][: len(start)]):
+            raise UnsupportedError("it is not causal: its rows change with the tokens that follow them")
+        head = model.get_output_embeddings()
+        # Whether its logits are a plain product of its final rows, with no scale, cap or mask.
+        self.has_bare_head = _is_product(head, first[_FINAL], first[_LOGITS])
+        self._expected = {name: torch.stack([rows, second[name]]) for name, rows in first.items()}
+        try:
+            rows = model.get_input_embeddings()(self._token_ids[:1, :_NUM_EMBEDDED])
+            given = model(inputs_embeds=rows, use_cache=False)
+            self._takes_embeddings = self._is_close(given.logits[0], first[_LOGITS][:_NUM_EMBEDDED])
+        except Exception:  # whatever a model raises that needs its ids
+            self._takes_embeddings = False
+
+    def verify(self, decoder: Decoder) -> float:
+        """As `check_close`, over every layer and the logits."""
+        steps = self._run(decoder, self._token_ids)
+        results = [_named(list(layers.values()), decoder.logits(final)) for _, layers, final in steps]
+        return max(
+            check_close(
+                "in chunks",
+                name,
+                torch.cat([each[name] for each in results]),
+                torch.cat([_pack(whole, step) for step, _, _ in steps]),
+                self._dtype,
+            )
+            for name, whole in self._expected.items()
+        )
+
+    def refusals(self, decoder: Decoder) -> dict[str, str]:
+        """For a decoder that passed: the options that it would get wrong, and why."""
+        step, layers, final = self._run(decoder, torch.zeros_like(self._token_ids), _STEPS[:1])[0]
+        refusals = {}
+        expected = _pack(self._expected[_LOGITS], step)
+        if not (self._takes_embeddings and self._is_close(decoder.logits(final), expected)):
+            refusals["prompt_embeds"] = "this model reads its token ids beside their embeddings"
+        if decoder.embed(self._token_ids[0].int()).shape[1] != decoder.hidden_size:
+            refusals["prompt_embeds"] = "this model's embeddings are not as wide as its layers"
+        try:
+            has_lens = self._is_close(decoder.final_norm(layers[layer_site(decoder.num_layers)].to(final.dtype)), final)
+        except Exception:  # whatever a module raises that takes more than rows
+            has_lens = False
+        if not has_lens:
+            refusals["lens"] = "more than a norm lies between this model's last block and its LM head"
+        return refusals
 
     def _is_close(self, actual: Tensor, expected: Tensor) -> bool:
         return bool(_errors(actual, expected).median() <= _TOLERANCES[self._dtype])

@@ -18,6 +18,7 @@ from transformers.pytorch_utils import Conv1D
 from omni.kernels.interface import Kernels
 from omni.kernels.quantized import QuantizedWeight, widened
 from omni.models.deferred import DeferredWeight, held, resolved, stored
+from omni.models.findings import Findings
 from omni.models.live_weights import Kind, LiveProduct, LiveWeights, Rounding, Source
 from omni.models.transformers.hooked import cache_name
 from omni.models.tuned.experts import GroupedExperts, Stack
@@ -152,11 +153,10 @@ def round_weights(model: Any, body: nn.Module, rounding: Rounding) -> dict[str, 
     return roundings
 
 
-def replace_products(
-    body: nn.Module, model: Any, live: LiveWeights, read_ids: Collection[int], *, has_encoder: bool, has_bare_head: bool
-) -> None:
+def replace_products(body: nn.Module, model: Any, live: LiveWeights, found: Findings, *, has_encoder: bool) -> None:
     """In the body and the LM head. No trial has shown how a media encoder uses its weights."""
     kernels, head, table = live.kernels, model.get_output_embeddings(), model.get_input_embeddings()
+    read_ids = {id(model.get_parameter(name)) for name in found.read_weights}
     own = {id(each) for part in (body, head) if part is not None for each in (*part.parameters(), *part.buffers())}
     others = {name: each for name, each in (*model.named_parameters(), *model.named_buffers()) if id(each) not in own}
     first_names = {id(each): name for name, each in model.named_parameters()}
@@ -167,7 +167,7 @@ def replace_products(
     )
     is_tied = head is not None and head.weight is table.weight
     kept_ids = {*read_ids, *map(id, others.values())} - ({id(table.weight)} if is_tied else set())
-    _replace_linears(model, live, kept_ids, head, "head" if has_bare_head else "table")
+    _replace_linears(model, live, kept_ids, head, "head" if found.has_bare_head else "table")
     if is_tied and id(table.weight) in read_ids:  # as in Gemma 4. The table keeps it anyway, so the head's name can too
         model.get_output_embeddings().weight = table.weight
     if takes_table and is_tied and isinstance(head := model.get_output_embeddings(), KernelLinear):

@@ -28,6 +28,11 @@ _ALLOCATIONS = {aten.empty, aten.empty_like, aten.empty_strided, aten.new_empty,
 class Lowering(TorchDispatchMode):
     """Each operation runs on a kernel, or touches no data, or is called in Python."""
 
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        """Nothing is compiled here, and to guard against that torch would spend a second importing its compiler."""
+        return False
+
     @contextmanager
     def entered(self) -> Iterator[None]:
         # Otherwise autograd would take operations such as `layer_norm` apart before they came here.

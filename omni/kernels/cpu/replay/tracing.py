@@ -11,7 +11,7 @@ from torch.utils._pytree import TreeSpec, tree_flatten, tree_unflatten
 
 from omni.kernels.callbacks import UnrecordableError, caller
 from omni.kernels.cpu.replay.lowering import Lowering
-from omni.kernels.cpu.team import Kernel, observer
+from omni.kernels.cpu.team import Kernel, tracer
 from omni.runtime.scopes import setting
 
 aten = torch.ops.aten
@@ -52,7 +52,10 @@ class PythonCall(NamedTuple):
 
 
 class Trace(Lowering):
-    """A buffer is memory that the pass allocated. All other memory must outlast it, as weights and pages do."""
+    """A buffer is memory that the pass allocated. All other memory must outlast it, as weights and pages do.
+
+    No kernel runs, so the values that Python's calls get mean nothing.
+    """
 
     def __init__(self, run: Callable[[], object]) -> None:
         super().__init__()
@@ -62,7 +65,7 @@ class Trace(Lowering):
         self.buffer_sizes: list[int] = []  # in bytes
         self._tensors: list[Tensor] = []  # so that no address is used twice
         self._starts: list[tuple[int, int]] = []  # each buffer's address and index, in order
-        with _NoReads(), self.entered(), setting(observer, self._note_kernel):
+        with _NoReads(), self.entered(), setting(tracer, self._note_kernel):
             run()
 
     def call(self, function: Callable[..., Any], args: Any, kwargs: Any, label: str | None = None) -> Any:
@@ -78,6 +81,11 @@ class Trace(Lowering):
         return self.call(func, args, kwargs)
 
     def note_allocated(self, tensor: Tensor) -> None:
+        if not tensor.is_floating_point():
+            tensor.zero_()  # in case it is used as indices
+        self._note_buffer(tensor)
+
+    def _note_buffer(self, tensor: Tensor) -> None:
         storage = tensor.untyped_storage()
         if storage.nbytes():
             insort(self._starts, (storage.data_ptr(), len(self._tensors)))
@@ -101,14 +109,14 @@ class Trace(Lowering):
     def _call_and_note(self, function: Callable[..., Any], args: Any, kwargs: Any, label: str | None) -> Any:
         given, spec = tree_flatten((args, kwargs))
         leaves = list(map(self._described, given))
-        with setting(observer, None):
+        with setting(tracer, None):
             results, result_spec = tree_flatten(function(*args, **kwargs))
         views: list[View | None] = [None] * len(results)
         for index, result in enumerate(results):
             if isinstance(result, int | float):
                 raise UnrecordableError(f"what it does depends on the values that it gives {function}")
             if isinstance(result, Tensor) and not any(result is each for each in given):
-                self.note_allocated(own := result.clone())
+                self._note_buffer(own := result.clone())
                 results[index], views[index] = own, self._described(own) if own.numel() else None
         self.calls.append(PythonCall(function, label, spec, leaves, views))
         self.outline.append((label, spec, list(map(_comparable, leaves)), views))
