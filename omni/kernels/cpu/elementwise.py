@@ -169,16 +169,40 @@ def _map_line(job: _Map, out: Pointer, left: Pointer, right: Pointer) -> None:
                 out[(index + lane) * job.out_3] = lanes[lane]
 
 
+@routine
+def _map_vectors(job: _Map, operation: int, out: Pointer, left: Pointer, right: Pointer) -> None:
+    """For a line of whole vectors. With a constant `operation`, its loop has no choice left to make."""
+    if job.right_3:
+        for index in range(0, job.size_3, LANES):
+            store(out + index, _apply(operation, load(left + index), load(right + index)))
+    else:
+        y = splat(right[0] if is_given(job.right) else job.right_value)
+        for index in range(0, job.size_3, LANES):
+            store(out + index, _apply(operation, load(left + index), y))
+
+
 @kernel(_Map)
 def map_elements(team: Pointer) -> None:
     job = job_of(team)
+    is_dense = job.size_3 % LANES == 0 and job.out_3 == 1 and job.left_3 == 1 and job.right_3 <= 1
+    common = job.operation if is_dense else -1
     for first, end in claim_runs(team, job.size_0):
         for i in range(first, end):
             for j in range(job.size_1):
                 for k in range(job.size_2):
                     out = job.out + (i * job.out_0 + j * job.out_1 + k * job.out_2)
                     left = job.left + (i * job.left_0 + j * job.left_1 + k * job.left_2)
-                    _map_line(job, out, left, job.right + (i * job.right_0 + j * job.right_1 + k * job.right_2))
+                    right = job.right + (i * job.right_0 + j * job.right_1 + k * job.right_2)
+                    if common == MULTIPLY:
+                        _map_vectors(job, MULTIPLY, out, left, right)
+                    elif common == COPY:
+                        _map_vectors(job, COPY, out, left, right)
+                    elif common == ADD:
+                        _map_vectors(job, ADD, out, left, right)
+                    elif common == SILU:
+                        _map_vectors(job, SILU, out, left, right)
+                    else:
+                        _map_line(job, out, left, right)
 
 
 def can_map(shape: tuple[int, ...]) -> bool:
