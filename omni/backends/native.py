@@ -26,6 +26,7 @@ from omni.runner.encoder_cache import EncoderCache
 from omni.runner.runner import ModelRunner
 from omni.runner.versions import WeightVersions
 from omni.runner.warm_up import GraphSettings, warm_up
+from omni.runtime.tuning import return_freed_memory
 from omni.tokenizer.pretrained import load_tokenizer
 from omni.transport.info import Info
 from scheduling.core.running import SchedulerConfig
@@ -73,6 +74,7 @@ def open_model(config: ServerConfig, *, remembers: bool = True) -> tuple[Checkpo
         raise LaunchError("--int8-activations needs weights that are integers: add --quantize int8 or int4")
     if config.kv_cache_dtype != "auto" and not model.decoder.kv_bytes_per_token:
         raise LaunchError(f'--kv-cache-dtype applies to pages, and this "{model.implementation}" model keeps none')
+    return_freed_memory()
     return checkpoint, kernels, model
 
 

@@ -38,6 +38,7 @@ from omni.models.weights import ModuleWeights
 if TYPE_CHECKING:
     from omni.models.multimodal.check import MediaCheck
 from omni.program.sites import layer_site
+from omni.runtime.tuning import return_freed_memory
 
 logger = logging.getLogger("omni.models")
 
@@ -112,6 +113,7 @@ def _prepare(pretrained: PreTrainedModel, live: LiveWeights) -> tuple[list[nn.Mo
     if live.rounding != Rounding():
         live.roundings = round_weights(pretrained, body, live.rounding)
     hold_weights(pretrained)
+    return_freed_memory()
     live.convert = name_converter(pretrained)
     note_adaptable(pretrained, body, live)
     return blocks, body

@@ -3,6 +3,7 @@
 import logging
 import sys
 
+import msgspec
 import torch
 
 from omni.config import ServerConfig
@@ -110,7 +111,7 @@ class GraphSettings:
                 if self._kernels.is_accelerator:
                     forward.graphs = self._graphs(runner, scheduling, max_model_len, padding)
                 else:
-                    forward.replays = self._replays(scheduling, max_model_len, padding)
+                    forward.replays = self._replays(runner, scheduling, max_model_len, padding)
             except torch.OutOfMemoryError:
                 raise
             except Exception as fault:  # a model's code can raise anything
@@ -127,12 +128,21 @@ class GraphSettings:
         GraphCheck(self._model, graphs, runner.device).verify()
         return graphs
 
-    def _replays(self, scheduling: SchedulerConfig, max_model_len: int, padding: Padding) -> Replays:
-        max_rows = scheduling.max_num_batched_tokens + scheduling.max_run_rows
-        replays = Replays(self._model, max_rows, max_model_len, padding, [site.name for site in self._sites])
+    def _replays(
+        self, runner: ModelRunner, scheduling: SchedulerConfig, max_model_len: int, padding: Padding
+    ) -> Replays:
+        max_rows, sites = (
+            scheduling.max_num_batched_tokens + scheduling.max_run_rows,
+            [site.name for site in self._sites],
+        )
         if self._model.implementation != "tuned":  # whose code is ours, and tested
-            replays.verify()
-        return replays
+            # On a cache of one block, since a block of the real one lies on a huge page for each head of each layer.
+            runner.allocate_cache(msgspec.structs.replace(scheduling, num_blocks=0))
+            try:
+                Replays(self._model, max_rows, max_model_len, padding._replace(block=0), sites).verify()
+            finally:
+                runner.allocate_cache(scheduling)
+        return Replays(self._model, max_rows, max_model_len, padding, sites)
 
 
 def _every_layer(sites: ModelSites) -> list[Layer]:

@@ -56,6 +56,6 @@ def keep_freed_memory() -> None:
 
 
 def return_freed_memory() -> None:
-    """For after a large job on another thread, whose freed memory no step could use."""
+    """For after a large job, such as one on another thread, whose freed memory no step could use."""
     if _GLIBC is not None:
         _GLIBC.malloc_trim(0)

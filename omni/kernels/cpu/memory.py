@@ -6,6 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from omni.runtime.tuning import return_freed_memory
+
 CACHE_LINE = 64
 
 
@@ -22,6 +24,7 @@ class Arena:
     def empty(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         size = math.prod(shape) * dtype.itemsize
         if size + CACHE_LINE > len(self._free):
+            return_freed_memory()  # what the last slab's weights were packed from, or the model would be resident twice
             self._free = np.empty(max(size + CACHE_LINE, self._slab_bytes), np.uint8)
         start = -self._free.ctypes.data % CACHE_LINE
         taken, self._free = self._free[start : start + size], self._free[start + size :]
