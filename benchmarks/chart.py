@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import math
 import statistics
 from pathlib import Path
 
@@ -16,8 +17,12 @@ def draw(times: dict[str, dict[str, list[float]]]) -> Figure:
     figure = Figure(figsize=(2.1 * len(workloads) + 1, 2.6), layout="constrained")
     figure.supxlabel("seconds, lower is better: the median, and a line over the range", fontsize=10)
     for axes, name in zip(figure.subplots(1, len(workloads), sharey=True, squeeze=False)[0], workloads, strict=True):
-        longest = max(max(runs[name]) for runs in times.values())
+        finished = {system: runs for system, runs in times.items() if math.isfinite(max(runs[name]))}
+        longest = max(max(runs[name]) for runs in finished.values())
         for system, runs in times.items():
+            if system not in finished:
+                axes.text(0, system, " aborted", va="center", fontsize=9)
+                continue
             median, low, high = statistics.median(runs[name]), min(runs[name]), max(runs[name])
             axes.barh(system, median, xerr=[[median - low], [high - median]], color=COLORS.get(system, PEER_COLOR))
             axes.text(high + longest / 40, system, f"{median:.1f}", va="center", fontsize=9)

@@ -2,23 +2,28 @@
 
 import argparse
 import contextlib
+import itertools
 import json
+import math
+import random
 import statistics
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from benchmarks import peers
 from benchmarks.gguf_files import gguf_file, large_model
-from benchmarks.ours import time_on
+from benchmarks.ours import peak_bytes, time_on
 from omni import Capture, Engine
 from omni.cli.bench import NAMES, Job, workload
 from omni.config import DEFAULT_MODEL
 from omni.kernels.cpu.narrow import HAS_BFLOAT16
 
 Times = dict[str, dict[str, list[float]]]  # by system, then by workload
+
+_KV_CACHE_TOKENS = 10_240  # as ik_llama.cpp has
 
 
 # Like against like: our settings, and the peers' weights. On integer weights the peers round activations to 8 bits,
@@ -32,11 +37,13 @@ PRECISIONS: dict[str, tuple[dict[str, Any], str]] = {
 
 @contextlib.contextmanager
 def omni_serve(model: str, settings: dict[str, Any]) -> Iterator[peers.Timer]:
-    with Engine(model, device="cpu", **settings) as engine:
-        depth = engine.info().num_layers
-        yield partial(time_on, engine, capture=Capture([2, depth // 2, depth - 3]))
-        peak = next(line for line in Path(f"/proc/{engine.pid}/status").read_text().splitlines() if "VmHWM" in line)
-        print(f"our server's peak memory: {int(peak.split()[1]) / 2**20:.2f} GB")
+    with Engine(model, device="cpu", kv_cache_tokens=_KV_CACHE_TOKENS, **settings) as engine:
+        info = engine.info()
+        timer = partial(time_on, engine, capture=Capture([2, info.num_layers // 2, info.num_layers - 3]))
+        # The peers touch their whole KV cache as they start, and we only as it fills.
+        timer([Job(random.choices(range(1000, 6000), k=512), 1) for _ in range(info.kv_cache_tokens // 512)])
+        yield timer
+        print(f"our server's peak memory: {peak_bytes(engine.pid) / 2**30:.2f} GB")
 
 
 # Each takes the model, our settings and the peers' type of weights.
@@ -57,7 +64,7 @@ def print_table(times: Times) -> None:
     print("| seconds: median (range) |", " | ".join(f"`{name}`" for name in names), "|")
     print("| --- " * (len(names) + 1) + "|")
     for system, runs in times.items():
-        cells = [f"{statistics.median(each):.2f} ({min(each):.1f}-{max(each):.1f})" for each in runs.values()]
+        cells = [f"{statistics.median(each):.2f} ({min(each):.1f}-{max(each):.1f})" if max(each) < math.inf else "aborts" for each in runs.values()]
         print(f"| {system} |", " | ".join(cells), "|")
 
 
@@ -79,6 +86,25 @@ def print_ratios(times: Times) -> None:
         row("our time over the floor", [(ours[name], times["floor"][name]) for name in ours])
 
 
+def report(times: Times) -> None:
+    print_table(times)
+    if "omni-serve" in times:
+        print_ratios(times)
+
+
+def time_in_turn(systems: Mapping[str, Any], names: Sequence[str], rounds: int) -> Times:
+    """Systems innermost, so that the machine's drift falls on all of them alike."""
+    times: Times = defaultdict(lambda: defaultdict(list))
+    with contextlib.ExitStack() as stack:
+        timers = {system: stack.enter_context(starting) for system, starting in systems.items()}
+        for timer in timers.values():
+            timer([Job([1000 + index] * 16, 4) for index in range(4)])
+        for _, name, (system, timer) in itertools.product(range(rounds), names, timers.items()):
+            times[system][name].append(timer(workload(name)))
+            print(f"{name:8} {system:20} {times[system][name][-1]:6.2f} s", flush=True)
+    return times
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--systems", nargs="+", choices=SYSTEMS, default=list(SYSTEMS)[:5])
@@ -89,22 +115,10 @@ def main() -> None:
     parser.add_argument("--out", type=Path, help="where to keep every time, as JSON")
     arguments = parser.parse_args()
     setup = large_model() if arguments.large else DEFAULT_MODEL, *PRECISIONS[arguments.precision]
-    times: Times = defaultdict(lambda: defaultdict(list))
-    with contextlib.ExitStack() as stack:
-        timers = {system: stack.enter_context(SYSTEMS[system](*setup)) for system in arguments.systems}
-        for timer in timers.values():
-            timer([Job([1000 + index] * 16, 4) for index in range(4)])
-        # Systems innermost, so that the machine's drift falls on all of them alike.
-        for _ in range(arguments.rounds):
-            for name in arguments.workloads:
-                for system, timer in timers.items():
-                    times[system][name].append(timer(workload(name)))
-                    print(f"{name:8} {system:20} {times[system][name][-1]:6.2f} s", flush=True)
-                if arguments.out:
-                    arguments.out.write_text(json.dumps(times, indent=1))
-    print_table(times)
-    if "omni-serve" in times:
-        print_ratios(times)
+    systems = {system: SYSTEMS[system](*setup) for system in arguments.systems}
+    report(times := time_in_turn(systems, arguments.workloads, arguments.rounds))
+    if arguments.out:
+        arguments.out.write_text(json.dumps(times, indent=1))
 
 
 if __name__ == "__main__":

@@ -1,36 +1,39 @@
-"""How much of a launch goes to computing `weights_id`. The files are in the page cache, as a launch leaves them."""
+"""How long a launch takes once an earlier one has run, and its peak memory. The files are in the page cache."""
 
 import argparse
+import json
 import statistics
 import time
 
-import torch
-
+from benchmarks.ours import peak_bytes
 from omni import Engine
-from omni.checkpoint import Checkpoint
-from omni.config import DEFAULT_MODEL
-from omni.models.weights_id import WeightDigests, config_id
+from omni.config import DEFAULT_MODEL, MB
+
+
+def resident_weight_bytes(model: str, settings: dict[str, object]) -> int:
+    from omni.backends.native import open_model
+    from omni.config import ServerConfig
+
+    return open_model(ServerConfig.from_options({"model": model, **settings}))[2].weights.nbytes
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("models", nargs="*", default=[DEFAULT_MODEL])
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("models", nargs="*", default=[DEFAULT_MODEL, "HuggingFaceTB/SmolVLM2-256M-Video-Instruct"])
+    parser.add_argument("--settings", type=json.loads, default={}, help='as JSON, such as {"quantize": "int4"}')
+    parser.add_argument("--rounds", type=int, default=3, help="after the first launch")
     arguments = parser.parse_args()
     for model in arguments.models:
-        launches, digests = [], []
-        for _ in range(arguments.rounds):
+        seconds, peaks = [], []
+        for _ in range(1 + arguments.rounds):
             start = time.perf_counter()
-            with Engine(model) as engine:
-                launches.append(time.perf_counter() - start)
-                info = engine.info()
-            checkpoint, start = Checkpoint.open(model), time.perf_counter()
-            ids = WeightDigests.read(checkpoint, getattr(torch, info.dtype)).weights_id, config_id(checkpoint)
-            digests.append(time.perf_counter() - start)
-            assert ids == (info.weights_id, info.config_id)
-        launch, digest = statistics.median(launches), statistics.median(digests)
-        added = digest / (launch - digest)
-        print(f"{model}: the digests take {digest:.3f} s of a {launch:.2f} s launch, and add {added:.1%}")
+            with Engine(model, **arguments.settings) as engine:
+                seconds.append(time.perf_counter() - start)
+                peaks.append(peak_bytes(engine.pid) / MB)
+        weights, (first, *later) = resident_weight_bytes(model, arguments.settings) / MB, seconds
+        times = f"{first:.1f} s at first, and then {statistics.median(later):.1f} s ({min(later):.1f}-{max(later):.1f})"
+        memory = f"{peaks[0]:.0f} MB at first, and then {max(peaks[1:]):.0f} MB, for {weights:.0f} MB of weights"
+        print(f"{model}: ready in {times}. The peak is {memory}", flush=True)
 
 
 if __name__ == "__main__":

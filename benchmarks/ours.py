@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 from omni import AsyncClient, Capture, Engine
@@ -20,3 +21,8 @@ def time_at(address: str, jobs: Sequence[Job], **options: Any) -> float:
             return await time_jobs(client, jobs, **options)
 
     return asyncio.run(run())
+
+
+def peak_bytes(pid: int) -> int:
+    line = next(each for each in Path(f"/proc/{pid}/status").read_text().splitlines() if each.startswith("VmHWM"))
+    return int(line.split()[1]) << 10
