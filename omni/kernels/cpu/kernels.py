@@ -9,6 +9,7 @@ from torch import Tensor
 
 from omni.errors import LaunchError
 from omni.kernels.cpu import (
+    amx,
     attention,
     attention_items,
     chain,
@@ -26,6 +27,7 @@ from omni.kernels.cpu.memory import Arena
 from omni.kernels.cpu.replay.lowering import Lowering
 from omni.kernels.cpu.replay.recording import Recording
 from omni.kernels.cpu.simd import HAS_HALVES
+from omni.kernels.errors import largest_error
 from omni.kernels.interface import AttentionSpec, KVCache, LowRank, Product
 from omni.kernels.masks import apply_bitmask
 from omni.kernels.quantized import QuantizedWeight
@@ -48,6 +50,17 @@ _KERNELS = (
 )
 
 
+def _amx_works() -> bool:
+    if not amx.is_available():
+        return False
+    weight, rows = torch.randn(2, 90, 96, generator=torch.Generator().manual_seed(0)).bfloat16()
+    product = PackedLinear(Arena(slab_bytes=0), Arithmetic(bfloat16=True, amx=True), [weight])
+    actual = torch.cat([product(part) for part in rows.float().split([1, 89])])
+    if not (works := largest_error(actual, rows.float() @ weight.float().T) <= 1e-4):
+        logger.warning("self-check: AMX gave a wrong product, so it isn't used")
+    return works
+
+
 class CpuKernels:
     """Rows are float32 between kernels, whatever the products compute in."""
 
@@ -66,7 +79,7 @@ class CpuKernels:
         if dtype not in (torch.float32, torch.bfloat16):
             name = str(dtype).removeprefix("torch.")
             raise LaunchError(f"--dtype {name} is not supported on the CPU: use --dtype float32 or bfloat16")
-        if dtype is torch.bfloat16 and not narrow.HAS_BFLOAT16:
+        if (is_bfloat16 := dtype is torch.bfloat16) and not narrow.HAS_BFLOAT16:
             logger.warning("this CPU has no bfloat16 dot product, so --dtype bfloat16 is slower here than float32")
         if kv_dtype is torch.float16 and not HAS_HALVES:
             raise LaunchError("--kv-cache-dtype float16 needs a CPU that converts float16 (F16C), and this one doesn't")
@@ -74,7 +87,7 @@ class CpuKernels:
         self.device = torch.device("cpu")
         self.dtype = torch.float32
         self.arithmetic = "int8" if int8_activations else str(dtype).removeprefix("torch.")
-        self._arithmetic = Arithmetic(dtype is torch.bfloat16, int8_activations)
+        self._arithmetic = Arithmetic(is_bfloat16, int8_activations, amx=is_bfloat16 and _amx_works())
         self._arena = Arena()
 
     def exactly(self) -> AbstractContextManager[object]:

@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from omni.kernels.cpu import narrow
+from omni.kernels.cpu import amx, narrow
 from omni.kernels.cpu.memory import Arena
 from omni.kernels.cpu.multiply import Weight, look_up, multiply, multiply_groups
 from omni.kernels.cpu.panel_tiles import FLOAT32, rows_per_tile, tile_for, widen_for
@@ -32,6 +32,7 @@ class Arithmetic:
 
     bfloat16: bool = False
     int8: bool = False
+    amx: bool = False  # for bfloat16
     is_suspended: bool = False
 
     def is_narrow(self, layout: Layout) -> bool:
@@ -56,6 +57,7 @@ class Part:
     def fields(self, is_narrow: bool) -> Weight:
         if is_narrow not in self._fields:
             panels, layout = self.panels, self.panels.layout
+            is_amx = is_narrow and self._arithmetic.amx and layout.scheme is None
             self._fields[is_narrow] = Weight(
                 panels.data.data_ptr(),
                 panels.num_panels,
@@ -65,8 +67,8 @@ class Part:
                 widen_for(layout),
                 self._bias.data_ptr(),
                 panels.num_weights == 2,
-                tile_for(layout, is_narrow),
-                rows_per_tile(layout, is_narrow),
+                amx.tile() if is_amx else tile_for(layout, is_narrow),
+                amx.TILE_ROWS if is_amx else rows_per_tile(layout, is_narrow),
                 0 if is_narrow or layout == FLOAT32 else tile_for(FLOAT32, False),
             )
         return self._fields[is_narrow]

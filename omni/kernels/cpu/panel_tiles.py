@@ -30,9 +30,9 @@ from omni.kernels.schemes import STRIP
 _MAX_STORES = 12
 
 _floats, _int = types.CPointer(types.float32), types.int64
-_TILE = types.void(_int, _int, _int, _floats, _int, _floats, _int, _floats, _floats, _int)
+TILE = types.void(_int, _int, _int, _floats, _int, _floats, _int, _floats, _floats, _int)
 _WIDEN = types.void(_int, _int, _floats, _floats)
-call_tile, call_widen = function_caller(_TILE), function_caller(_WIDEN)
+call_tile, call_widen = function_caller(TILE), function_caller(_WIDEN)
 
 
 class _Strip(NamedTuple):
@@ -62,7 +62,7 @@ def tile_for(layout: Layout, is_narrow: bool) -> int:
             with builder.if_then(builder.icmp_signed("==", height, height.type(case))):
                 _emit_tile(builder, layout, emit_strip, row_words, case, *arguments)
 
-    return compile_function(f"tile {layout} {is_narrow}", _TILE, emit)
+    return compile_function(f"tile {layout} {is_narrow}", TILE, emit)
 
 
 def rows_per_tile(layout: Layout, is_narrow: bool) -> int:
@@ -100,9 +100,7 @@ def _emit_tile(
 
     def prefetch(cursor: Any, part: Any, num_parts: int) -> None:
         size = builder.udiv(pace, integer(num_parts))
-        start = emit_opaque(builder, emit_offset(builder, cursor, builder.mul(part, size)))
-        with cgutils.for_range_slice(builder, integer(0), size, integer(64)) as (offset, _):
-            emit_prefetch(builder, emit_opaque(builder, emit_offset(builder, start, offset)))
+        emit_paced_prefetch(builder, emit_opaque(builder, emit_offset(builder, cursor, builder.mul(part, size))), size)
 
     def emit_turn(strip: Any, stream: Any, own_sums: list[Any]) -> None:
         cursor = emit_offset(builder, at(ahead, stream, gap), builder.mul(strip, pace))
@@ -126,6 +124,11 @@ def _emit_tile(
             emit_turn(builder.add(first, strips.index), streams.index, kept)
         for target, total in zip(stored, kept, strict=True) if kept is not stored else ():
             emit_store(builder, target, builder.load(total))
+
+
+def emit_paced_prefetch(builder: Any, start: Any, num_bytes: Any) -> None:
+    with cgutils.for_range_slice(builder, num_bytes.type(0), num_bytes, num_bytes.type(64)) as (offset, _):
+        emit_prefetch(builder, emit_opaque(builder, emit_offset(builder, start, offset)))
 
 
 def _emit_pieces(strip: _Strip, num_words: int, weights_of: Callable[[Any], Any], dot: Callable[..., Any]) -> None:
