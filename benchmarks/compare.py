@@ -64,7 +64,10 @@ def print_table(times: Times) -> None:
     print("| seconds: median (range) |", " | ".join(f"`{name}`" for name in names), "|")
     print("| --- " * (len(names) + 1) + "|")
     for system, runs in times.items():
-        cells = [f"{statistics.median(each):.2f} ({min(each):.1f}-{max(each):.1f})" if max(each) < math.inf else "aborts" for each in runs.values()]
+        cells = [
+            f"{statistics.median(each):.2f} ({min(each):.1f}-{max(each):.1f})" if max(each) < math.inf else "aborts"
+            for each in runs.values()
+        ]
         print(f"| {system} |", " | ".join(cells), "|")
 
 
