@@ -41,6 +41,7 @@ def main() -> None:
     parser.add_argument("--chunks", type=int, default=8)
     num_chunks, kinds = parser.parse_args().chunks, ("Q8_0", "Q4_K_M", "Q4_0")
     variants: dict[str, dict[str, object]] = {"float32": {}, "bfloat16": {"dtype": "bfloat16"}}
+    variants["float16 pages"] = {"kv_cache_dtype": "float16"}
     for bits in "int8", "int4":
         variants |= {
             bits: {"quantize": bits},

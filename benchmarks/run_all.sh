@@ -14,10 +14,10 @@ measure() {
     echo "== $1 took $((SECONDS - started)) s"
 }
 
-measure compare --precision 16-bit --rounds 2 --out build/16-bit.json
+measure compare --precision 16-bit --out build/16-bit.json
 measure chart build/16-bit.json build/speed.png
-measure compare --precision 8-bit --rounds 2
-measure compare --precision 4-bit --rounds 2
+measure compare --precision 8-bit
+measure compare --precision 4-bit
 measure serving --rounds 2
 measure neighbours
 measure drafts --drafts ngram ${draft:+"$draft"} --rounds 1
@@ -39,7 +39,7 @@ measure patching --rounds 1
 measure shared_image --rounds 1
 measure repeated_image --rounds 2 --longest-edge 512
 measure qwen3_omni --rounds 2
-measure families --models qwen3_5_text qwen3_moe smollm2 --workloads uniform --rounds 1
+measure families
 measure compare --large --precision 8-bit --workloads single uniform --rounds 1 --systems omni-serve OpenVINO
 interpreter=.venv-sglang/bin/python PYTHONPATH=tests/sglang/shims measure sglang_overhead --requests 8 --rounds 1
 measure quantized
