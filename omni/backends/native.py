@@ -72,7 +72,7 @@ def open_model(config: ServerConfig, *, remembers: bool = True) -> tuple[Checkpo
         )
     if config.int8_activations and not model.weights.has_integers:
         raise LaunchError("--int8-activations needs weights that are integers: add --quantize int8 or int4")
-    if config.kv_cache_dtype != "auto" and not model.decoder.kv_bytes_per_token:
+    if config.kv_cache_dtype != "auto" and (model.implementation == "plain" or not model.decoder.kv_bytes_per_token):
         raise LaunchError(f'--kv-cache-dtype applies to pages, and this "{model.implementation}" model keeps none')
     return_freed_memory()
     return checkpoint, kernels, model

@@ -77,7 +77,9 @@ class GatheredAttention:
     def __call__(self, queries: Tensor, keys: Tensor, values: Tensor, cache: KVCache, spec: GatheredSpec) -> Tensor:
         """Write the keys and values, and attend: from `[heads, rows, width]` to `[rows, heads, width]`."""
         for pages, new in zip(cache, (keys, values), strict=True):
-            pages.index_copy_(1, self._batch.slots.long(), new.to(pages.dtype))
+            largest = torch.finfo(pages.dtype).max
+            narrowed = new if new.dtype == pages.dtype else new.clamp(-largest, largest).to(pages.dtype)
+            pages.index_copy_(1, self._batch.slots.long(), narrowed)
         return self.attend(queries, partial(self.read_cache, cache), spec)
 
     def attend(self, queries: Tensor, read: Read, spec: GatheredSpec) -> Tensor:

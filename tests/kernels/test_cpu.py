@@ -258,7 +258,9 @@ def test_sixteen_bit_pages_round_only_the_keys_and_values(kernels, spec):
     assert caches[0].keys.nbytes * 2 == caches[1].keys.nbytes
     for spans in STEPS:
         batch, qkv = make_batch(spans, tables), random_qkv(sum(count for *_, count in spans), spec)
-        rounded = torch.where(torch.arange(qkv.shape[1]) < spec.num_heads * spec.head_dim, qkv, qkv.half().float())
+        qkv[-1:, -1] = -7e4
+        narrowed = qkv.clamp(min=-65504).half().float()
+        rounded = torch.where(torch.arange(qkv.shape[1]) < spec.num_heads * spec.head_dim, qkv, narrowed)
         expected = kernels.attention(rounded, caches[1], batch, spec, None)
         assert torch.equal(halves.attention(qkv, caches[0], batch, spec, None), expected)
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from omni import Capture, Steer
+from omni import Capture, LaunchError, Steer
 from omni.kernels.cpu.chain import Chain
 from omni.kernels.cpu.replay.recording import Recording
 from omni.models.transformers.batched import BatchedDecoder
@@ -12,6 +12,7 @@ from omni.models.tuned.decoder import TunedDecoder
 from tests.e2e.test_sites import assert_like_hooks
 from tests.model_types import WIDE_STATES, assert_like_transformers, load_reference, save_tiny_type
 from tests.servers import serve_in_thread
+from tests.tiny_models import save_tiny_model
 from tests.weights.test_adapters import save_adapter, with_adapter
 
 GREEDY = {"max_tokens": 8, "ignore_eos": True}
@@ -62,6 +63,30 @@ def test_steps_with_inner_sites_edits_and_adapters_come_to_be_replayed(
                 forbid_eager_steps(monkeypatch)
     assert_like_hooks(steered, load_reference(tiny_llama), {"mlp_out.1": torch.ones(64).add})
     assert_like_transformers(adapted, with_adapter(tiny_llama, adapter))
+
+
+def test_reading_queries_and_keys_changes_no_bit_of_the_tuned_decoder(tmp_path):
+    with serve_in_thread(model=str(save_tiny_model("qwen3", tmp_path)), device="cpu") as client:
+        captures = [Capture(["final", *sites]) for sites in ([], ["k.0"], ["k.0"], ["q.2"])]
+        plain, *others = (client.generate([3, 1, 4], capture=each, **GREEDY).hidden["final"] for each in captures)
+    assert all(np.array_equal(each, plain) for each in others)
+
+
+@pytest.mark.parametrize("model_type", ["llama", "gpt_oss"])
+def test_sixteen_bit_pages_change_the_states_a_little(tmp_path, model_type):
+    """gpt-oss's attention has sinks, and so its pages are gathered by torch."""
+    folder, finals = save_tiny_type(model_type, tmp_path), []
+    for dtype in "auto", "float16":
+        with serve_in_thread(model=str(folder), device="cpu", kv_cache_dtype=dtype) as client:
+            finals.append(client.generate(PROMPTS[3], max_tokens=0, capture=Capture(["final"])).hidden["final"])
+    assert 0 < np.median(np.linalg.norm(finals[0] - finals[1], axis=1) / np.linalg.norm(finals[0], axis=1)) < 2e-3
+
+
+def test_sixteen_bit_pages_are_refused_where_there_are_none(tiny_llama):
+    with pytest.raises(LaunchError, match='--kv-cache-dtype applies to pages, and this "plain" model keeps none'):
+        serve_in_thread(
+            model=str(tiny_llama), device="cpu", implementation="plain", kv_cache_dtype="float16"
+        ).__enter__()
 
 
 def test_the_sites_that_a_server_is_told_of_are_replayed_from_the_first_step(tiny_llama, monkeypatch):

@@ -166,10 +166,8 @@ def _summarize_chunk(
             page = stop = position // BLOCK_SIZE
             while stop < last and table[stop + 1] == table[stop] + 1:  # pages that follow each other in memory are one
                 stop += 1
-            depth, weights = (
-                min(high, (stop + 1) * BLOCK_SIZE) - position,
-                scores + query * _SCORES + (position - start),
-            )
+            depth = min(high, (stop + 1) * BLOCK_SIZE) - position
+            weights = scores + query * _SCORES + (position - start)
             source = values + table[page] * page_words + position % BLOCK_SIZE * head_words
             following = values + table[min(page + NUM_SIDES, last)] * page_words
             for column in range(0, head_dim, TILE_WIDTH):
@@ -221,11 +219,8 @@ def _attend_item(job: AttentionJob, kv_head: int, first: int, count: int, only_c
 
     for chunk in range(first_chunk, last_chunk + 1):
         for index in range(0, count, TILE_ROWS):
-            height, running, own = (
-                min(TILE_ROWS, count - index),
-                summaries + index * size,
-                queries + index * job.head_dim,
-            )
+            height = min(TILE_ROWS, count - index)
+            running, own = summaries + index * size, queries + index * job.head_dim
             out = running if chunk == first_chunk else tile
             _summarize_chunk(job, kv_head, chunk, own, tables + index, positions + index, height, out)
             for offset in range(0, height * size * (chunk > first_chunk), size):
@@ -279,11 +274,8 @@ def attention(qkv: Tensor, cache: KVCache, batch: PagedBatch, spec: AttentionSpe
     cos_sin, query_norm, key_norm = (rotary.cos_sin, rotary.query_norm, rotary.key_norm) if rotary else (None,) * 3
     max_positions = _UNLIMITED if cos_sin is None else cos_sin.shape[0]
     key_shape, value_shape = page_shapes(num_blocks, spec)
-    summary_size, dtype, num_threads = (
-        _VALUES + head_dim + -head_dim % TILE_WIDTH,
-        cache.keys.dtype,
-        torch.get_num_threads(),
-    )
+    summary_size = _VALUES + head_dim + -head_dim % TILE_WIDTH
+    dtype, num_threads = cache.keys.dtype, torch.get_num_threads()
     max_split_rows = (ITEMS_A_THREAD * num_threads - 1) // num_kv_heads
     summaries = qkv.new_empty(max_split_rows * num_heads * -(-table_width * BLOCK_SIZE // CHUNK) * summary_size)
     plan_size = BOUNDS + 1 + num_rows * (1 + num_heads // num_kv_heads)

@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from omni.kernels.cpu import amx, narrow
+from omni.kernels.cpu.elementwise import MULTIPLY, SILU, map_into
 from omni.kernels.cpu.memory import Arena
 from omni.kernels.cpu.multiply import Weight, look_up, multiply, multiply_groups
 from omni.kernels.cpu.panel_tiles import FLOAT32, rows_per_tile, tile_for, widen_for
@@ -142,7 +143,9 @@ class PackedLinear:
             part.multiply(rows, out, 0 if pointers is None else pointers.buffer_info()[0], column)
             column += part.panels.out_features
         if self._gates_after:
-            return F.silu(out[:, : self._widths[0]]) * out[:, self._widths[0] :]
+            gate, up = out.split(self._widths, dim=1)
+            activated = map_into(out.new_empty(gate.shape), SILU, gate)
+            return map_into(activated, MULTIPLY, activated, up)
         return out
 
     def grouped(self, rows: Tensor, starts: Tensor) -> Tensor:

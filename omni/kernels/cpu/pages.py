@@ -21,6 +21,8 @@ from omni.kernels.interface import BLOCK_SIZE, AttentionSpec, KVCache
 
 MAX_HEAD_DIM = 512  # bounds the scratch space on each thread's stack
 
+_MAX_HALF = np.float32(65504)  # an infinity would spoil even the rows that give it no weight
+
 _new_head = stack_floats(MAX_HEAD_DIM)
 
 
@@ -95,7 +97,10 @@ def _store_half(builder: Any, start: Any, index: Any, value: Any) -> None:
 def _write(job: AttentionJob, head: Pointer, pages: Pointer, first: int, stride: int) -> None:
     if job.item_size == 2:
         for index in range(job.head_dim):
-            _store_half(pages, first + index * stride, head[index])
+            value = head[index]
+            _store_half(
+                pages, first + index * stride, np.copysign(_MAX_HALF, value) if abs(value) > _MAX_HALF else value
+            )
     else:
         for index in range(job.head_dim):
             pages[first + index * stride] = head[index]

@@ -172,11 +172,9 @@ def convolution(sequences: Sequences, pool: Tensor, rows: Tensor, weights: Tenso
 
 def _scan(scan: Kernel, sequences: Sequences, pool: Tensor, state_shape: tuple[int, ...], *tensors: Any) -> Tensor:
     values, queries, keys, decays, rates = tensors
-    (num_rows, num_heads, value_dim), (_, num_key_heads, key_dim), out = (
-        values.shape,
-        keys.shape,
-        torch.empty_like(values),
-    )
+    num_rows, num_heads, value_dim = values.shape
+    _, num_key_heads, key_dim = keys.shape
+    out = torch.empty_like(values)
     sources = (
         address("values", values, out.shape),
         address("queries", queries, (num_rows, num_key_heads, key_dim)),

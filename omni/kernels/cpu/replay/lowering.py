@@ -16,6 +16,7 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 from omni.kernels.callbacks import caller
 from omni.kernels.cpu import elementwise, reductions
 from omni.kernels.cpu.elementwise import Operand, can_map, map_into
+from omni.kernels.cpu.norm import add_rms_norm
 from omni.runtime.scopes import setting
 
 aten = torch.ops.aten
@@ -177,9 +178,9 @@ def _softmax(rows: Tensor, dim: int, half_to_float: bool) -> Any:
 def _rms_norm(rows: Tensor, shape: Sequence[int], weight: Tensor | None = None, eps: float | None = None) -> Any:
     if len(shape) != 1:
         return NotImplemented
-    rows = rows.contiguous()
-    normed = rows * (rows.square().mean(-1, keepdim=True) + (torch.finfo().eps if eps is None else eps)).rsqrt()
-    return normed if weight is None else normed.mul_(weight)
+    weight = rows.new_empty(shape).fill_(1) if weight is None else weight.contiguous()
+    flat = rows.contiguous().view(-1, *shape)
+    return add_rms_norm(flat, None, weight, torch.finfo().eps if eps is None else eps).view(rows.shape)
 
 
 def _layer_norm(
