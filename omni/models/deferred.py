@@ -2,6 +2,7 @@
 memory at that dtype, nor at all before it is quantised."""
 
 from collections.abc import Callable, Sequence
+from functools import lru_cache
 from typing import Any, Self
 
 import torch
@@ -80,6 +81,12 @@ def resolved(weight: Tensor) -> Tensor:
     return stored(weight).to(weight.dtype)
 
 
+@lru_cache(2)
+def read_lately(read: Callable[[], Tensor]) -> Tensor:
+    """A block picks each of its experts from the same two stacks."""
+    return read()
+
+
 def _without_values(weight: Tensor) -> Tensor:
     return torch.empty(weight.shape, dtype=weight.dtype, device="meta")
 
@@ -102,6 +109,8 @@ def _kept_deferred(func: Any, args: Any, kwargs: Any) -> Any:
     if kind not in _REARRANGEMENTS | _RESHAPES | _SPLITS or func is aten.view.dtype:
         return None
     shaped = func(*tree_map_only(DeferredWeight, _without_values, args), **kwargs)
+    if kind is aten.select:
+        return deferred(lambda: func(read_lately(first.reader.read), *args[1:]), shaped)
     if kind in _SPLITS:
         return [deferred(lambda index=index: run()[index], each) for index, each in enumerate(shaped)]  # type: ignore[misc]
     return deferred(run if kind in _REARRANGEMENTS else lambda: stored(first).reshape(shaped.shape), shaped)

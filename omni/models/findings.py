@@ -13,7 +13,6 @@ class MediaFindings(msgspec.Struct):
     needs_only_rows: bool  # whether any decoder can take this media, as rows in place of embeddings
     needs_cross_attention: bool
     rope_axes: int
-    refusals: dict[Kind, str]
 
 
 class Findings(msgspec.Struct):
@@ -22,8 +21,8 @@ class Findings(msgspec.Struct):
     read_weights: set[str]  # that the model uses otherwise than as a linear layer's own
     has_bare_head: bool
     media: MediaFindings | None = None
-    candidate: int = 0  # the first of the ways to run it that passed
-    passed_over: list[str] = []
+    failures: dict[int, str] = {}  # by their place among the ways to run it
+    is_settled: bool = True  # not if one of those crashed, which may have been for want of memory
     parity_error: float = 0.0
     refusals: dict[str, str] = {}
     steady_sites: list[str] = []

@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import TypeVar
 
 import msgspec
-import torch
 from huggingface_hub import cached_assets_path
 
 from omni.checkpoint import Checkpoint
@@ -24,16 +23,16 @@ class Notebook:
     def __init__(self, checkpoint: Checkpoint, settings: object, *, is_dummy: bool = False) -> None:
         files = [] if is_dummy else parts_of(checkpoint.gguf) if checkpoint.gguf else checkpoint.weight_files()
         self._name = _digest(checkpoint.folder.resolve(), settings, is_dummy)
-        self._witness = _digest(_stamps(files), config_id(checkpoint), _code(), torch.backends.cpu.get_cpu_capability())
+        self._witness = _digest(_stamps(files), config_id(checkpoint), _code())
 
     def recall(self, kind: type[Note]) -> Note | None:
-        with suppress(OSError, msgspec.DecodeError):
+        with suppress(OSError, ValueError):
             witness, note = msgspec.json.decode(self._page().read_bytes(), type=tuple[str, msgspec.Raw])
             return msgspec.json.decode(note, type=kind) if witness == self._witness else None
         return None
 
     def keep(self, note: object) -> None:
-        with suppress(OSError):  # a page that is cut short doesn't decode
+        with suppress(OSError, ValueError):  # a page that is cut short doesn't decode
             self._page().write_bytes(msgspec.json.encode((self._witness, note)))
 
     def _page(self) -> Path:

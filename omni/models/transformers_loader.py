@@ -34,16 +34,16 @@ from omni.models.transformers.weight_notes import name_converter, note_adaptable
 from omni.models.tuned.decoder import TunedDecoder
 from omni.models.tuned.parts import PartLoader
 from omni.models.weights import ModuleWeights
-
-if TYPE_CHECKING:
-    from omni.models.multimodal.check import MediaCheck
 from omni.program.sites import layer_site
 from omni.runtime.tuning import return_freed_memory
 
+if TYPE_CHECKING:
+    from omni.models.multimodal.check import MediaCheck
+
 logger = logging.getLogger("omni.models")
 
-# An implementation's name, and what builds it. Whatever that changes in the model is undone by the stack.
-_Candidate = tuple[str, Callable[[contextlib.ExitStack], Decoder]]
+_Builder = Callable[[contextlib.ExitStack], Decoder]  # whatever it changes in the model is undone by the stack
+_Candidate = tuple[str, _Builder]  # with its implementation's name
 
 
 @torch.no_grad()
@@ -61,7 +61,7 @@ def load_with_transformers(
     """A multimodal model may be "tuned" here too, since its encoders are transformers' anyway."""
     pretrained, has_head = load_pretrained(checkpoint, config, live, dummy=dummy, trust_remote_code=trust_remote_code)
     short, kernels = short_context(config, max_positions), live.kernels
-    settings = implementations, max_positions, live.rounding, type(kernels), kernels.device, kernels.dtype
+    settings = implementations, max_positions, live.rounding, type(kernels), _name_of(kernels.device), kernels.dtype
     # A checkpoint's own code may come from anywhere, and change unseen.
     notebook = Notebook(checkpoint, settings, is_dummy=dummy) if remembers and not trust_remote_code else None
     known, media = notebook.recall(Findings) if notebook else None, None
@@ -78,7 +78,7 @@ def load_with_transformers(
                 media = MediaCheck(pretrained, body, load_processor(checkpoint, trust_remote_code), found.media)
                 found.media = media.found
             except Exception as fault:  # a processor's code can raise anything
-                refusals["media"], notebook = reason_for(fault, "loading its processor"), None
+                refusals["media"] = reason_for(fault, "loading its processor")
         is_tunable = TunedDecoder.supports(body.config) and short is None
         if "tuned" in implementations and is_tunable and (found.media is None or found.media.needs_only_rows):
             decoder = _load_tuned(pretrained, body, live, max_positions)
@@ -96,7 +96,7 @@ def load_with_transformers(
             model = model._replace(
                 media_encoder=media.encoder, processor=media.processor, rope_axes=media.found.rope_axes
             )
-    if notebook and not known:
+    if notebook and not known and found.is_settled and not refusals:
         notebook.keep(found)
     for reason in model.passed_over:
         logger.info("%s is passed over %s", checkpoint.name, reason)
@@ -105,14 +105,20 @@ def load_with_transformers(
     return model._replace(has_head=has_head, short_context=short, refusals={**model.refusals, **refusals})
 
 
+def _name_of(device: torch.device) -> str:
+    return torch.cuda.get_device_name(device) if device.type == "cuda" else torch.backends.cpu.get_cpu_capability()
+
+
 def _prepare(pretrained: PreTrainedModel, live: LiveWeights) -> tuple[list[nn.Module], PreTrainedModel]:
     """Leaves its weights in memory, as they will be served. Gives its blocks, and the module that holds them."""
+    if not (rounds := live.rounding != Rounding()):
+        hold_weights(pretrained)
     with noting_factors(pretrained) as live.factors:
         blocks, body = find_blocks(pretrained)
     standardize_linears(body)
-    if live.rounding != Rounding():
+    if rounds:
         live.roundings = round_weights(pretrained, body, live.rounding)
-    hold_weights(pretrained)
+        hold_weights(pretrained)
     return_freed_memory()
     live.convert = name_converter(pretrained)
     note_adaptable(pretrained, body, live)
@@ -179,32 +185,31 @@ def _layer_named(name: str) -> str:
 
 
 def _chosen(candidates: Sequence[_Candidate], parity: ParityCheck | None, found: Findings, live: LiveWeights) -> Model:
-    """The first that passes the check, or with no check, the one that did."""
-    decoder = (
-        _first_to_pass(candidates, parity, found) if parity else candidates[found.candidate][1](contextlib.ExitStack())
-    )
-    model = Model(decoder, live, implementation=candidates[found.candidate][0], passed_over=found.passed_over)
-    return model._replace(parity_error=found.parity_error, refusals=found.refusals)
-
-
-def _first_to_pass(candidates: Sequence[_Candidate], parity: ParityCheck, found: Findings) -> Decoder:
+    """The first that passes. There is no check if an earlier launch found which that is."""
     reasons: dict[str, str] = {}
     for index, (name, build) in enumerate(candidates):
-        try:
-            with contextlib.ExitStack() as patches:
-                decoder = build(patches)
-                found.parity_error, found.refusals = parity.verify(decoder), parity.refusals(decoder)
-                patches.pop_all()
-        except torch.OutOfMemoryError:
-            raise
-        except Exception as fault:  # a model's code can raise anything
-            reasons.setdefault(name, reason_for(fault, "a trial run"))
+        if index in found.failures or (decoder := _attempt(index, build, parity, found)) is None:
+            reasons.setdefault(name, found.failures[index])
             continue
-        found.candidate = index
-        found.passed_over = [f'as "{each}", since {reason}' for each, reason in reasons.items() if each != name]
+        passed_over = [f'as "{each}", since {reason}' for each, reason in reasons.items() if each != name]
         if isinstance(decoder, UncachedDecoder):
-            found.passed_over.append(
-                f"with a cache, since {reasons[name]}. So each token computes its whole context again"
-            )
-        return decoder
+            passed_over.append(f"with a cache, since {reasons[name]}. So each token computes its whole context again")
+        model = Model(decoder, live, implementation=name, passed_over=passed_over)
+        return model._replace(parity_error=found.parity_error, refusals=found.refusals)
     raise UnsupportedError("; ".join(f'as "{name}", {reason}' for name, reason in reasons.items()))
+
+
+def _attempt(index: int, build: _Builder, parity: ParityCheck | None, found: Findings) -> Decoder | None:
+    try:
+        with contextlib.ExitStack() as patches:
+            decoder = build(patches)
+            if parity is not None:
+                found.parity_error, found.refusals = parity.verify(decoder), parity.refusals(decoder)
+            patches.pop_all()
+            return decoder
+    except torch.OutOfMemoryError:
+        raise
+    except Exception as fault:  # a model's code can raise anything
+        found.failures[index] = reason_for(fault, "a trial run")
+        found.is_settled &= isinstance(fault, UnsupportedError)
+        return None

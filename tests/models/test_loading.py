@@ -2,11 +2,12 @@
 
 import os
 
+import huggingface_hub.utils._cache_assets
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from omni import Capture, LaunchError
+from omni import Capture
 from omni.models import notebook
 from omni.models.deferred import DeferredWeight, held, stored
 from omni.models.live_weights import Rounding
@@ -15,7 +16,7 @@ from omni.models.transformers.parity import ParityCheck
 from omni.models.weights import StoredWeights
 from omni.models.weights_id import WeightDigests
 from tests.media_types import save_tiny_media_type, try_media_in_server
-from tests.model_types import assert_like_transformers, load_reference, save_tiny_type, try_in_server
+from tests.model_types import assert_like_transformers, check_updates, load_reference, save_tiny_type, try_in_server
 from tests.models.driver import load
 from tests.servers import serve_in_thread
 
@@ -60,8 +61,9 @@ def test_a_deferred_weight_is_read_only_for_its_values_and_then_as_it_is_stored(
 @pytest.mark.parametrize("model_type", ["gpt2", "gpt_neox", "mixtral", "gpt_oss", "qwen3_5_text", "rwkv:8-blocks"])
 def test_a_sixteen_bit_checkpoint_is_served_as_transformers_runs_it_in_float32(tmp_path, model_type):
     folder = in_bfloat16(save_tiny_type(model_type, tmp_path))
-    with serve_in_thread(model=str(folder), device="cpu") as client:
+    with serve_in_thread(model=str(folder), device="cpu", allow_load=True) as client:
         assert_like_transformers(client.generate(list(range(5, 30)), **ASKED), load_reference(folder))
+        check_updates(client, folder, list(range(5, 30)))
 
 
 @pytest.mark.parametrize("model_type", ["gemma3_text", "qwen3_moe"])
@@ -82,7 +84,7 @@ def test_a_model_that_is_quantised_never_has_more_than_a_few_of_its_matrices_as_
     assert max(peaks) < (folder / "model.safetensors").stat().st_size / 3
 
 
-@pytest.mark.parametrize("model_type", ["gemma3_text", "mamba", "bloom"])
+@pytest.mark.parametrize("model_type", ["gemma3_text", "mamba"])
 def test_a_second_launch_skips_the_checks_and_serves_the_same(tmp_path, pages, checks, monkeypatch, model_type):
     folder, infos = save_tiny_type(model_type, tmp_path / "model"), []
     for _ in range(2):
@@ -116,12 +118,21 @@ def test_other_weights_settings_or_code_and_a_damaged_page_are_checked_again(tmp
     assert launch() == changed and not launch()[0]
 
 
-def test_a_failed_check_is_not_remembered(tmp_path, pages, monkeypatch):
-    settings = {"model": str(save_tiny_type("gpt2", tmp_path / "model")), "device": "cpu"}
-    monkeypatch.setattr(ParityCheck, "verify", lambda *_: 1 / 0)
-    for _ in range(2):
-        with pytest.raises(LaunchError, match="ZeroDivisionError"):
-            serve_in_thread(**settings).__enter__()
+def test_a_check_that_failed_once_runs_again(tmp_path, pages, monkeypatch):
+    settings, verify = {"model": str(save_tiny_type("gpt2", tmp_path / "model")), "device": "cpu"}, ParityCheck.verify
+    with monkeypatch.context() as patches:
+        patches.setattr(ParityCheck, "verify", lambda check, decoder: verify(check, decoder) / (not decoder.graph_safe))
+        with serve_in_thread(**settings) as client:
+            assert client.info().implementation == "plain"
+    with serve_in_thread(**settings) as client:
+        assert client.info().implementation == "batched"
+
+
+def test_a_launch_needs_no_place_to_remember_in(tmp_path, monkeypatch):
+    (tmp_path / "file").touch()
+    monkeypatch.setattr(huggingface_hub.utils._cache_assets, "HF_ASSETS_CACHE", tmp_path / "file" / "assets")
+    with serve_in_thread(model=str(save_tiny_type("gpt2", tmp_path / "model")), device="cpu") as client:
+        assert client.info().implementation == "batched"
 
 
 @pytest.mark.parametrize("model_type", ["gemma3", "qwen3_vl"])

@@ -48,7 +48,7 @@ class MediaCheck:
         did, there are no trials."""
         self.processor, self.encoder = PretrainedProcessor(processor), ModelEncoder(model, body)
         self._bidirectional: set[nn.Module] = set()
-        self._refusals: dict[Kind, str] = known.refusals if known else {}
+        self._refusals: dict[Kind, str] = {}
         self._trials = {} if known else {kind: self._trial_of(kind, 2) for kind in self.processor.placeholders}
 
         def record(kind: Kind, trial: _Trial) -> None:
@@ -84,7 +84,6 @@ class MediaCheck:
             ),
             needs_cross_attention=any(each.cross for each in pieces),
             rope_axes=max((len(each.shifts) for each in pieces if each.shifts is not None), default=0),
-            refusals=self._refusals,  # `verify` may add to them
         )
 
     def _for_each(self, action: Callable[[Kind, _Trial], None]) -> None:

@@ -40,9 +40,8 @@ class PackedScans:
             is_delta_rule = names >= set(_DELTA_RULES) and shape[-2] % scans.KEY_MULTIPLE == 0
             return (is_delta_rule or _MAMBA2 in names) and shape[-1] % scans.WIDTH_MULTIPLE == 0
 
-        return (
-            not kernels.is_accelerator and kernels.dtype is torch.float32 and all(has_kernel(*each) for each in states)
-        )
+        is_cpu_float32 = not kernels.is_accelerator and kernels.dtype is torch.float32
+        return is_cpu_float32 and all(has_kernel(*each) for each in states)
 
     def install(self, mixer: nn.Module, paths: Mapping[nn.Module, str], patches: contextlib.ExitStack) -> None:
         replacements: dict[str, Callable[..., Any]] = {_CONVOLUTION: self._convolve, _MAMBA2: self._mamba2_scan}
@@ -86,10 +85,8 @@ class PackedScans:
     def _delta_rule(self, query: Tensor, key: Tensor, value: Tensor, **options: Any) -> tuple[Tensor, Tensor]:
         if options.get("use_qk_l2norm_in_kernel"):
             query, key = (each * torch.rsqrt(each.square().sum(dim=-1, keepdim=True) + 1e-6) for each in (query, key))
-        pool, inputs = (
-            options["initial_state"],
-            (query * query.shape[-1] ** -0.5, key, value, options["g"].exp(), options["beta"]),
-        )
+        pool = options["initial_state"]
+        inputs = query * query.shape[-1] ** -0.5, key, value, options["g"].exp(), options["beta"]
         return scans.delta_rule(self._sequences, pool, *(each[0].contiguous() for each in inputs))[None], pool
 
     def _mamba2_scan(

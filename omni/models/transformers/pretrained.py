@@ -24,7 +24,7 @@ from transformers.utils import logging
 from omni.checkpoint import Checkpoint
 from omni.kernels.quantized import QuantizedWeight
 from omni.models.config import UnsupportedError, architecture, checkpoint_dtype, refusing
-from omni.models.deferred import DeferredWeight, held, resolved
+from omni.models.deferred import DeferredWeight, held, read_lately, resolved
 from omni.models.live_weights import LiveWeights, Rounding
 from omni.models.weights import DummyWeights, StoredWeights, misshapen_tensor, missing_tensor
 
@@ -139,8 +139,9 @@ def _load_stored(
 
 def _settle(model: Any, device: torch.device) -> None:
     """Only what a product may take stays deferred. `Module.to` would move neither that nor quantised codes."""
+    owners = filter(_may_be_product, model.modules())
     matrices = {
-        id(each) for module in model.modules() if _may_be_product(module) for each in module.parameters(recurse=False)
+        id(each) for owner in owners for name, each in owner.named_parameters(recurse=False) if "bias" not in name
     }
     _replace_weights(model, lambda _, each: (each if id(each) in matrices else resolved(each)).to(device))
     for name, buffer in list(model.named_buffers(remove_duplicate=False)):
@@ -152,9 +153,11 @@ def _may_be_product(module: nn.Module) -> bool:
     return isinstance(module, nn.Linear | Conv1D | nn.Embedding) or hasattr(module, "is_transposed")
 
 
-def hold_weights(model: nn.Module) -> None:
-    """Read into memory whatever is still deferred, in the dtype that it is stored in."""
-    _replace_weights(model, lambda _, each: held(each, each.dtype))
+def hold_weights(model: PreTrainedModel) -> None:
+    """Read whatever is still deferred into memory. It keeps the dtype that it is stored in, unless it is a table."""
+    tables = {id(each.weight) for each in model.modules() if isinstance(each, nn.Embedding)}
+    _replace_weights(model, lambda _, each: resolved(each) if id(each) in tables else held(each, each.dtype))
+    read_lately.cache_clear()
 
 
 def _replace_weights(model: nn.Module, replace: Callable[[str, Tensor], Tensor]) -> None:

@@ -162,9 +162,8 @@ def replace_products(body: nn.Module, model: Any, live: LiveWeights, found: Find
     first_names = {id(each): name for name, each in model.named_parameters()}
     named = model.named_parameters(remove_duplicate=False)
     live.aliases = {name: first_names[id(each)] for name, each in named if name != first_names[id(each)]}
-    takes_table = (
-        isinstance(table, nn.Embedding) and table.weight.dtype == kernels.dtype and id(table.weight) not in read_ids
-    )
+    is_coded = isinstance(table, nn.Embedding) and isinstance(table.weight, QuantizedWeight)
+    takes_table = is_coded and id(table.weight) not in read_ids
     is_tied = head is not None and head.weight is table.weight
     kept_ids = {*read_ids, *map(id, others.values())} - ({id(table.weight)} if is_tied else set())
     _replace_linears(model, live, kept_ids, head, "head" if found.has_bare_head else "table")
