@@ -5,6 +5,7 @@ import re
 from collections.abc import Callable, Collection, Container, Iterable
 from contextlib import AbstractContextManager
 from functools import cache, partial
+from itertools import pairwise
 from typing import NamedTuple, cast
 
 import numpy as np
@@ -82,10 +83,8 @@ class Replays:
     def forward(self, inputs: Tensor, batch: PagedBatch, visitor: Visitor, *, may_replay: bool = True) -> Tensor:
         """As `Decoder.forward`. The result lasts until the next call."""
         adapted, decoder = self._model.weights.adapted, self._model.decoder
-        visited, edited = (
-            self._plain.visited.union(map(_family, visitor.sites)),
-            frozenset(map(_family, visitor.edited)),
-        )
+        visited = self._plain.visited.union(map(_family, visitor.sites))
+        edited = frozenset(map(_family, visitor.edited))
         may_replay = may_replay and not (adapted and adapted.norms)
         if not may_replay or (recording := self._recording_for(_Kind(visited, edited, adapted is not None))) is None:
             with self._kernels.lowered():
@@ -97,23 +96,18 @@ class Replays:
 
     def verify(self) -> None:
         """A prompt and a single row after it must give what they do without a recording. No request may be running."""
-        decoder, tables, results = self._model.decoder, torch.tensor([[self._padding.block]]), []
+        decoder, (_, block, state) = self._model.decoder, self._padding
         length = min(BLOCK_SIZE, decoder.max_positions, self.max_rows + 1)
-        spans = [
-            SequenceSpan(first, end - first, 0, self._padding.state)
-            for first, end in ((0, length - 1), (length - 1, length))
-        ]
+        prompt = torch.arange(length, dtype=torch.int32) + decoder.vocab_size // 8
+        results = []
         for may_replay in True, False:
             if decoder.recurrent is not None:
-                decoder.recurrent.copy(None, self._padding.state)
-            for span in spans[length == 1 :]:
-                token_ids = (
-                    torch.arange(span.first_position, span.end_position, dtype=torch.int32) + decoder.vocab_size // 8
-                )
-                batch = PagedBatch.of([span], tables, token_ids)
-                results.append(
-                    self.forward(decoder.embed(token_ids), batch, NoVisitor(), may_replay=may_replay).clone()
-                )
+                decoder.recurrent.copy(None, state)
+            for first, end in pairwise(sorted({0, length - 1, length})):
+                token_ids = prompt[first:end]
+                batch = PagedBatch.of([SequenceSpan(first, end - first, 0, state)], torch.tensor([[block]]), token_ids)
+                final = self.forward(decoder.embed(token_ids), batch, NoVisitor(), may_replay=may_replay)
+                results.append(final.clone())
         if not (error := largest_error(*torch.cat(results).chunk(2))) <= _TOLERANCE:
             raise UnrecordableError(f"its replay differs from the eager step by {error:.2g} of a row's norm")
 
@@ -145,9 +139,10 @@ class Replays:
         def run() -> None:
             like, given, _ = self._step
             inputs, ints = torch.empty_like(like), partial(torch.empty, dtype=torch.int32)
-            token_ids, positions, slots, starts = *(ints(len(like)) for _ in range(3)), ints(len(like) + 1)
-            tables = ints(len(like), self._table_width)
-            batch = PagedBatch(positions, slots, starts, positions, tables, self.max_rows, token_ids, given.spans)
+            token_ids, positions, slots = (ints(len(like)) for _ in range(3))
+            starts, tables = ints(len(like) + 1), ints(len(like), self._table_width)
+            context_lens = positions  # a CPU's kernels never read them
+            batch = PagedBatch(positions, slots, starts, context_lens, tables, self.max_rows, token_ids, given.spans)
             in_python(self._fill, inputs, token_ids, positions, slots, starts, tables)
             if axes := self._model.rope_axes:
                 batch = with_media(batch, coordinates=in_python(self._coordinates, axes))
@@ -157,10 +152,8 @@ class Replays:
 
     def _fill(self, *tensors: Tensor) -> None:
         """A recording has a sequence for each row, and those that the step lacks are empty."""
-        (given, batch, _), (inputs, token_ids, positions, slots, starts, tables) = (
-            self._step,
-            map(Tensor.numpy, tensors),
-        )
+        given, batch, _ = self._step
+        inputs, token_ids, positions, slots, starts, tables = map(Tensor.numpy, tensors)
         assert batch.token_ids is not None
         inputs[:], token_ids[:] = given.numpy(), batch.token_ids.numpy()
         positions[:], slots[:] = batch.positions.numpy(), batch.slots.numpy()

@@ -131,10 +131,8 @@ class GraphSettings:
     def _replays(
         self, runner: ModelRunner, scheduling: SchedulerConfig, max_model_len: int, padding: Padding
     ) -> Replays:
-        max_rows, sites = (
-            scheduling.max_num_batched_tokens + scheduling.max_run_rows,
-            [site.name for site in self._sites],
-        )
+        max_rows = scheduling.max_num_batched_tokens + scheduling.max_run_rows
+        sites = [site.name for site in self._sites]
         if self._model.implementation != "tuned":  # whose code is ours, and tested
             # On a cache of one block, since a block of the real one lies on a huge page for each head of each layer.
             runner.allocate_cache(msgspec.structs.replace(scheduling, num_blocks=0))

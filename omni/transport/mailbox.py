@@ -1,4 +1,4 @@
-"""Hands work to a thread that sleeps in `zmq.Poller`. ZMQ sockets can't be shared between threads."""
+"""Hands work to a thread that sleeps until a socket is readable."""
 
 import contextlib
 import socket

@@ -111,15 +111,10 @@ class Outbox:
             channel.unacknowledged.append(size)
             seqs.append(channel.next_seq)
             channel.next_seq += 1
-        slots, columns, num_bytes = (
-            [channel.slot for channel in channels],
-            np.empty((4, len(seqs)), np.int64),
-            sum(sizes),
-        )
-        columns[0], columns[2], columns[3] = slots, seqs, sizes
-        windows, columns[1] = columns[0], self.credit.serial[columns[0]]
+        windows, num_bytes = np.array([channel.slot for channel in channels]), sum(sizes)
+        columns = np.array([windows, self.credit.serial[windows], seqs, sizes])
         self._sent.append(_SentBatch(chunks, columns))
-        self.credit.charge(windows, columns[3])
+        self.credit.charge(windows, columns[-1])
         self.num_bytes_put += num_bytes
         self._held_bytes += num_bytes
         return seqs, self.credit.is_half_used(windows).tolist()

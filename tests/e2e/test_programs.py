@@ -100,7 +100,7 @@ def test_a_gated_steer_fires_on_an_earlier_probe_and_its_steps_are_replayed(clie
     }
     assert_rows_match(result.hidden[4], hooked(model, result, edits)["resid_post.3"])
     assert (result.hidden["gate"] == gates[0].numpy()).all() and 0 < gates[0].float().mean() < 1
-    assert len(replays) == (GREEDY["max_tokens"] if client.info().backend == "native" else 0)
+    assert len(replays) == (1 + GREEDY["max_tokens"] if client.info().backend == "native" else 0)  # a prompt in two
 
 
 @pytest.mark.parametrize("is_transcoder", [False, True])
