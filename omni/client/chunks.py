@@ -95,11 +95,17 @@ def chunk_from(chunks: ChunkBatch, index: int, request_id: str) -> Chunk:
 
 
 def own_rows(chunks: ChunkBatch, index: int) -> np.ndarray | None:
-    """A copy, so that keeping one chunk doesn't keep a whole step's rows, unless they are a good part of those."""
+    """A copy, so that keeping one chunk doesn't keep a whole step's rows, unless they are a good part of those.
+
+    Rows that other chunks share are then read-only, so that each is copied only when its caller comes to it.
+    """
     if (rows := chunks.rows(index)) is None:
         return None
-    is_large = rows.nbytes >= _UNCOPIED_BYTES and rows.flags.aligned and rows.flags.writeable
-    return rows if is_large and 3 * rows.nbytes >= chunks.nbytes else rows.copy()
+    if rows.nbytes < _UNCOPIED_BYTES or 3 * rows.nbytes < chunks.nbytes or not rows.flags.aligned:
+        return rows.copy()
+    if chunks.row_starts.count(chunks.row_starts[index]) > 1:
+        rows.flags.writeable = False
+    return rows
 
 
 def layer_splitter(
@@ -109,7 +115,7 @@ def layer_splitter(
     dtype, numbered = DTYPES[capture.dtype or "float32"], list(enumerate(capture.layer_names(depth - 1)))
 
     def by_layer(rows: np.ndarray) -> dict[Layer, np.ndarray]:
-        rows = rows if rows.dtype is dtype else rows.astype(dtype, copy=False)
+        rows = rows if rows.dtype is dtype and rows.flags.writeable else rows.astype(dtype)
         if widths is None:
             return {name: rows[index] for index, name in numbered}
         sites = np.split(rows[0], np.cumsum(widths[:-1]), axis=1)

@@ -91,6 +91,7 @@ class Planner:
                     parts.append(prefix.cache_rows(positions, row_format.planes))
             if parts:
                 tap.rows, tap.cache_rows = tap.rows[tap.span_indices < num_computing], np.concatenate(parts, axis=1)
+        step.claims.share_recalled_rows()
         for index, prefix in prefixes.items():
             if spans.end_positions[index] == self._table.num_cached_tokens[spans.slots[index]]:
                 prefix.unpin()

@@ -79,7 +79,8 @@ class ChunkBatch(msgspec.Struct):
     token_ids: list[list[int]] = []
     texts: list[str] = []
     positions: list[list[int]] = []
-    # A chunk's rows, one for each of its positions, lie in `arrays[array_index]` from `row_start` on.
+    # A chunk's rows, one for each of its positions, lie in `arrays[array_index]` from `row_start` on. Chunks
+    # that have the same rows, of a cached prefix, may share them.
     array_indices: list[int] = []
     row_starts: list[int] = []
     arrays: list[np.ndarray | None] = []  # [layers, rows, width], one for all the readers that capture alike
@@ -117,6 +118,7 @@ class ChunkBatch(msgspec.Struct):
         """These chunks, in ascending order. The result holds no row of any other, in its memory or on the wire."""
         taken = ChunkBatch()
         picked: dict[int, tuple[int, list[int]]] = {}  # by array: its new index, and which of its rows stay
+        starts: dict[tuple[int, range], int] = {}  # by new array and old rows
         for index in indices:
             if index in self.details:
                 taken.details[len(taken)] = self.details[index]
@@ -125,11 +127,16 @@ class ChunkBatch(msgspec.Struct):
             taken.texts.append(self.texts[index])
             taken.positions.append(self.positions[index])
             taken.array_indices.append(array_index)
-            taken.row_starts.append(len(rows))
-            rows += range(self.row_starts[index], self.row_starts[index] + len(self.positions[index]))
+            own = range(self.row_starts[index], self.row_starts[index] + len(self.positions[index]))
+            if (array_index, own) not in starts:
+                starts[array_index, own] = len(rows)
+                rows += own
+            taken.row_starts.append(starts[array_index, own])
         for array_index, (_, rows) in picked.items():
             array = self.arrays[array_index]
-            taken.arrays.append(array if array is None or len(rows) == array.shape[1] else array.take(rows, axis=1))
+            if array is not None and (len(rows) < array.shape[1] or rows != list(range(array.shape[1]))):
+                array = array.take(rows, axis=1)
+            taken.arrays.append(array)
         return taken
 
     def sizes(self) -> list[int]:

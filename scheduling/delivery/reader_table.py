@@ -33,6 +33,26 @@ class Claims(msgspec.Struct):
         pairs = zip(self.taps, self.formats, strict=True)
         return [(tap, row_format) for tap, row_format in pairs if len(tap.positions)]
 
+    def share_recalled_rows(self) -> None:
+        """Claims on the same rows of the state cache get the same rows of their tap. So a prefix is sent once."""
+        counts = (self.counts - self.num_dropped).tolist()
+        for tap_index, tap in enumerate(self.taps):
+            if tap.cache_rows is None or tap.sum_indices is not None:
+                continue
+            num_fresh, kept = len(tap.rows), list[int]()  # of the recalled rows, which follow the fresh ones
+            starts: dict[tuple[int, bytes], int] = {}
+            for claim in indices_of(np.equal(self.array_indices, tap_index)):
+                if (first := self.row_starts[claim] - num_fresh) < 0:
+                    continue
+                key = counts[claim], tap.cache_rows[:, first : first + counts[claim]].tobytes()
+                if key not in starts:
+                    starts[key] = num_fresh + len(kept)
+                    kept += range(first, first + counts[claim])
+                self.row_starts[claim] = starts[key]
+            read = np.concatenate([np.arange(num_fresh), np.add(kept, num_fresh)])
+            tap.positions, tap.span_indices = tap.positions[read], tap.span_indices[read]
+            tap.cache_rows = tap.cache_rows[:, kept]
+
 
 class ReaderTable(Table):
     """Rows are claimed when their span is scheduled, and received when its step is collected.

@@ -135,3 +135,13 @@ def test_positions_that_would_mislabel_rows_are_refused(tiny, positions):
 def test_a_watch_must_list_positions_in_order_too(tiny):
     with pytest.raises(RequestError, match="2 after 9"):
         tiny.watch(Capture([2], [9, 2]), lossless=False)
+
+
+def test_streams_of_one_prefix_each_own_their_rows(serve, tiny_llama):
+    prompt, asked = [5 + index % 90 for index in range(200)], {"max_tokens": 1, "capture": Capture([0, 1, 2])}
+    with serve(model=str(tiny_llama), device="cpu") as client:
+        expected = client.generate(prompt, **asked).hidden[1]
+        for stream in [client.stream(prompt, **asked) for _ in range(8)]:
+            for chunk in stream:
+                assert_rows_match(chunk.hidden[1], expected[chunk.positions])
+                chunk.hidden[1][:] = 0

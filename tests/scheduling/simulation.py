@@ -312,7 +312,9 @@ class Simulation:
         chunks = output.chunks
         assert not output.errors
         # No row travels but in a chunk, where it is checked: a rejected guess's must not even reach the wire.
-        assert sum(each.shape[1] for each in chunks.arrays if each is not None) == sum(map(len, chunks.positions))
+        places = zip(chunks.array_indices, chunks.row_starts, chunks.positions, strict=True)
+        used = {(array, start + row) for array, start, positions in places for row in range(len(positions))}
+        assert sum(each.shape[1] for each in chunks.arrays if each is not None) == len(used)
         for index, reader in enumerate(output.readers):
             received = (
                 chunks.token_ids[index],

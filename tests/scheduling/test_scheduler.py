@@ -1,6 +1,7 @@
 import gc
 import sys
 
+import numpy as np
 import pytest
 
 from scheduling import Capture, StepResult
@@ -38,6 +39,31 @@ def computed_by(simulation, *cases):
 def test_requests_that_arrive_together_compute_their_shared_prefix_once(capture, overlap):
     cases = [case([*SYSTEM_PROMPT, index % 6, index // 6], **capture) for index in range(32)]
     assert computed_by(Simulation(config(), overlap=overlap), *cases) == len(SYSTEM_PROMPT) + 32 * 2
+
+
+def test_a_step_reads_a_shared_prefix_from_the_cache_once(monkeypatch):
+    simulation, num_read, next_step = Simulation(config()), [], Scheduler.next_step
+
+    def counted(scheduler):
+        step = next_step(scheduler)
+        num_read.extend(
+            tap.cache_rows.shape[1] for tap in (step.plan.taps if step else ()) if tap.cache_rows is not None
+        )
+        return step
+
+    computed_by(simulation, case([*SYSTEM_PROMPT, 0]))
+    monkeypatch.setattr(Scheduler, "next_step", counted)
+    assert computed_by(simulation, *(case([*SYSTEM_PROMPT, index]) for index in range(5))) == 5
+    assert num_read == [len(SYSTEM_PROMPT)]
+
+
+@pytest.mark.parametrize(("indices", "num_rows"), [([0, 2], 2), ([1, 2], 4), ([0, 1, 2], 4), ([1], 2)])
+def test_chunks_that_share_rows_still_do_once_taken(indices, num_rows):
+    rows = np.arange(4.0).reshape(1, 4, 1)
+    chunks = ChunkBatch([[]] * 3, [""] * 3, [[0, 1]] * 3, [0] * 3, [0, 2, 0], [rows])
+    taken = chunks.take(indices)
+    assert [taken.rows(place).tolist() for place in range(len(indices))] == [chunks.rows(i).tolist() for i in indices]
+    assert taken.arrays[0].shape[1] == num_rows
 
 
 def test_a_prefix_is_skipped_only_if_its_owed_rows_are_cached():
