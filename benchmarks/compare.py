@@ -23,6 +23,7 @@ from omni.kernels.cpu.narrow import HAS_BFLOAT16
 
 Times = dict[str, dict[str, list[float]]]  # by system, then by workload
 
+_NO_PEERS = {"omni-serve", "floor"}
 _KV_CACHE_TOKENS = 10_240  # as ik_llama.cpp has
 
 
@@ -59,21 +60,22 @@ SYSTEMS: dict[str, Callable[..., Any]] = {
 }
 
 
+def _cell(seconds: list[float]) -> str:
+    spread = f" ({min(seconds):.1f}-{max(seconds):.1f})" if len(seconds) > 1 else ""
+    return f"{statistics.median(seconds):.2f}{spread}" if max(seconds) < math.inf else "aborts"
+
+
 def print_table(times: Times) -> None:
     names = list(next(iter(times.values())))
     print("| seconds: median (range) |", " | ".join(f"`{name}`" for name in names), "|")
     print("| --- " * (len(names) + 1) + "|")
     for system, runs in times.items():
-        cells = [
-            f"{statistics.median(each):.2f} ({min(each):.1f}-{max(each):.1f})" if max(each) < math.inf else "aborts"
-            for each in runs.values()
-        ]
-        print(f"| {system} |", " | ".join(cells), "|")
+        print(f"| {system} |", " | ".join(map(_cell, runs.values())), "|")
 
 
 def print_ratios(times: Times) -> None:
     """Of the medians, with the range of the rounds' own ratios."""
-    ours, peers_times = times["omni-serve"], [times[each] for each in times.keys() - {"omni-serve", "floor"}]
+    ours, peers_times = times["omni-serve"], [times[each] for each in times.keys() - _NO_PEERS]
 
     def row(label: str, pairs: list[tuple[list[float], list[float]]]) -> None:
         cells = []
@@ -95,6 +97,12 @@ def report(times: Times) -> None:
         print_ratios(times)
 
 
+def is_far_behind(times: Times, system: str, name: str) -> bool:
+    """Such a peer runs only in the first round, since it would take most of the time and change no ratio."""
+    firsts = {each: runs[name][0] for each, runs in times.items() if each not in _NO_PEERS}
+    return system in firsts and firsts[system] > 2 * min(firsts.values())
+
+
 def time_in_turn(systems: Mapping[str, Any], names: Sequence[str], rounds: int) -> Times:
     """Systems innermost, so that the machine's drift falls on all of them alike."""
     times: Times = defaultdict(lambda: defaultdict(list))
@@ -102,7 +110,9 @@ def time_in_turn(systems: Mapping[str, Any], names: Sequence[str], rounds: int) 
         timers = {system: stack.enter_context(starting) for system, starting in systems.items()}
         for timer in timers.values():
             timer([Job([1000 + index] * 16, 4) for index in range(4)])
-        for _, name, (system, timer) in itertools.product(range(rounds), names, timers.items()):
+        for index, name, (system, timer) in itertools.product(range(rounds), names, timers.items()):
+            if index and is_far_behind(times, system, name):
+                continue
             times[system][name].append(timer(workload(name)))
             print(f"{name:8} {system:20} {times[system][name][-1]:6.2f} s", flush=True)
     return times
