@@ -17,7 +17,7 @@ from transformers.pytorch_utils import Conv1D
 
 from omni.kernels.interface import Kernels
 from omni.kernels.quantized import QuantizedWeight, widened
-from omni.models.deferred import DeferredWeight, held, resolved, stored
+from omni.models.deferred import DeferredWeight, held, read_lately, resolved, stored
 from omni.models.findings import Findings
 from omni.models.live_weights import Kind, LiveProduct, LiveWeights, Rounding, Source
 from omni.models.transformers.hooked import cache_name
@@ -205,6 +205,7 @@ def register_parameters(model: nn.Module, live: LiveWeights, fixed: Collection[s
             live.fix(name, tensor)
         else:
             live.tensor(Source(name, tensor))
+    read_lately.cache_clear()  # or the last trial's experts would stay in memory twice
 
 
 def _is_experts(module: nn.Module) -> bool:
