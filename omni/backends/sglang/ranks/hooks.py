@@ -69,6 +69,10 @@ def register_hooks(plugin: Plugin) -> None:
             batch.reqs[index].skip_radix_cache_insert = True
         return result
 
+    def after_forward(output: Any, _runner: Any, batch: Any, *_args: Any, **_kwargs: Any) -> None:
+        if not batch.forward_mode.is_decode():
+            plugin.after_prefill(output.logits_output.next_token_logits)
+
     def around_sampling(sample: Any, runner: Any, output: Any, batch: Any, **options: Any) -> Any:
         plugin.before_sampling(output.next_token_logits)
         with setting(_OWN_LOGITS, output.next_token_logits.clone() if batch.return_logprob else None):
@@ -133,6 +137,7 @@ def register_hooks(plugin: Plugin) -> None:
         ("layers.attention.triton_backend.TritonAttnBackend._window_lengths", after_sizing_windows, HookType.AFTER),
         ("managers.req.Req._compute_max_prefix_len", after_limiting_prefix, HookType.AFTER),
         ("managers.tp_worker.TpModelWorker.forward_batch_generation", around_step, HookType.AROUND),
+        ("model_executor.model_runner.ModelRunner.forward", after_forward, HookType.AFTER),
         ("model_executor.model_runner.ModelRunner.sample", around_sampling, HookType.AROUND),
         ("layers.sampler.Sampler.forward", before_drawing, HookType.BEFORE),
         ("layers.logprob_processor.InputLogprobProcessor.forward", around_scoring, HookType.AROUND),

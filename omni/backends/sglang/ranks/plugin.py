@@ -126,6 +126,7 @@ class Plugin:
         self._visits.begin(Executor(self._store, step.edits.editors(self._device)), step.num_rows, step.num_rows)
         self._is_replayed = False
         self._peak_logits: list[Tensor] = []
+        self._is_finite: Tensor | None = None  # of each span, if the step has a prompt's rows
         self._ranks: Sequence[Tensor] = ()  # of each span, if the step scores any prompt
 
     def prepare_replay(self) -> bool:
@@ -145,6 +146,10 @@ class Plugin:
     def after_scoring(self, ranks: Sequence[Tensor]) -> None:
         self._ranks = ranks
 
+    def after_prefill(self, logits: Tensor) -> None:
+        """A masked NaN still spoils the earlier rows of its span, which other prompts may begin with."""
+        self._is_finite = logits.amax(dim=1).isfinite()
+
     def before_sampling(self, logits: Tensor) -> None:
         if self._step is None:
             return
@@ -155,7 +160,7 @@ class Plugin:
 
     @torch.no_grad()
     def end_step(self) -> list[int]:
-        """Gives the spans whose edits were lost, and whose keys and values no other request may therefore use."""
+        """Gives the spans that overflowed or lost their edits, whose keys and values no other request may use."""
         step, unedited, reached = self._step, self._unedited(), self._visits.reached
         assert step is not None
         self._step = None
@@ -165,16 +170,17 @@ class Plugin:
             step.errors[step.spans[index].request.request_id] = (
                 f"SGLang's step never reached the site {min(unedited)!r}"
             )
+        overflowed = [] if self._is_finite is None else np.flatnonzero(~self._is_finite.cpu().numpy()).tolist()
         tapped = [self._read(step, index) for index in range(len(step.taps))]
         # Only by what every rank knows, or their caches would differ. A readout may fail on one alone.
         written = {visited_as(write.plane[0]) for write in step.cache_writes}
-        if unedited or not (self._is_replayed or written.issubset(reached)):
+        if unedited or overflowed or not (self._is_replayed or written.issubset(reached)):
             self.row_cache.forget(step.cache_writes)
         else:
             self._state_cache.write(self._store, step.cache_writes)
         if self._sender is not None:
             self._send(self._sender, step, tapped)
-        return spoiled
+        return spoiled + overflowed
 
     def _unedited(self) -> set[str]:
         """A kernel that SGLang keeps for some sizes of batch may pass a site by."""
