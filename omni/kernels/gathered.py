@@ -62,6 +62,16 @@ class _Group(NamedTuple):
     is_hidden: Tensor  # [tiles, 1, height, width]
 
 
+def with_finite_values(keys: Tensor, values: Tensor) -> KVCache:
+    """A head whose value has overflowed gets a key of NaN instead.
+
+    A mask hides such a key. But a weight of 0 wouldn't cancel the value, which would then spoil the positions before
+    it, and those are cached for other requests.
+    """
+    is_finite = values.isfinite().all(dim=-1, keepdim=True)
+    return KVCache(keys.where(is_finite, torch.nan), values.where(is_finite, 0.0))
+
+
 class GatheredAttention:
     """For one step. Its layers share the work of finding slots and masks."""
 
@@ -76,7 +86,7 @@ class GatheredAttention:
 
     def __call__(self, queries: Tensor, keys: Tensor, values: Tensor, cache: KVCache, spec: GatheredSpec) -> Tensor:
         """Write the keys and values, and attend: from `[heads, rows, width]` to `[rows, heads, width]`."""
-        for pages, new in zip(cache, (keys, values), strict=True):
+        for pages, new in zip(cache, with_finite_values(keys, values), strict=True):
             largest = torch.finfo(pages.dtype).max
             narrowed = new if new.dtype == pages.dtype else new.clamp(-largest, largest).to(pages.dtype)
             pages.index_copy_(1, self._batch.slots.long(), narrowed)

@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from omni.kernels.gathered import GatheredAttention, GatheredSpec, Locality
+from omni.kernels.gathered import GatheredAttention, GatheredSpec, Locality, with_finite_values
 from omni.kernels.interface import BLOCK_SIZE, AttentionSpec, KVCache, PagedBatch, Rotary, Routing, SequenceSpan
 from omni.kernels.quantized import Coded
 
@@ -33,7 +33,7 @@ def rotate_and_cache(
     if rotary is not None:
         queries.copy_(_rotated(queries, rotary.query_norm, rotary, batch.positions))
         keys = _rotated(keys, rotary.key_norm, rotary, batch.positions).to(qkv.dtype)
-    for pages, new in zip(cache, (keys, values), strict=True):
+    for pages, new in zip(cache, with_finite_values(keys, values), strict=True):
         pages[batch.slots // BLOCK_SIZE, :, batch.slots % BLOCK_SIZE] = new
 
 

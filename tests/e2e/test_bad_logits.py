@@ -3,7 +3,7 @@
 import pytest
 
 from omni import OmniError
-from tests.overflowing import BAD, save_overflowing_model
+from tests.overflowing import BAD, assert_an_overflow_spares_its_prefix, save_overflowing_model
 from tests.servers import serve_in_thread
 from tests.tiny_models import Reference
 
@@ -21,3 +21,10 @@ def test_only_the_request_whose_logits_are_nan_fails(tmp_path):
             client.generate([1, 2], max_tokens=4, logit_bias={BAD: 100})
         assert sum(len(chunk.token_ids) for chunk in neighbour) == 100
         assert client.generate([4, 5], max_tokens=1).token_ids == Reference(model).greedy([4, 5], 1)
+
+
+@pytest.mark.parametrize("model_type", ["llama", "gpt_oss"])
+def test_an_overflow_spoils_no_cached_prefix(tmp_path, model_type):
+    """gpt-oss's attention has sinks, and so is a masked product in torch."""
+    with serve_in_thread(model=str(save_overflowing_model(tmp_path / "model", model_type)), device="cpu") as client:
+        assert_an_overflow_spares_its_prefix(client)

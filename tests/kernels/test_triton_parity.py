@@ -64,6 +64,11 @@ def run(request):
 
 
 @every_dtype
+def test_a_value_that_overflows_spoils_no_earlier_row(run, dtype):
+    run(checks.check_overflowed_value, dtype, heads(2, 1, 16))
+
+
+@every_dtype
 def test_linear_matches_torch(run, dtype):
     run(checks.check_linear, dtype)
 

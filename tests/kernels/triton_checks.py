@@ -178,6 +178,16 @@ def check_attention(device, dtype, spec, rotary_kind, sequences, first_block=0):
     pair.assert_matches(pair.attend(qkv, batch), qkv, batch)
 
 
+def check_overflowed_value(device, dtype, spec):
+    """Only the rows that see it are spoiled."""
+    pair = AttentionPair(device, dtype, spec, "plain", [(0, 9)])
+    qkv, batch = pair.inputs([(0, 9)])
+    expected = pair.attend(qkv.clone(), batch)
+    qkv[5, -1] = torch.inf
+    actual = pair.attend(qkv, batch)
+    assert torch.equal(actual[:5], expected[:5]) and actual[5:].isnan().all()
+
+
 def check_attention_replay(device, dtype, spec, captured, replays):
     history = max(cached + rows for sequences in replays for cached, rows in sequences)
     pair = AttentionPair(device, dtype, spec, "normed", [(history, 0)] * len(captured))

@@ -73,8 +73,13 @@ def _rotate_and_cache(
 
     kv_heads = tl.where(is_key, heads - HEADS, heads - HEADS - KV_HEADS)
     cached = ((slot // PAGE * KV_HEADS + kv_heads) * PAGE + slot % PAGE) * HEAD_DIM + dims
-    tl.store(values + cached, low, mask=is_value & in_low)
-    tl.store(values + cached + HALF, high, mask=is_value & in_high)
+    # As `with_finite_values` does. A key's lanes look at its value, which another program may be writing.
+    value = source + tl.where(is_key, KV_HEADS * HEAD_DIM, 0)
+    value_low = tl.load(value, mask=(is_key | is_value) & in_low, other=0.0).to(tl.float32)
+    value_high = tl.load(value + HALF, mask=(is_key | is_value) & in_high, other=0.0).to(tl.float32)
+    is_finite = tl.sum(value_low * 0.0 + value_high * 0.0, axis=1)[:, None] == 0.0
+    tl.store(values + cached, tl.where(is_finite, value_low, 0.0), mask=is_value & in_low)
+    tl.store(values + cached + HALF, tl.where(is_finite, value_high, 0.0), mask=is_value & in_high)
 
     if cos_sin is not None:
         x, y = low.to(tl.float32), high.to(tl.float32)
@@ -90,7 +95,7 @@ def _rotate_and_cache(
         tl.store(source, low, mask=is_query & in_low)
         tl.store(source + HALF, high, mask=is_query & in_high)
 
-    tl.store(keys + cached, low, mask=is_key & in_low)
+    tl.store(keys + cached, tl.where(is_finite, low.to(tl.float32), float("nan")), mask=is_key & in_low)
     tl.store(keys + cached + HALF, high, mask=is_key & in_high)
 
 
