@@ -39,8 +39,10 @@ measure patching --rounds 1
 measure shared_image --rounds 1
 measure repeated_image --rounds 2 --longest-edge 512
 measure qwen3_omni --rounds 2
-measure families
-measure compare --large --precision 8-bit --workloads single uniform --rounds 1 --systems omni-serve OpenVINO
+measure families --models qwen3_5_text qwen3_moe
+measure families --models smollm2 --rounds 9
+for bits in 16 8 4; do measure compare --large --precision $bits-bit --systems omni-serve ik_llama.cpp OpenVINO; done
+measure launch_cost build/random-1b --settings '{"quantize": "int4", "implementation": "batched"}' --rounds 1
 interpreter=.venv-sglang/bin/python PYTHONPATH=tests/sglang/shims measure sglang_overhead --requests 8 --rounds 1
 measure quantized
 
