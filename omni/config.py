@@ -79,6 +79,7 @@ class ServerConfig(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fie
     load_format: Annotated[Literal["auto", "dummy"], "dummy: seeded random weights from config.json."] = "auto"
     trust_remote_code: Annotated[bool, "Run model code that comes with the checkpoint."] = False
     generation_config: Annotated[bool, "Take sampling defaults from the checkpoint's generation_config.json."] = False
+    logprobs_mode: Annotated[Literal["raw", "processed"], "processed: of the distribution that is sampled."] = "raw"
 
     max_model_len: Annotated[Count | None, "Most tokens in a prompt and its reply."] = None
     max_num_seqs: Annotated[Count, "Most requests that run at once."] = 256

@@ -12,6 +12,8 @@ import numpy as np
 from omni.backends.interface import BackendContext
 from omni.backends.step_loop import Runner, StepLoop
 from omni.config import MB
+from omni.options.bans import NO_TOKEN_LEFT
+from omni.options.sampling import Sampling
 from omni.program.computation import Computation, ComputationTable
 from omni.program.device import HOST
 from omni.program.readout import Readout
@@ -107,7 +109,7 @@ class FakeRunner(Runner):
     def collect(self, launched: tuple[Plan, np.ndarray]) -> StepResult:
         plan, requests = launched
         contexts: list[int] = []
-        token_ids, num_accepted, logprobs = [], [], {}
+        token_ids, num_accepted, logprobs, errors = [], [], {}, {}
         for index, (table, request) in enumerate(zip(plan.block_tables.tolist(), requests, strict=False)):
             (first, end, _), num_guesses = plan.batch.bounds(index), int(plan.batch.num_guesses[index])
             # A token is missing only if the step before failed, and then no one reads its row.
@@ -116,12 +118,17 @@ class FakeRunner(Runner):
             if plan.batch.samples[index]:
                 first_row, options = len(contexts) - 1, request.sampling
                 sampled = self._guess_and_verify(request, table, end - num_guesses, num_guesses, contexts)
-                request.token_ids += sampled
+                if options.wants_logprobs:
+                    logprobs[request.request_id] = [
+                        _sampled_logprobs(contexts[first_row + at], request, sampled[:at], token_id)
+                        for at, token_id in enumerate(sampled)
+                    ]
+                for token_id in sampled:
+                    if request.bans is not None and not request.bans.allow(token_id, request.token_ids):
+                        errors[request.request_id] = NO_TOKEN_LEFT
+                    request.token_ids.append(token_id)
                 token_ids += sampled
                 num_accepted.append(len(sampled) - 1)
-                if options.wants_logprobs:
-                    pairs = zip(contexts[first_row:], sampled, strict=False)
-                    logprobs[request.request_id] = [_logprobs(*pair, options.logprobs, request) for pair in pairs]
         prompt_logprobs = {}
         for index, first, num_rows, offset in plan.scored:
             request = requests[index]
@@ -130,7 +137,7 @@ class FakeRunner(Runner):
             prompt_logprobs[request.request_id] = [_logprobs(*pair, top_count, request) for pair in pairs]
         ranks = {name: [_rank(next(iter(entry.values()))) for entry in own] for name, own in prompt_logprobs.items()}
         tapped = self._read_taps(plan, readouts_of(plan, requests), contexts)
-        return StepResult(token_ids, {}, logprobs, prompt_logprobs, tapped, {}, num_accepted, ranks)
+        return StepResult(token_ids, {}, logprobs, prompt_logprobs, tapped, errors, num_accepted, ranks)
 
     def _forward(self, table: Sequence[int], position: int, token_id: int) -> int:
         def slot(at: int) -> int:
@@ -185,24 +192,54 @@ def _logprobs(context: int, token_id: int, top_count: int | None, request: Compu
 
 def _choose(context: int, request: Computation, accepted: list[int]) -> int:
     options = request.sampling
-    penalized = options.presence_penalty or options.frequency_penalty or options.repetition_penalty != 1
-    if not (options.temperature or penalized or options.logit_bias):
+    if not (options.temperature or _is_penalized(options) or options.logit_bias or request.bans):
         return _token_at(context, 0)
-    logits = {token_id: _logprob(context, token_id) for token_id in (*_ALPHABET, *options.logit_bias)}
-    history = request.token_ids + accepted
-    for token_id in logits.keys() & history if penalized else ():
-        logits[token_id] *= options.repetition_penalty
-    for token_id, count in Counter(history[request.num_prompt_tokens :] if penalized else ()).items():
-        logits[token_id] -= options.presence_penalty + options.frequency_penalty * count
+    logits = _processed_logits(context, request, accepted)
+    if not options.temperature or len(logits) == 1:
+        return next(iter(logits))
+    return random.Random(f"{options.seed or 0} {context}").choices(list(logits), list(map(math.exp, logits.values())))[
+        0
+    ]
+
+
+def _is_penalized(options: Sampling) -> bool:
+    return bool(options.presence_penalty or options.frequency_penalty or options.repetition_penalty != 1)
+
+
+def _processed_logits(context: int, request: Computation, accepted: list[int]) -> dict[int, float]:
+    """Of the tokens that can be sampled, the likeliest first and at 0. If there is none, it has one all the same."""
+    options, history = request.sampling, request.token_ids + accepted
+    candidates = (*_ALPHABET, *options.logit_bias, *(options.allowed_token_ids or ()))
+    logits = {token_id: _logprob(context, token_id) for token_id in candidates}
+    if _is_penalized(options):
+        for token_id in logits.keys() & history:
+            logits[token_id] *= options.repetition_penalty
+        for token_id, count in Counter(history[request.num_prompt_tokens :]).items():
+            logits[token_id] -= options.presence_penalty + options.frequency_penalty * count
     for token_id, bias in options.logit_bias.items():
         logits[token_id] += bias
-    ranked = sorted(logits, key=lambda token_id: -logits[token_id])[: options.top_k if options.top_k > 0 else None]
-    if not options.temperature or logits[ranked[0]] == -math.inf:
-        return ranked[0]
-    weights = [math.exp((logits[token_id] - logits[ranked[0]]) / options.temperature) for token_id in ranked]
-    mass = np.cumsum(weights)
-    count = min(int(np.searchsorted(mass, options.top_p * mass[-1])) + 1, sum(w >= options.min_p for w in weights))
-    return random.Random(f"{options.seed or 0} {context}").choices(ranked[:count], weights[:count])[0]
+    if request.bans is not None:
+        logits |= {token_id: -math.inf for token_id in logits if not request.bans.allow(token_id, history)}
+    ranked = sorted(logits, key=lambda token_id: -logits[token_id])
+    if (top := logits[ranked[0]]) == -math.inf:
+        return {ranked[0]: 0.0}
+    scaled = [(logits[token_id] - top) / (options.temperature or 1) for token_id in ranked]
+    if options.temperature:
+        weights = list(map(math.exp, scaled[: options.top_k if options.top_k > 0 else None]))
+        mass = np.cumsum(weights)
+        count = min(int(np.searchsorted(mass, options.top_p * mass[-1])) + 1, sum(w >= options.min_p for w in weights))
+        del scaled[count:]
+    return dict(zip(ranked, scaled, strict=False))
+
+
+def _sampled_logprobs(context: int, request: Computation, accepted: list[int], token_id: int) -> Logprobs:
+    options = request.sampling
+    if not options.wants_processed:
+        return _logprobs(context, token_id, options.logprobs, request)
+    logits = _processed_logits(context, request, accepted)
+    total = math.log(sum(map(math.exp, logits.values())))
+    named = (token_id, *list(logits)[: options.logprobs or 0], *options.logprob_token_ids)
+    return options.shown({each: logits.get(each, -math.inf) - total for each in named})
 
 
 def load(context: BackendContext) -> StepLoop:

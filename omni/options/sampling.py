@@ -1,15 +1,22 @@
 """How a request picks its tokens, and which log-probabilities it wants."""
 
 import math
+from typing import Literal
 
 import msgspec
 import numpy as np
 
+GREEDY_BELOW = 1e-5  # dividing by a smaller temperature could overflow
 MAX_LOGPROBS = 1024
+MAX_BAD_WORDS = 1024
+MAX_BAD_WORD_CHARS = 256
+
+LogprobsMode = Literal["raw", "processed"]
 
 # Every bound is inclusive, and NaN lies inside none.
 _RANGES: dict[str, tuple[float, float]] = {
     "max_tokens": (0, math.inf),
+    "min_tokens": (0, math.inf),
     "temperature": (0, 1e6),
     "top_p": (0, 1),
     "top_k": (-1, math.inf),
@@ -28,13 +35,14 @@ SAMPLING_DTYPE = np.dtype(
         *((name, np.float32) for name in _NUMBERS),
         ("top_k", np.int64),
         ("seed", np.uint64),
-        *((name, np.bool_) for name in ("is_adjusted", "is_guided", "wants_logprobs")),
+        *((name, np.bool_) for name in ("is_adjusted", "is_masked", "wants_logprobs", "wants_processed")),
     ]
 )
 
 
 class Sampling(msgspec.Struct, kw_only=True, forbid_unknown_fields=True, omit_defaults=True):
     max_tokens: int = 128
+    min_tokens: int = 0
     temperature: float = 0.0
     top_p: float = 1.0
     top_k: int = 0  # 0 and -1 keep every token
@@ -44,12 +52,15 @@ class Sampling(msgspec.Struct, kw_only=True, forbid_unknown_fields=True, omit_de
     frequency_penalty: float = 0.0
     repetition_penalty: float = 1.0
     logit_bias: dict[int, float] = {}
+    allowed_token_ids: list[int] | None = None
+    bad_words: list[str] = []
     stop: str | list[str] = []
     stop_token_ids: list[int] = []
     ignore_eos: bool = False
     logprobs: int | None = None
     prompt_logprobs: int | None = None
     logprob_token_ids: list[int] = []
+    logprobs_mode: LogprobsMode | None = None  # by default the server's
 
     @property
     def stop_strings(self) -> list[str]:
@@ -59,10 +70,20 @@ class Sampling(msgspec.Struct, kw_only=True, forbid_unknown_fields=True, omit_de
     def wants_logprobs(self) -> bool:
         return self.logprobs is not None or bool(self.logprob_token_ids)
 
-    def as_record(self, seed: int, is_guided: bool = False) -> tuple[float, ...]:
+    @property
+    def wants_processed(self) -> bool:
+        return self.wants_logprobs and self.logprobs_mode == "processed"
+
+    def shown(self, entry: dict[int, float]) -> dict[int, float]:
+        """A processed entry's top tokens are only those that could have been sampled."""
+        if not self.wants_processed:
+            return entry
+        return {each: value for each, value in entry.items() if value != -math.inf or each in self.logprob_token_ids}
+
+    def as_record(self, seed: int, is_masked: bool = False) -> tuple[float, ...]:
         """One element of `SAMPLING_DTYPE`."""
         is_penalized = self.repetition_penalty != 1 or self.presence_penalty or self.frequency_penalty
-        flags = bool(is_penalized or self.logit_bias), is_guided, self.wants_logprobs
+        flags = bool(is_penalized or self.logit_bias), is_masked, self.wants_logprobs, self.wants_processed
         return *(getattr(self, name) for name in _NUMBERS), min(self.top_k, 2**62), seed % 2**64, *flags
 
     def check(self, vocab_size: int) -> None:
@@ -71,8 +92,14 @@ class Sampling(msgspec.Struct, kw_only=True, forbid_unknown_fields=True, omit_de
             if value is not None and not low <= value <= high:
                 bounds = f"at least {low}" if high == math.inf else f"from {low:g} to {high:g}"
                 raise ValueError(f"{name} is {value}: it must be {bounds}")
-        for name in ("logit_bias", "stop_token_ids", "logprob_token_ids"):
-            check_token_ids(name, list(getattr(self, name)), vocab_size)
+        for name in ("logit_bias", "stop_token_ids", "logprob_token_ids", "allowed_token_ids"):
+            check_token_ids(name, list(getattr(self, name) or ()), vocab_size)
+        if self.allowed_token_ids == []:
+            raise ValueError("allowed_token_ids is empty, which leaves no token: leave it out to allow them all")
+        if len(self.bad_words) > MAX_BAD_WORDS or any(len(word) > MAX_BAD_WORD_CHARS for word in self.bad_words):
+            raise ValueError(f"bad_words may hold {MAX_BAD_WORDS} words of {MAX_BAD_WORD_CHARS} characters each")
+        if not all(map(str.strip, self.bad_words)):
+            raise ValueError("bad_words holds a word that is empty or only spaces: ban such a token with logit_bias")
         if len(self.logprob_token_ids) > MAX_LOGPROBS:
             raise ValueError(f"logprob_token_ids has {len(self.logprob_token_ids)} ids: the limit is {MAX_LOGPROBS}")
         for token_id, bias in self.logit_bias.items():

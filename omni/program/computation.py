@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import msgspec
 import numpy as np
 
+from omni.options.bans import Bans
 from omni.options.sampling import SAMPLING_DTYPE, Sampling
 from omni.program.formula import Formula
 from omni.program.readout import Readout
@@ -70,6 +71,7 @@ class Computation:
     readouts: Mapping[int, Readout] = field(default_factory=dict)  # by the key of each one's format
     adapter: "DeviceAdapter | None" = None
     constraint: "Constraint | None" = None
+    bans: Bans | None = None
     last_layer: int | None = None  # the deepest that is needed, if the rest can be skipped
     seed: int = field(default_factory=partial(_SEEDS.getrandbits, 63))  # used if `sampling` has none
 
@@ -79,7 +81,7 @@ class Computation:
 
     @property
     def sampling_record(self) -> tuple[float, ...]:
-        return self.sampling.as_record(self.seed, is_guided=self.constraint is not None)
+        return self.sampling.as_record(self.seed, is_masked=self.constraint is not None or self.bans is not None)
 
     @property
     def runs(self) -> list[range]:

@@ -1,4 +1,4 @@
-"""Log-probabilities under the model's own distribution, before temperature, penalties and masks."""
+"""The log-probabilities that requests ask for, from rows of logits."""
 
 from collections.abc import Sequence
 

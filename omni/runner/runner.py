@@ -16,6 +16,7 @@ from omni.kernels.interface import HostKernels
 from omni.loadables.lora import Lora
 from omni.models.adapters import AdaptedRows, DeviceAdapter
 from omni.models.interface import Model
+from omni.options.bans import NO_TOKEN_LEFT
 from omni.options.sampling import bad_logits_message
 from omni.program.computation import Computation, ComputationTable, InputRows
 from omni.program.operations import Constant
@@ -230,33 +231,42 @@ class ModelRunner:
     def _sample(self, step: LaunchedStep, sampled: SampledRows, logits: Tensor) -> Tensor:
         def take_tokens(arrays: list[np.ndarray]) -> None:
             is_nan, token_ids, *read = arrays
-            # Only a draft and penalties read a reply's tokens again.
-            is_kept = sampled.options["is_adjusted"] | (self._drafter is not None)
+            # Only a draft, penalties and bans read a reply's tokens again.
+            is_kept = sampled.options["is_adjusted"] | sampled.options["is_masked"] | (self._drafter is not None)
             step.result.token_ids = token_ids.tolist()
             if read:
                 stands, num_accepted = sampled.verified(token_ids, *read)
                 is_nan, is_kept = is_nan & stands, is_kept & stands
                 step.result.token_ids, step.result.num_accepted = token_ids[stands].tolist(), num_accepted.tolist()
-            for computation, token_id in zip(sampled.computations[is_kept], token_ids[is_kept].tolist(), strict=True):
-                computation.token_ids.append(token_id)
             for row in is_nan.nonzero()[0]:
                 message = bad_logits_message(int(sampled.lengths[row]) - 1)
                 step.result.errors.setdefault(sampled.computations[row].request_id, message)
+            for computation, token_id in zip(sampled.computations[is_kept], token_ids[is_kept].tolist(), strict=True):
+                if computation.bans is not None and not computation.bans.allow(token_id, computation.token_ids):
+                    step.result.errors.setdefault(computation.request_id, NO_TOKEN_LEFT)
+                computation.token_ids.append(token_id)
 
-        def take_logprobs(arrays: list[np.ndarray]) -> None:  # the splitter drops those of rejected guesses
-            for computation, entry in zip(sampled.computations[scored], scores.entries(*arrays), strict=True):
-                step.result.logprobs.setdefault(computation.request_id, []).append(entry)
+        def scores_of(is_scored: np.ndarray) -> list[tuple[np.ndarray, Scores]]:
+            if not len(rows := is_scored.nonzero()[0]):
+                return []
+            options = [computation.sampling for computation in sampled.computations[rows]]
+            counts, listed = [each.logprobs or 0 for each in options], [each.logprob_token_ids for each in options]
+            return [(rows, Scores(self.device.take(logits, rows), counts, listed))]
+
+        def take_logprobs(rows: np.ndarray, scores: Scores, arrays: list[np.ndarray]) -> None:
+            # The splitter drops those of rejected guesses.
+            for computation, entry in zip(sampled.computations[rows], scores.entries(*arrays), strict=True):
+                step.result.logprobs.setdefault(computation.request_id, []).append(computation.sampling.shown(entry))
 
         is_nan = logits[:, 0].isnan()  # a state that overflowed spoils its whole row of logits, so one column tells
-        if len(scored := sampled.options["wants_logprobs"].nonzero()[0]):
-            options = [computation.sampling for computation in sampled.computations[scored]]
-            top_counts = [each.logprobs or 0 for each in options]
-            scores = Scores(self.device.take(logits, scored), top_counts, [each.logprob_token_ids for each in options])
+        wants_processed = sampled.options["wants_processed"]
+        raw = scores_of(sampled.options["wants_logprobs"] & ~wants_processed)
         token_ids = self._sampler.sample(logits, sampled, step.result.errors)
         read = [] if sampled.token_ids is None else [sampled.token_ids]
         step.bring_back([is_nan, token_ids, *read], take_tokens)
-        if len(scored):
-            step.bring_back(scores.select(self.device.take(token_ids, scored), self.device), take_logprobs)
+        for rows, scores in *raw, *scores_of(wants_processed):
+            selected = scores.select(self.device.take(token_ids, rows), self.device)
+            step.bring_back(selected, partial(take_logprobs, rows, scores))
         return token_ids
 
     def _score_prompt(self, step: LaunchedStep, forwarded: Forwarded, scored: ScoredRows) -> None:

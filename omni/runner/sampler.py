@@ -9,18 +9,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from omni.kernels.masks import apply_bitmask, full_bitmask
-from omni.options.sampling import SAMPLING_DTYPE
+from omni.kernels.masks import allowed_bitmask, apply_bitmask, bitmask_of, full_bitmask
+from omni.options.sampling import GREEDY_BELOW, SAMPLING_DTYPE
 from omni.program.computation import NO_TOKEN, Computation, ComputationTable
+from omni.runner.cutoffs import sampling_weights
 from omni.runner.torch_device import TorchDevice
 from scheduling.plan import Plan
 from scheduling.table import indices_of, ranges
 
 Mask = Callable[[Tensor, Tensor], None]
 
-_GREEDY_BELOW = 1e-5  # dividing by a smaller temperature could overflow
-_DIGIT_BITS = 10  # three digits cover the bits of any float32 from 0 to 1
-_FIXED_POINT = 2.0**40  # integers add up alike in any order, which a GPU's floats don't
 _PENALTIES = ("repetition_penalty", "presence_penalty", "frequency_penalty")
 _MAX_MISSING = 64  # tokens that are counted one by one: the most that a step can accept
 
@@ -84,7 +82,10 @@ class Sampler:
         self._penalties = Penalties(max_num_seqs, vocab_size, device)
 
     def sample(self, logits: Tensor, sampled: SampledRows, errors: dict[str, str]) -> Tensor:
-        """Overwrites `logits`. A fault that concerns one request goes in `errors`, under its id."""
+        """Makes `logits` the processed ones, in the rows that want those.
+
+        A fault that concerns one request goes in `errors`, under its id.
+        """
         if len(adjusted := sampled.options["is_adjusted"].nonzero()[0]):
             index = self._device.upload(adjusted)
             logits.index_copy_(0, index, self._penalties.applied_to(logits[index], sampled, adjusted))
@@ -95,22 +96,28 @@ class Sampler:
         return token_ids
 
     def _mask(self, logits: Tensor, sampled: SampledRows, errors: dict[str, str]) -> None:
-        is_guided = sampled.options["is_guided"]
-        if not is_guided.any():
+        is_masked = sampled.options["is_masked"]
+        if not is_masked.any():
             return
         bitmask, firsts = full_bitmask(*logits.shape), indices_of(sampled.depths == 0)
-        # A grammar runs on the host, so this is the one place where a step waits for guesses.
-        read = sampled.token_ids.tolist() if sampled.token_ids is not None and sampled.depths[is_guided].any() else []
+        # Grammars and bans run on the host, so this is the one place where a step waits for guesses.
+        read = sampled.token_ids.tolist() if sampled.token_ids is not None and sampled.depths[is_masked].any() else []
         for first, stop in pairwise([*firsts, len(logits)]):
+            request, guesses = sampled.computations[first], read[first + 1 : stop]
             try:
-                if is_guided[first]:
-                    sampled.computations[first].constraint.fill(bitmask, first, read[first + 1 : stop])
+                if request.constraint is not None:
+                    request.constraint.fill(bitmask, first, guesses)
             except RuntimeError as error:
-                errors[sampled.computations[first].request_id] = f"the guide failed: {error}"
+                errors[request.request_id] = f"the guide failed: {error}"
+            if (bans := request.bans) is not None:
+                for depth, row in enumerate(bitmask[first:stop]):
+                    row &= ~bitmask_of(bans.after(request.token_ids, guesses[:depth]), logits.shape[1])
+                if bans.allowed is not None:
+                    bitmask[first:stop] &= allowed_bitmask(bans.allowed, logits.shape[1])
         self._apply_mask(logits, self._device.upload(bitmask))
 
     def _choose(self, logits: Tensor, rows: SampledRows) -> Tensor:
-        drawn = (rows.options["temperature"] >= _GREEDY_BELOW).nonzero()[0]
+        drawn = (rows.options["temperature"] >= GREEDY_BELOW).nonzero()[0]
         at_once = self._device.rows_at_once(logits.shape[1])  # a draw makes several copies of its logits
         if len(drawn) == len(logits) <= at_once:
             return self._draw(logits, rows)
@@ -118,7 +125,9 @@ class Sampler:
         token_ids = torch.from_numpy(logits.numpy().argmax(axis=1)) if logits.is_cpu else logits.argmax(dim=1)
         for start in range(0, len(drawn), at_once):
             index = self._device.upload(part := drawn[start : start + at_once])
-            token_ids.index_copy_(0, index, self._draw(logits[index], rows.take(part)))
+            token_ids.index_copy_(0, index, self._draw(own := logits[index], rows.take(part)))
+            if rows.options["wants_processed"][part].any():
+                logits.index_copy_(0, index, own)
         return token_ids
 
     def _draw(self, logits: Tensor, rows: SampledRows) -> Tensor:
@@ -128,8 +137,7 @@ class Sampler:
         between batch shapes. Two rounds need only twice the vocabulary's square root in random numbers.
         """
         num_rows, vocab_size = logits.shape
-        weights = torch.softmax(logits.div_(self._device.upload(rows.options["temperature"].copy())[:, None]), dim=1)
-        self._filter(weights, rows.options)
+        weights = sampling_weights(logits, rows.options, self._device)
         side = math.isqrt(vocab_size - 1) + 1
         groups = torch.nn.functional.pad(weights, (0, side * side - vocab_size)).view(num_rows, side, side)
         noise = self._device.upload(_exponential_noise(rows, 2 * side))
@@ -137,30 +145,10 @@ class Sampler:
         members = groups.gather(1, group[:, None, None].expand(-1, 1, side)).squeeze(1)
         return (group * side + (members / noise[:, side:]).argmax(dim=1)).clamp_(max=vocab_size - 1)
 
-    def _filter(self, weights: Tensor, options: np.ndarray) -> None:
-        """Top-k, then top-p among those, then min-p. Each comes down to a least weight."""
-        vocab_size = weights.shape[1]
-        top_k = np.where(options["top_k"] > 0, np.minimum(options["top_k"], vocab_size), vocab_size)
-        ranked = ((top_k < vocab_size) | (options["top_p"] < 1)).nonzero()[0]
-        if not len(ranked) and not options["min_p"].any():
-            return
-        least = weights.amax(dim=1) * self._device.upload(options["min_p"].copy())
-        if len(ranked):
-            index = self._device.upload(ranked)
-            cutoffs = self._cutoffs(weights[index], top_k[ranked], options["top_p"][ranked])
-            least.index_copy_(0, index, torch.maximum(least[index], cutoffs))
-        weights.masked_fill_(weights < least[:, None], 0)
-
-    def _cutoffs(self, weights: Tensor, top_k: np.ndarray, top_p: np.ndarray) -> Tensor:
-        if weights.is_cpu:
-            return torch.from_numpy(cutoffs_on_host(weights.numpy(), top_k, top_p))
-        counts = self._device.upload(top_k) if top_k.min() < weights.shape[1] else None
-        return cutoffs_on_device(weights, counts, self._device.upload(top_p) if top_p.min() < 1 else None)
-
 
 def needs_only_argmax(options: np.ndarray) -> bool:
-    reads_others = options["is_adjusted"] | options["is_guided"] | options["wants_logprobs"]
-    return not np.count_nonzero(reads_others | (options["temperature"] >= _GREEDY_BELOW))
+    reads_others = options["is_adjusted"] | options["is_masked"] | options["wants_logprobs"]
+    return not np.count_nonzero(reads_others | (options["temperature"] >= GREEDY_BELOW))
 
 
 def _exponential_noise(rows: SampledRows, width: int) -> np.ndarray:
@@ -243,44 +231,3 @@ def _count(counts: Tensor, rows: Tensor, token_ids: Tensor) -> None:
     """One more of a token in each of these rows."""
     places, flat = rows * counts.shape[1] + token_ids, counts.view(-1)
     flat.index_copy_(0, places, flat[places].clamp(min=1) + 1)
-
-
-def cutoffs_on_host(weights: np.ndarray, top_k: np.ndarray, top_p: np.ndarray) -> np.ndarray:
-    """The least weight that top-k and then top-p leave in each row, which adds up to 1. It sorts only the likeliest."""
-    cutoffs, vocab_size = np.empty(len(weights), np.float32), weights.shape[1]
-    for index, (row, count, share) in enumerate(zip(weights, top_k.tolist(), top_p.tolist(), strict=True)):
-        if count < vocab_size:
-            candidates = np.partition(row, -count)[-count:]
-            share *= candidates.sum()
-        else:  # all the tokens below this weight together hold less than the share that is cut
-            candidates = row[~(row < (1 - share) / (2 * vocab_size))]
-        ranked = np.sort(candidates)[::-1]
-        cutoffs[index] = ranked[min(ranked.cumsum().searchsorted(share), len(ranked) - 1) if top_p[index] < 1 else -1]
-    return cutoffs
-
-
-def cutoffs_on_device(weights: Tensor, top_k: Tensor | None, top_p: Tensor | None) -> Tensor:
-    """The same in a fixed number of passes, so that the host reads nothing. None stands for no row cutting that way."""
-    bits = weights.view(torch.int32)  # positive floats rank as their bits do
-    least = bits.new_zeros(len(bits), 1)
-    if top_k is not None:
-        least = _radix_select(bits, torch.ones_like(bits, dtype=torch.int64), top_k[:, None])
-    if top_p is not None:
-        mass = (weights * _FIXED_POINT).long() * (bits >= least)
-        wanted = (top_p[:, None].double() * mass.sum(dim=1, keepdim=True)).long().clamp(min=1)
-        least = torch.where(top_p[:, None] < 1, _radix_select(bits, mass, wanted), least)
-    return least.view(torch.float32).squeeze(1)
-
-
-def _radix_select(keys: Tensor, amounts: Tensor, wanted: Tensor) -> Tensor:
-    """Each row's highest key at and above which the amounts add up to `wanted`, digit by digit."""
-    found, top_digit = keys.new_zeros(len(keys), 1), (1 << _DIGIT_BITS) - 1
-    for shift in (2 * _DIGIT_BITS, _DIGIT_BITS, 0):
-        ranks = top_digit - (keys >> shift & top_digit)
-        sums = amounts.new_zeros(len(keys), top_digit + 1).scatter_add_(1, ranks.long(), amounts)
-        reached = sums.cumsum(dim=1)
-        rank = torch.searchsorted(reached, wanted).clamp(max=top_digit)
-        wanted = wanted - (reached - sums).gather(1, rank)
-        amounts = amounts * (ranks == rank)
-        found |= (top_digit - rank).int() << shift
-    return found

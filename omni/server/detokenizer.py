@@ -8,14 +8,19 @@ from omni.tokenizer import TextDecoder
 class Detokenizer:
     """Ends at the first stop string, and never lets a part of one out."""
 
-    def __init__(self, decoder: TextDecoder, stop_strings: Sequence[str]) -> None:
+    def __init__(self, decoder: TextDecoder, stop_strings: Sequence[str], min_tokens: int = 0) -> None:
+        """The text of the first `min_tokens` tokens is not searched."""
         self.stopped = False
         self._decoder = decoder
         self._stop_strings = stop_strings
+        self._num_unsearched = min_tokens
         self._held = ""
 
     def push(self, token_id: int) -> str:
         text = self._decoder.push(token_id)
+        if self._num_unsearched:
+            self._num_unsearched -= 1
+            return text
         return self._filter(text) if self._stop_strings else text
 
     def finish(self, reason: str) -> str:

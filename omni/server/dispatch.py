@@ -211,6 +211,7 @@ class Dispatcher:
             readouts={readout.format.key: readout for readout in readers.values()},
             adapter=accepted.adapter,
             constraint=accepted.constraint,
+            bans=accepted.bans,
             last_layer=self._last_layer(options, readers.values()),
         )
         self._requests[stream] = request = RequestState(

@@ -19,6 +19,7 @@ from omni.config import RESTRICTED_OPTIONS, ServerConfig
 from omni.errors import LaunchError, PromptTooLongError, RequestError, reraising
 from omni.guided.pool import GrammarPool
 from omni.loadables.lora import Lora
+from omni.options.bans import Bans
 from omni.options.sampling import check_token_ids
 from omni.options.tools import check_tools_size
 from omni.program.binding import BoundProgram
@@ -76,6 +77,7 @@ class Accepted:
     expected: Expected
     text_reader: ReplyReader | None
     adapter: Any = None
+    bans: Bans | None = None
     constraint: "Constraint | None" = None
 
     def positions(self, capture: Capture | None) -> Sequence[int]:
@@ -163,6 +165,7 @@ class Intake:
         for name, value in self._info.sampling_defaults.items():
             if name not in submit.given and getattr(options, name) == getattr(_DEFAULTS, name):
                 setattr(options, name, value)
+        options.logprobs_mode = options.logprobs_mode or self._info.logprobs_mode
         self._check_options(options)
         program, adapter = self._program(options), self.loaded.adapter(options.lora)
         readout = self._readout(options.capture, program)
@@ -182,6 +185,7 @@ class Intake:
         edits = self._edits(options, program, partial(_reached, prompt, assistant_positions, num_positions), length)
         eos_token_ids = frozenset() if options.ignore_eos else self._tokenizer.eos_token_ids
         stop_token_ids = eos_token_ids.union(options.stop_token_ids)
+        bans = Bans.of(options, length, stop_token_ids, lambda word: self._tokenizer.encode(word, False))
         extra_keys = []
         if length > (info.short_context or length):
             extra_keys.append((0, b"long RoPE"))
@@ -191,7 +195,7 @@ class Intake:
         if prompt.input_rows:  # last, since it is the slowest
             prompt = prompt._replace(input_rows=self._backend.encode_media(prompt.input_rows, is_wanted))
         reply = stop_token_ids, text, expected, expected.reader()
-        return Accepted(prompt, options, readout, assistant_positions, edits, extra_keys, *reply, adapter)
+        return Accepted(prompt, options, readout, assistant_positions, edits, extra_keys, *reply, adapter, bans)
 
     def _assistant_positions(self, submit: Submit, length: int) -> list[int] | None:
         options = submit.options
@@ -303,6 +307,8 @@ class Intake:
             limits.append((short, "this model's long RoPE gives a prompt this short a maximum context length of {}"))
         if options.fit_max_tokens:
             options.max_tokens = min(options.max_tokens, max(1, min(limits)[0] - num_prompt_tokens))
+        if options.min_tokens > options.max_tokens:
+            raise ValueError(f"min_tokens is {options.min_tokens}, and max_tokens allows only {options.max_tokens}")
         total = num_prompt_tokens + options.max_tokens
         for limit, words in limits:
             if total > limit:
@@ -357,7 +363,7 @@ class Intake:
             return None
         if len(stops) > MAX_STOP_STRINGS or any(len(stop) > MAX_STOP_CHARS for stop in stops):
             raise ValueError(f"stop may hold {MAX_STOP_STRINGS} strings of {MAX_STOP_CHARS} characters each")
-        return Detokenizer(expected.decoder(), stops)
+        return Detokenizer(expected.decoder(), stops, options.min_tokens)
 
 
 def _reached(

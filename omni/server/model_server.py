@@ -38,8 +38,8 @@ class ModelServer(Lifetime):
             )
             self._backend = backend = load_backend(context)
             self._resources.callback(backend.close)
-            defaults = sampling_defaults(config)
-            self.info = backend.info = msgspec.structs.replace(backend.info, sampling_defaults=defaults)
+            defaults = {"sampling_defaults": sampling_defaults(config), "logprobs_mode": config.logprobs_mode}
+            self.info = backend.info = msgspec.structs.replace(backend.info, **defaults)
             self._intake = intake = Intake(config, backend, things)
             self._resources.callback(intake.close)
             self.dispatcher: Dispatcher = Dispatcher(config, server, backend, intake, probes, audit_log)

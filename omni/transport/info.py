@@ -4,6 +4,7 @@ from typing import Literal, Self
 
 import msgspec
 
+from omni.options.sampling import LogprobsMode
 from omni.program.binding import BoundProgram
 from omni.program.model_sites import ModelSites
 from omni.program.program import Program
@@ -38,6 +39,7 @@ class Info(ModelSites, frozen=True, kw_only=True):
     normalizes: bool = True
     revision: str | None = None  # the hub commit of the model
     sampling_defaults: dict[str, float] = {}  # the checkpoint's, with --generation-config
+    logprobs_mode: LogprobsMode = "raw"  # of a request that names none
     stages: dict[str, str] = {}  # of a pipeline: each stage's name, and its role
     media: list[str] = []  # the kinds that it reads: "image", "audio" and "video"
 

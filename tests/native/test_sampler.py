@@ -7,7 +7,8 @@ from transformers import generation
 from omni.kernels.plain import mask_logits
 from omni.options.sampling import Sampling
 from omni.program.computation import Computation
-from omni.runner.sampler import SampledRows, Sampler, cutoffs_on_device, cutoffs_on_host, needs_only_argmax
+from omni.runner.cutoffs import cutoffs_on_device, cutoffs_on_host
+from omni.runner.sampler import SampledRows, Sampler, needs_only_argmax
 from omni.runner.torch_device import TorchDevice
 
 LOGITS = torch.randn(23, generator=torch.Generator().manual_seed(0)) * 1.5

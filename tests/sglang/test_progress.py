@@ -13,6 +13,7 @@ from omni.backends.sglang.relay_messages import StepRows, Update, Updates, from_
 from omni.backends.sglang.updates import WeightUpdates
 from omni.backends.sglang.work import Work
 from omni.config import ServerConfig
+from omni.options.sampling import Sampling
 from omni.program.compile import compile_capture
 from omni.program.computation import Computation
 from omni.transport.messages import Options
@@ -39,7 +40,7 @@ class Joining:
         self._backend.step()
         (self.order,) = orders
         reads = from_text(self.order.work, Work).reads({}, LIMITS.hidden_size) if self.order.work else []
-        self._running = Running("r", [], reads, [])
+        self._running = Running(Computation("r", [], Sampling()), reads, [])
 
     def hear(self, event):
         if isinstance(event, range):

@@ -7,7 +7,9 @@ import pytest
 
 from omni.backends.sglang.ranks.row_cache import RowCache, block_hashes
 from omni.backends.sglang.ranks.step import Running, Span, Step
+from omni.options.sampling import Sampling
 from omni.program.compile import compile_capture
+from omni.program.computation import Computation
 from omni.program.device import HOST
 from omni.program.model_sites import ModelSites
 from omni.program.store import StateCache
@@ -27,7 +29,10 @@ class Request:
         length, self.layers = len(self.tokens), [rng.sample(range(3), rng.randint(1, 2)) for _ in range(2)]
         choices = range(length), range(rng.randrange(length), length), sorted(rng.sample(range(length), 3))
         reads = [(compile_capture(MODEL, Capture(each)), rng.choice(choices)) for each in self.layers]
-        self.running, self.received = Running(name, [], reads, block_hashes(self.tokens, None)), [[], []]
+        self.running, self.received = (
+            Running(Computation(name, [], Sampling()), reads, block_hashes(self.tokens, None)),
+            [[], []],
+        )
         self.position = self.running.longest_prefix(cache, rng.randrange(length))
 
 

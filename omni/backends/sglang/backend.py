@@ -127,8 +127,9 @@ class SGLangBackend:
                 if not request.finished:
                     self._enqueue(request)
         for request in self._admission.admit(_ADMITTED_PER_SLOT * self.info.max_num_seqs - len(self._admitted)):
-            order, readers = order_for(request, self._computations[request.request_id], self.table, self._limits)
-            self._admitted[request.request_id] = Progress(request, readers)
+            computation = self._computations[request.request_id]
+            order, readers = order_for(request, computation, self.table, self._limits)
+            self._admitted[request.request_id] = Progress(request, computation, readers)
             self._relay.send(order)
         if (probes := self._admission.probes()).readers:
             self._publish(probes)

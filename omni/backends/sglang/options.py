@@ -8,17 +8,17 @@ from typing import Any, cast
 from omni.backends.interface import PromptShape
 from omni.backends.sglang.images import joined_tensors
 from omni.backends.sglang.relay_client import Held
-from omni.backends.sglang.relay_messages import Limits, StartRequest, as_text
+from omni.backends.sglang.relay_messages import LEAST_LOGIT, Limits, StartRequest, as_text
 from omni.backends.sglang.work import Work
 from omni.config import MB
 from omni.errors import PromptTooLongError
+from omni.options.sampling import GREEDY_BELOW, Sampling
 from omni.program.computation import Computation
 from omni.program.readout import Readout
 from omni.transport.messages import Options
 from scheduling.delivery.reader import Reader
 from scheduling.request import RequestState, RequestTable
 
-_LEAST_BIAS = -1e30  # SGLang takes no infinity
 # SGLang lists a prompt's logprobs in Python, all at once, while every other request waits.
 _LOGPROBS_A_PROMPT_TOKEN = 32
 _LOGPROBS_OF_ANY_PROMPT = 2**17
@@ -31,6 +31,7 @@ def check_options(options: Options, prompt: PromptShape, limits: Limits) -> None
         (options.prompt_embeds is not None, "prompt_embeds", "its own loses a reply's tokens when it is retracted"),
         (has_media and options.prompt_logprobs is not None, "prompt_logprobs with media", "SGLang replaces its ids"),
         (options.repetition_penalty != 1, "repetition_penalty", "SGLang's leaves out the prompt's tokens"),
+        (options.bad_words, "bad_words", "its ranks sample a token before they know the one before it"),
         (options.ignore_eos and options.guide, "ignore_eos with guide", "SGLang takes no step past the grammar's end"),
         (
             options.seed is not None and options.temperature > 0 and limits.device == "cpu",
@@ -88,12 +89,13 @@ def order_for(
     options, vocab_size = computation.sampling, limits.vocab_size
     owed = {reader: positions for reader in request.readers if (positions := table.owed(reader))}
     reads = [(computation.readouts[reader.format.key], positions) for reader, positions in owed.items()]
+    has_work = reads or computation.edits or computation.bans or options.wants_processed
     order = StartRequest(
         request.request_id,
         request.token_ids[:],
         _sampling_params(request, computation, int(table.end_position[request.slot]), limits),
         _cache_salt(request, computation),
-        as_text(Work.of(computation.edits, reads)) if reads or computation.edits else None,
+        as_text(Work.of(computation, reads)) if has_work else None,
         needs_last_row=any(reader.include_last for reader in request.readers),
         images=joined_tensors(computation.input_rows),
         adapter=None if computation.adapter is None else str(cast(Held, computation.adapter).number),
@@ -118,19 +120,21 @@ def _sampling_params(
     options = computation.sampling
     stops_alike = all(token_id in request.stop_token_ids for token_id in limits.stop_token_ids)
     is_seeded = options.seed is not None and options.temperature > 0
+    is_cut_by_ranks = options.wants_processed and options.temperature >= GREEDY_BELOW
+    cutoffs = Sampling(temperature=1) if is_cut_by_ranks else options
     return {
         # A token for each row from the prompt's last on. The one after an include_last row is thrown away.
         "max_new_tokens": end_position - request.num_prompt_tokens + 1 if options.max_tokens else 0,
         # The request decides every stop, so SGLang must not end it sooner. But SGLang sets aside cache for all of the
         # tokens of a request that ignores its stops, and then runs fewer at once.
         "ignore_eos": any(reader.include_last for reader in request.readers) or not stops_alike,
-        "temperature": options.temperature,
-        "top_k": (options.top_k or -1) if options.top_p else 1,
-        "top_p": options.top_p or 1.0,
-        "min_p": options.min_p,
+        "temperature": cutoffs.temperature,
+        "top_k": (cutoffs.top_k or -1) if cutoffs.top_p else 1,
+        "top_p": cutoffs.top_p or 1.0,
+        "min_p": cutoffs.min_p,
         "presence_penalty": options.presence_penalty,
         "frequency_penalty": options.frequency_penalty,
-        "logit_bias": {str(token): max(bias, _LEAST_BIAS) for token, bias in options.logit_bias.items()} or None,
+        "logit_bias": {str(token): max(bias, LEAST_LOGIT) for token, bias in options.logit_bias.items()} or None,
         "sampling_seed": computation.seed % 2**63 if is_seeded else None,
         "ebnf": None if computation.constraint is None else computation.constraint.ebnf,
     }

@@ -1,6 +1,7 @@
 """The process that owns SGLang: it passes requests in and tokens out, and takes SGLang's processes down with it."""
 
 import asyncio
+import math
 import multiprocessing.connection
 import os
 import shutil
@@ -19,6 +20,7 @@ import zmq.asyncio
 from omni.backends.sglang import arguments, engine
 from omni.backends.sglang.relay_messages import (
     LAUNCH_VARIABLE,
+    LEAST_LOGIT,
     Cancel,
     Command,
     Launch,
@@ -93,7 +95,10 @@ def _logprobs(meta: dict[str, Any], side: str, top_count: int) -> list[Logprobs]
     own = meta[f"{side}_token_logprobs"]
     tops, listed = (meta.get(f"{side}_{kind}_logprobs") or [None] * len(own) for kind in ("top", "token_ids"))
     return [
-        {token_id: value for value, token_id, _ in (token, *(top or ())[:top_count], *(others or ()))}
+        {
+            token_id: -math.inf if value <= LEAST_LOGIT else value
+            for value, token_id, _ in (token, *(top or ())[:top_count], *(others or ()))
+        }
         for token, top, others in zip(own, tops, listed, strict=True)
     ]
 

@@ -13,6 +13,7 @@ from omni.transport import framing
 from omni.transport.messages import Message
 from scheduling.batch import Logprobs
 
+LEAST_LOGIT = -1e30  # stands for minus infinity, which SGLang's sampler can't take
 LAUNCH_VARIABLE = "OMNI_SGLANG_LAUNCH"
 
 

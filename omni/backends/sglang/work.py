@@ -1,11 +1,13 @@
-"""What every rank is told of a request: the formulas that edit and read it, as data."""
+"""What every rank is told of a request: the formulas that edit and read it, and how it samples, as data."""
 
 from collections.abc import Mapping, Sequence
 from typing import Self
 
 import msgspec
 
-from omni.program.computation import Edit
+from omni.options.bans import Bans
+from omni.options.sampling import Sampling
+from omni.program.computation import Computation, Edit
 from omni.program.device import DTYPES
 from omni.program.formula import Formula
 from omni.program.model_operations import FinalNorm, Probability, Product, Rows, Unembed, VectorEdit
@@ -14,6 +16,7 @@ from omni.program.readout import Readout
 from omni.program.sites import Site
 
 Matrices = Mapping[int, Constant]  # that the ranks hold, by number
+_SAMPLED_BY = ("temperature", "top_k", "top_p", "min_p", "logprobs", "logprob_token_ids", "logprobs_mode")
 
 
 class HeldProduct(Operation):
@@ -79,16 +82,21 @@ class _Readout(msgspec.Struct, array_like=True):
 class Work(msgspec.Struct, array_like=True):
     packed_edits: list[tuple[Site, _Formula, _Positions]]
     packed_reads: list[tuple[_Readout, _Positions]]  # one for each reader that is owed rows
+    sampling: Sampling
+    bans: Bans | None
 
     @classmethod
-    def of(cls, edits: Sequence[Edit], reads: Sequence[tuple[Readout, Sequence[int]]]) -> Self:
+    def of(cls, computation: Computation, reads: Sequence[tuple[Readout, Sequence[int]]]) -> Self:
         return cls(
-            [(edit.site, _Formula.of(edit.formula), _Positions.of(edit.positions)) for edit in edits],
+            [(edit.site, _Formula.of(edit.formula), _Positions.of(edit.positions)) for edit in computation.edits],
             [(_Readout.of(readout), _Positions.of(positions)) for readout, positions in reads],
+            Sampling(**{name: getattr(computation.sampling, name) for name in _SAMPLED_BY}),
+            computation.bans,
         )
 
-    def edits(self, matrices: Matrices) -> list[Edit]:
-        return [Edit(site, formula.opened(matrices), own.opened()) for site, formula, own in self.packed_edits]
+    def computation(self, request_id: str, matrices: Matrices) -> Computation:
+        edits = [Edit(site, formula.opened(matrices), own.opened()) for site, formula, own in self.packed_edits]
+        return Computation(request_id, [], self.sampling, edits=edits, bans=self.bans, seed=0)
 
     def reads(self, matrices: Matrices, plane_width: int) -> list[tuple[Readout, Sequence[int]]]:
         return [(readout.opened(matrices, plane_width), own.opened()) for readout, own in self.packed_reads]

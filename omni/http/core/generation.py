@@ -6,7 +6,7 @@ import msgspec
 
 from omni.errors import RequestError
 from omni.http.core.routing import ModelBody
-from omni.options.sampling import MAX_LOGPROBS
+from omni.options.sampling import MAX_LOGPROBS, LogprobsMode
 from omni.program.program import Program
 from omni.program.steer import Steer
 from omni.transport.info import Info
@@ -27,10 +27,14 @@ class Generation(ModelBody, kw_only=True):
     frequency_penalty: float | None = None
     repetition_penalty: float | None = None
     logit_bias: dict[int, float] | None = None
+    allowed_token_ids: list[int] | None = None
+    bad_words: list[str] | None = None
+    min_tokens: int | None = None
     stop: str | list[str] | None = None
     stop_token_ids: list[int] | None = None
     ignore_eos: bool | None = None
     logprob_token_ids: list[int] | None = None
+    logprobs_mode: LogprobsMode | None = None
     add_special_tokens: bool | None = None
     skip_special_tokens: bool | None = None
     truncate_prompt_tokens: int | None = None
@@ -69,10 +73,8 @@ class OpenAiGeneration(Generation, kw_only=True):
     switched_off = {
         "use_beam_search": False,
         "length_penalty": 1,
-        "min_tokens": 0,
         "include_stop_str_in_output": False,
         "no_stop_trim": False,
-        "bad_words": [],
         "priority": 0,
         "return_hidden_states": False,
         "spaces_between_special_tokens": True,

@@ -78,9 +78,10 @@ def register_hooks(plugin: Plugin) -> None:
         with setting(_OWN_LOGITS, output.next_token_logits.clone() if batch.return_logprob else None):
             return sample(runner, output, batch, **options)
 
-    def before_drawing(*args: Any, **options: Any) -> Any:
+    def before_drawing(sampler: Any, output: Any, *args: Any, **options: Any) -> Any:
         """SGLang would give the logprobs that follow penalties, biases and a guide's mask."""
-        return args, options | {"logprob_logits": _OWN_LOGITS.get()}
+        plugin.before_drawing(output.next_token_logits, _OWN_LOGITS.get())
+        return (sampler, output, *args), options | {"logprob_logits": _OWN_LOGITS.get()}
 
     def around_scoring(score: Any, processor: Any, **given: Any) -> Any:
         """It computes the logits of each span's last rows, a few at a time and in order."""

@@ -18,6 +18,7 @@ from omni.backends.sglang.ranks.holdings import Holdings
 from omni.backends.sglang.ranks.parts import Decoder, apply_norm, window_of
 from omni.backends.sglang.ranks.points import Visits, argument_named, given_as
 from omni.backends.sglang.ranks.row_cache import RowCache, block_hashes
+from omni.backends.sglang.ranks.sampling import apply_bans, process
 from omni.backends.sglang.ranks.sender import Sender
 from omni.backends.sglang.ranks.site_check import TRIAL_ROWS, check_sites
 from omni.backends.sglang.ranks.step import Running, Span, Step
@@ -25,6 +26,8 @@ from omni.backends.sglang.relay_messages import Launch, Ready, Refusal, StepRows
 from omni.backends.sglang.work import Work
 from omni.errors import LaunchError
 from omni.kernels.interface import BLOCK_SIZE
+from omni.options.sampling import Sampling
+from omni.program.computation import Computation
 from omni.program.executor import Executor
 from omni.program.sites import LOGITS, Site, SiteTable, visited_as
 from omni.program.store import StateCache
@@ -114,11 +117,13 @@ class Plugin:
 
     def open(self, request_id: str, text: str | None, prompt: Sequence[int], salt: str | None) -> Running:
         if text is None:
-            return Running(request_id, [], [], [])
+            return Running(Computation(request_id, [], Sampling(), seed=0), [], [])
         work, matrices = from_text(text, Work), self.holdings.matrices
         reads = work.reads(matrices, self._width)
         reads_prompt = any(positions[0] < len(prompt) - 1 for _, positions in reads)
-        return Running(request_id, work.edits(matrices), reads, block_hashes(prompt, salt) if reads_prompt else [])
+        return Running(
+            work.computation(request_id, matrices), reads, block_hashes(prompt, salt) if reads_prompt else []
+        )
 
     def begin_step(self, spans: list[Span]) -> None:
         self._step = step = Step(spans, self.row_cache)
@@ -157,6 +162,13 @@ class Plugin:
             self.edit_logits(logits, self._step.batch.offsets + self._step.batch.num_rows - 1)
         if self._sender is not None:
             self._peak_logits = [logits.amax(dim=1).float()]
+
+    def before_drawing(self, logits: Tensor, reported: Tensor | None) -> None:
+        """SGLang has applied penalties, biases and guides to `logits` by now."""
+        if self._step is not None:
+            apply_bans(logits, self._step.spans, self._device)
+            if reported is not None:
+                process(logits, reported, self._step.spans, self._device)
 
     @torch.no_grad()
     def end_step(self) -> list[int]:

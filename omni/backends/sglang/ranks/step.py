@@ -10,8 +10,7 @@ import numpy as np
 from omni.backends.sglang.ranks.row_cache import RowCache
 from omni.backends.sglang.relay_messages import Piece, Read
 from omni.kernels.interface import BLOCK_SIZE
-from omni.options.sampling import Sampling
-from omni.program.computation import Computation, Edit
+from omni.program.computation import Computation
 from omni.program.executor import StepEdits
 from omni.program.readout import Readout
 from scheduling.plan import CacheWrite, Spans, Tap
@@ -24,10 +23,9 @@ class Running:
     """A request, as the ranks know it."""
 
     def __init__(
-        self, request_id: str, edits: list[Edit], reads: list[tuple[Readout, Sequence[int]]], hashes: list[bytes]
+        self, computation: Computation, reads: list[tuple[Readout, Sequence[int]]], hashes: list[bytes]
     ) -> None:
-        self.request_id, self.reads, self.hashes = request_id, reads, hashes
-        self.computation = Computation(request_id, [], Sampling(), edits=edits, seed=0)
+        self.request_id, self.computation, self.reads, self.hashes = computation.request_id, computation, reads, hashes
         self.watermark = 0  # no retraction moves it back, so no row is read twice
 
     def longest_prefix(self, cache: RowCache, limit: int) -> int:
