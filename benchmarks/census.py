@@ -20,7 +20,7 @@ from tests.media_types import MEDIA_TYPES, save_tiny_media_type, try_media_in_se
 from tests.model_types import MODEL_TYPES, VARIANTS, save_tiny_type, try_in_server
 
 SERVED = "tuned", "batched", "plain"
-SITE_KINDS = (*KINDS, "attention", "hook_embed", "hook_q", "hook_k", "hook_pre")
+SITE_KINDS = (*KINDS, "routed_experts", "attention", "hook_embed", "hook_q", "hook_k", "hook_pre")
 
 
 def try_type(root: Path, has_media: bool, model_type: str) -> tuple[str, str]:

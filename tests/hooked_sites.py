@@ -9,6 +9,7 @@ import sys
 from functools import partial
 from unittest import mock
 
+import numpy as np
 import torch
 from torch import nn
 
@@ -151,6 +152,31 @@ def run_hooked(model, token_ids, edits=None, paths=()):
             hook("resid_post", block, "output")
         logits = model(torch.tensor([token_ids]), use_cache=False).logits[0]
     return seen, logits
+
+
+@torch.no_grad()
+def routing_of(model, token_ids):
+    """`[tokens, blocks, top_k]`, ascending: the ids that each block's router returns, or that its experts are given."""
+    blocks, found = _blocks_as_run(model), {}
+
+    def note(block, _module, args, output):
+        values = (*(output if isinstance(output, tuple) else ()), *args)
+        if ids := [each for each in values if isinstance(each, torch.Tensor) and each.dtype == torch.int64]:
+            found.setdefault(block, np.sort(ids[0].reshape(len(token_ids), -1).numpy()))
+
+    with contextlib.ExitStack() as hooks:
+        for block in blocks:
+            for holder in filter(lambda each: hasattr(each, "experts"), block.modules()):
+                for module in filter(None, (_part(holder, "router gate"), holder.experts)):
+                    hooks.enter_context(module.register_forward_hook(partial(note, block)))
+        model(torch.tensor([token_ids]), use_cache=False)
+    dense = np.full_like(next(iter(found.values())), -1)
+    return np.stack([found.get(block, dense) for block in blocks], axis=1)
+
+
+def by_block(result, num_blocks):
+    """A result's "routed_experts", as `routing_of` gives them."""
+    return np.sort(result.hidden["routed_experts"].reshape(len(result.positions), num_blocks, -1))
 
 
 def run_transformer_lens(model, token_ids, names):

@@ -18,7 +18,7 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 
 from omni import Capture
 from omni.program.sites import split_site
-from tests.hooked_sites import run_hooked, run_transformer_lens
+from tests.hooked_sites import by_block, routing_of, run_hooked, run_transformer_lens
 from tests.servers import serve_in_thread
 from tests.tiny_models import assert_rows_match, byte_tokenizer
 
@@ -201,9 +201,13 @@ def check_sites(client, model, prompt):
     capture = Capture(list(info.sites))
     cold, cached = (client.generate(prompt, max_tokens=2, ignore_eos=True, capture=capture) for _ in range(2))
     token_ids = prompt + cold.token_ids[:-1]
-    expected, _ = run_hooked(model, token_ids, paths={site for site in info.sites if not split_site(site)})
+    expected, _ = run_hooked(model, token_ids, paths=info.sites.keys() & dict(model.named_modules()))
     expected |= run_transformer_lens(model, token_ids, info.aliases)
     found = [*cold.hidden.items(), *cached.hidden.items()]
+    if "routed_experts" in info.sites:
+        for result in cold, cached:
+            assert np.array_equal(by_block(result, info.num_layers), routing_of(model, token_ids))
+        found = [(site, rows) for site, rows in found if site != "routed_experts"]
     if info.aliases:
         found += client.generate(token_ids, max_tokens=0, capture=Capture(list(info.aliases))).hidden.items()
     if info.attention:
@@ -219,7 +223,7 @@ def check_sites(client, model, prompt):
         terms = [cold.hidden.get(f"{kind}.{block}") for kind in kinds]
         if all(each is not None for each in terms):
             assert_rows_match(sum(terms[:-1]), terms[-1])
-    kinds = {parts[0] for parts in map(split_site, info.sites) if parts}
+    kinds = {parts[0] for parts in map(split_site, info.sites) if parts} | info.sites.keys() & {"routed_experts"}
     return kinds | {hook.rpartition(".")[2] for hook in info.aliases} | ({"attention"} if info.attention else set())
 
 

@@ -17,7 +17,7 @@ from omni.program.model_sites import ModelSites, Selection
 from omni.program.numpy_functions import softmax, top_k
 from omni.program.operations import Constant
 from omni.program.readout import Readout
-from omni.program.sites import LOGITS, Site, steered
+from omni.program.sites import LOGITS, ROUTED_EXPERTS, Site, steered
 from omni.program.steer import Steer
 from omni.program.tape import ServerTape
 from omni.program.traced import Traced
@@ -61,7 +61,9 @@ def compile_capture(
             rows = _lens(model, rows, capture.lens, needs_norm)
         formulas += [rows.tape.formula(rows.index)] * (len(sites) if alone else 1)
 
-    computed_as = model.dtype if all(each.keeps_dtype for each in formulas) and not capture.pool else "float32"
+    has_ids = any(site.name == ROUTED_EXPERTS for each in formulas for site in each.sites)
+    keeps_dtype = all(each.keeps_dtype for each in formulas) and not capture.pool and not has_ids
+    computed_as = model.dtype if keeps_dtype else "float32"
     # Widening is left to the client, so that a 16-bit model's rows cross the wire in 16 bits.
     dtype = DTYPES[capture.dtype if capture.dtype in ("float16", "bfloat16") else computed_as]
     refuses_nan = program is not None and bool(computed or program.program.edited)

@@ -14,7 +14,7 @@ from omni.options.bans import Bans
 from omni.options.sampling import SAMPLING_DTYPE, Sampling
 from omni.program.formula import Formula
 from omni.program.readout import Readout
-from omni.program.sites import LOGITS, Site
+from omni.program.sites import LOGITS, ROUTED_EXPERTS, Site
 from scheduling.table import indices_of
 
 if TYPE_CHECKING:
@@ -55,6 +55,8 @@ class Edit:
     positions: Sequence[int]  # ascending
 
     def __post_init__(self) -> None:
+        if self.site.visited_as == ROUTED_EXPERTS:
+            raise ValueError(f"{ROUTED_EXPERTS!r} can only be read: to change the routing, edit router_logits")
         # Now, so that the step loop never hashes a large steer.
         self.digest = blake2b(repr((self.site.name, self.positions)).encode() + self.formula.digest).digest()
         self.earlier_sites = {each.name for each in self.formula.sites if each.visited_as != self.site.visited_as}

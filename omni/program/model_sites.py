@@ -7,7 +7,7 @@ from typing import NamedTuple, Self
 import msgspec
 
 from omni.program.attention import AttentionLayout
-from omni.program.sites import LOGITS, Site, is_layer, layer_site, own_name, split_site
+from omni.program.sites import LOGITS, ROUTED_EXPERTS, Site, is_layer, layer_site, own_name, split_site
 from scheduling.capture import FINAL, Capture, Layer, layer_index
 
 
@@ -93,6 +93,8 @@ class ModelSites(msgspec.Struct, frozen=True, kw_only=True):
         for site, _ in selections if capture.lens is not None else ():
             if site.layer is None and (site.width != self.hidden_size or site.name in self.heads):
                 raise ValueError(f"lens reads the stream and what is added to it, and {site.name!r} is neither")
+        if ROUTED_EXPERTS in names and (capture.dtype not in (None, "float32") or capture.lens is not None):
+            raise ValueError(f"{ROUTED_EXPERTS!r} holds ids, so it doesn't go with dtype or lens")
         widths = sorted({selection.width for selection in selections})
         if len(widths) > 1 and (capture.project is not None or capture.features is not None):
             raise ValueError(f"project and features read one width, and these sites have the widths {widths}")
@@ -112,6 +114,9 @@ class ModelSites(msgspec.Struct, frozen=True, kw_only=True):
 
     def _why_no_site(self, name: str) -> str:
         start = f"this model has no site {name!r:.200}"
+        if name == ROUTED_EXPERTS:
+            needs = "a mixture of experts on transformers' interface for them, and at most 256 in a GPU's bfloat16"
+            return f"{start}: it needs --backend native, and {needs}"
         if parts := split_site(name):
             if parts[1] >= self.num_layers:
                 return f"{start}: its blocks are 0 to {self.num_layers - 1}"

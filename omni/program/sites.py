@@ -48,6 +48,8 @@ KINDS = (  # in the order in which a block reaches them
     *("mlp_in", "router_logits", "mlp_act", "mlp_out", "mlp_out_post", "resid_post"),
 )
 LOGITS = "logits"
+ROUTED_EXPERTS = "routed_experts"
+NO_EXPERT = -1  # at that site, in a block that has none
 HEADED_KINDS = ("q", "k", "value", "z")
 _HEADED_HOOKS = ("attn.hook_q", "attn.hook_k", *(hook for hook, kind in _HOOKS.items() if kind in HEADED_KINDS))
 _SITE = re.compile(rf"({'|'.join(KINDS)})\.([0-9]{{1,9}})")
@@ -137,8 +139,8 @@ def is_layer(name: Layer) -> bool:
 
 def is_new_name(name: Layer) -> bool:
     """Whether a program that assigns to this name makes a site of its own, and doesn't edit the model."""
-    is_models = is_layer(name) or name == LOGITS or split_site(name) or str(name).startswith(("hook_", "layer."))
-    return not is_models and bool(_NEW_NAME.fullmatch(str(name)))
+    is_models = is_layer(name) or name in (LOGITS, ROUTED_EXPERTS) or split_site(name)
+    return not (is_models or str(name).startswith(("hook_", "layer."))) and bool(_NEW_NAME.fullmatch(str(name)))
 
 
 def usual_place(name: Layer) -> tuple[float, int] | None:

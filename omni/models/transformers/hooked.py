@@ -19,6 +19,7 @@ from omni.models.config import UnsupportedError
 from omni.models.interface import MediaBatch, Visitor
 from omni.models.live_weights import LiveProduct, LiveWeights
 from omni.models.transformers.points import Point, input_of, with_input
+from omni.models.transformers.routing import RoutingPoint
 from omni.program.sites import SiteTable, layer_site
 from omni.runtime.scopes import replacing
 
@@ -82,7 +83,9 @@ class HookedModel:
         self._arguments = inspect.signature(model.forward).parameters
         self.cache_name = cache_name(model)
         self.is_in_blocks = False
-        self.points: dict[str, Point] = {}  # of its sites, in the order in which those on one module are visited
+        self.points: dict[
+            str, Point | RoutingPoint
+        ] = {}  # of its sites, in the order in which those on one module are visited
         self._stream = torch.empty(0)  # the rows that entered the running block
         self._hook: SiteHook = lambda _, rows: rows
         self._num_entered = 0

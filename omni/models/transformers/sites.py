@@ -17,9 +17,10 @@ from omni.models.transformers.blocks import Branch, find_branches
 from omni.models.transformers.hooked import HookedModel
 from omni.models.transformers.mixers import TRIAL_ROWS
 from omni.models.transformers.points import ATTENTION_INPUTS, Point
+from omni.models.transformers.routing import RoutingPoint
 from omni.models.transformers.trace import Call, Traced, called_once, run_trial, trace
 from omni.program.attention import AttentionLayout
-from omni.program.sites import SiteTable
+from omni.program.sites import ROUTED_EXPERTS, SiteTable
 from omni.runtime.scopes import replacing
 
 logger = logging.getLogger("omni.models")
@@ -49,17 +50,19 @@ class _Finder:
         self._specs = specs
         self._paths = {module: path for path, module in model.model.named_modules()}
         self._table = SiteTable()
-        self._points: dict[str, Point] = {}
+        self._points: dict[str, Point | RoutingPoint] = {}
         self._num_calls: Counter[nn.Module] = Counter()
         self._keys: list[tuple[Tensor, str]] = []
         self._first: Traced | None = None  # layer 0
         self._previous: Traced | None = None
+        self._experts: list[list[Call]] = []  # of each block
         self._block = 0
 
-    def result(self) -> tuple[SiteTable, dict[str, Point]]:
+    def result(self) -> tuple[SiteTable, dict[str, Point | RoutingPoint]]:
         count, width = self._model.num_layers, self._model.hidden_size
         self._table.widths |= {f"resid_pre.{block}": width for block in range(count)}
         self._table.add(f"resid_post.{count - 1}", width)
+        self._note_routing()
         # A hook on a module that runs twice couldn't tell its calls apart.
         repeated = {name for name, point in self._points.items() if self._num_calls[point.module] > 1}
         return self._table.without(repeated), self._points
@@ -80,6 +83,7 @@ class _Finder:
 
     def note_block(self, block: Call) -> None:
         self._note_modules(block.with_descendants())
+        self._experts.append([call for call in block.descendants() if call.num_chosen])
         self._first = block.input if self._block == 0 else self._first
         if self._previous is not None and self._previous.equals(block.input):  # some models change it in between
             self._table.add(f"resid_post.{self._block - 1}", self._model.hidden_size)
@@ -159,6 +163,21 @@ class _Finder:
                     self._points[self._name("router_logits")] = Point(call.module, "product", -2)
                     self._table.add(self._name("router_logits"), len(weight))
                 return
+
+    def _note_routing(self) -> None:
+        """Only if every router is accounted for, and the model's dtype holds each expert's id exactly."""
+        calls, dtype = [call for own in self._experts for call in own], self._model.model.dtype
+        for block, own in enumerate(self._experts):
+            if len(own) > 1 or (not own and f"router_logits.{block}" in self._points):
+                return
+        is_alike = len({call.num_chosen for call in calls}) == 1 and len(called_once(calls)) == len(calls)
+        if is_alike and all(
+            len(call.module.get_parameter("down_proj")) <= 2 / torch.finfo(dtype).eps for call in calls
+        ):
+            self._points[ROUTED_EXPERTS] = RoutingPoint(
+                [own[0].module if own else None for own in self._experts], dtype
+            )
+            self._table.add(ROUTED_EXPERTS, len(self._experts) * calls[0].num_chosen)
 
     def _name(self, kind: str) -> str:
         return f"{kind}.{self._block}"

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from omni.models.transformers.hooked import HookedModel
 from omni.models.transformers.mixers import TRIAL_ROWS
 from omni.models.transformers.points import diverting_attention, input_of, uses_attention_interface, with_input
+from omni.models.transformers.routing import chosen_experts
 
 _MIXING = 1e-3  # of a row's norm: a change that other rows must have caused
 
@@ -41,6 +42,7 @@ class Call:
     output: Traced | None = None
     calls: list["Call"] = field(default_factory=list)  # those that it made
     disturbed: Traced | None = None  # for a block's own modules: the output, had every other input row been different
+    num_chosen: int = 0  # of a module of experts: how many each row is sent to
     attention: tuple[Tensor, Tensor, Tensor, Tensor | None] | None = None  # queries, keys, values and weights
 
     @property
@@ -78,6 +80,8 @@ def trace(model: HookedModel, on_block: Callable[[Call], None]) -> list[Call]:
         if is_aside:
             return
         call = Call(module, Traced.of(tensor := input_of(args, kwargs)))
+        if (chosen := chosen_experts(module, args, kwargs)) is not None and chosen.shape[:-1] == (TRIAL_ROWS,):
+            call.num_chosen = chosen.shape[1]
         if call.input is not None and running[-1].module in model.blocks and call.has_matrix:
             own_args, own_kwargs = with_input(args, kwargs, _disturbed(tensor, call.input.axis))
             is_aside = True  # before the real call, so that whatever the module keeps is from that one
