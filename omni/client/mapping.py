@@ -15,32 +15,39 @@ from omni.transport.messages import Options
 
 Item = Prompt | Mapping[str, Any]
 
-_MAX_BYTES = 1 << 30
 _CHARS_PER_TOKEN = 3
 
 
 class MapWindow:
-    """Holds enough requests to keep every server busy, unless their results would take more than a gigabyte."""
+    """Holds enough requests to keep every server busy, unless their results would take more than `max_bytes`."""
 
     def __init__(
-        self, submit: Callable[..., Awaited], options: Mapping[str, Any], info: Info, num_servers: int
+        self,
+        submit: Callable[..., Awaited],
+        options: Mapping[str, Any],
+        info: Info,
+        num_servers: int,
+        max_bytes: int = 1 << 30,
     ) -> None:
         self._submit = submit
         self._options = options
         self._info = info
         self._max_requests = 2 * info.max_num_seqs * num_servers
         self._pending: deque[tuple[Awaited, int]] = deque()
-        self._bytes = 0
+        self._bytes, self._max_bytes = 0, max_bytes
         self._widths = lru_cache(1)(lambda program: info.with_program(program).sites | {LOGITS: info.vocab_size})
 
     def __len__(self) -> int:
         return len(self._pending)
 
     @property
+    def is_full(self) -> bool:
+        return len(self._pending) >= self._max_requests or self._bytes >= self._max_bytes
+
+    @property
     def must_yield(self) -> bool:
         """Whether the oldest result is ready, or has to be waited for before anything more is submitted."""
-        full = len(self._pending) >= self._max_requests or self._bytes >= _MAX_BYTES
-        return bool(self._pending) and (full or self.oldest.future.done())
+        return bool(self._pending) and (self.is_full or self.oldest.future.done())
 
     @property
     def oldest(self) -> Awaited:
