@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 from collections.abc import AsyncIterable, AsyncIterator, Iterable, Sequence
+from concurrent.futures import Future
 from typing import Any, Self
 
 import numpy as np
@@ -20,7 +21,7 @@ from omni.loadables.features import Features
 from omni.loadables.lora import Lora
 from omni.program.program import Program
 from omni.transport.info import Info
-from omni.transport.messages import Stats
+from omni.transport.messages import PauseMode, Stats
 from scheduling.capture import FINAL, Capture, Layer
 
 
@@ -97,7 +98,7 @@ class AsyncClient(BaseClient):
         await asyncio.to_thread(self._load, name, thing)
 
     async def unload(self, name: str) -> None:
-        await asyncio.gather(*map(asyncio.wrap_future, self._unload(name)))
+        await _all(self._tell_all("unload", name=name))
 
     async def adapters(self) -> list[str]:
         names: list[str] = await asyncio.wrap_future(self._call("listadapters"))
@@ -109,12 +110,21 @@ class AsyncClient(BaseClient):
     async def update_weights(self, arrays_or_folder: NewWeights) -> int:
         return await asyncio.to_thread(self._update_weights, arrays_or_folder)
 
+    async def pause(self, mode: PauseMode = "keep") -> None:
+        await _all(self._tell_all("pause", mode=mode))
+
+    async def resume(self) -> None:
+        await _all(self._tell_all("resume"))
+
+    async def reset_prefix_cache(self) -> None:
+        await _all(self._tell_all("resetprefixcache"))
+
     async def info(self) -> Info:
         await asyncio.wrap_future(self._replicas.connected)
         return self._replicas.info
 
     async def stats(self) -> Stats:
-        return total_stats(await asyncio.gather(*map(asyncio.wrap_future, self._ask_stats())))
+        return total_stats(await _all(self._ask_stats()))
 
     async def close(self) -> None:
         await asyncio.to_thread(self._close_connections)
@@ -129,6 +139,10 @@ class AsyncClient(BaseClient):
 
     async def __aexit__(self, *_: object) -> None:
         await self.close()
+
+
+async def _all(replies: Iterable[Future[Any]]) -> list[Any]:
+    return await asyncio.gather(*map(asyncio.wrap_future, replies))
 
 
 async def _each(prompts: Iterable[Item] | AsyncIterable[Item]) -> AsyncIterator[Item]:

@@ -166,8 +166,8 @@ class BaseClient:
             error.args = (f"{refuser.address} refused what other replicas took: {error}",)
         raise error
 
-    def _unload(self, name: str) -> list[Future[None]]:
-        return self._call_each(self._replicas.connections, "unload", name=name)
+    def _tell_all(self, kind: str, **fields: Any) -> list[Future[None]]:
+        return self._call_each(self._replicas.connections, kind, **fields)
 
     def _call_each(self, connections: Sequence[Connection], kind: str, **fields: Any) -> list[Future[Any]]:
         request_id, frames = _message(kind, **fields)

@@ -1,6 +1,7 @@
 """The blocking client."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import Future
 from typing import Any, Literal, Self, overload
 
 import numpy as np
@@ -18,7 +19,7 @@ from omni.loadables.features import Features
 from omni.loadables.lora import Lora
 from omni.program.program import Program
 from omni.transport.info import Info
-from omni.transport.messages import Stats
+from omni.transport.messages import PauseMode, Stats
 from scheduling.capture import FINAL, Capture, Layer
 
 
@@ -134,8 +135,7 @@ class Client(BaseClient):
 
     def unload(self, name: str) -> None:
         """Remove the autoencoder, adapter or program of that name from every replica. It needs `--allow-load`."""
-        for reply in self._unload(name):
-            reply.result()
+        _await_all(self._tell_all("unload", name=name))
 
     def adapters(self) -> list[str]:
         """The names of the loaded LoRA adapters, which the option `lora` takes."""
@@ -157,6 +157,22 @@ class Client(BaseClient):
         """
         return self._update_weights(arrays_or_folder)
 
+    def pause(self, mode: PauseMode = "keep") -> None:
+        """Stop every replica's work until `resume`, for all clients. It needs `--allow-load`.
+
+        "keep" freezes the running requests, and queues new ones. "wait" returns once the running ones have ended, and
+        "abort" ends them now. Those two refuse new ones.
+        """
+        _await_all(self._tell_all("pause", mode=mode))
+
+    def resume(self) -> None:
+        """End a `pause`. The requests that it queued run on the weights that the server has now."""
+        _await_all(self._tell_all("resume"))
+
+    def reset_prefix_cache(self) -> None:
+        """Let no later request use what is cached now. It needs `--allow-load`, and no update needs it."""
+        _await_all(self._tell_all("resetprefixcache"))
+
     def info(self) -> Info:
         """The model's name, sizes and sites, the id of its present weights, and the server's limits."""
         return self._replicas.info
@@ -174,3 +190,8 @@ class Client(BaseClient):
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+
+def _await_all(replies: Iterable[Future[None]]) -> None:
+    for reply in replies:
+        reply.result()

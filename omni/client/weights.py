@@ -59,6 +59,8 @@ def _stored(path: Path) -> Iterator[tuple[str, np.ndarray]]:
         files = [whole]
     elif (index := path / "model.safetensors.index.json").is_file():  # it says whether a shard is missing
         files = [path / name for name in sorted(set(dict(json.loads(index.read_bytes())["weight_map"]).values()))]
+        if any(file.parent != path for file in files):
+            raise ValueError(f"{index} names a file in another folder")
     if not files:
         raise ValueError(f"{path} has no safetensors file")
     for file in files:

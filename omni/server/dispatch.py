@@ -1,5 +1,6 @@
 """Ties streams to requests: who submitted each, who watches it, and what happens when either side ends."""
 
+import logging
 import time
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future
@@ -13,7 +14,7 @@ import msgspec
 from omni.backends.interface import Backend
 from omni.chat.parts import ReplyParts
 from omni.config import ServerConfig
-from omni.errors import RequestError, ServerError, StateOverflowError
+from omni.errors import RequestError, ServerError, StateOverflowError, UnavailableError
 from omni.program.computation import Computation
 from omni.program.readout import Readout
 from omni.server.intake import Accepted, Intake, PendingRequest
@@ -25,6 +26,9 @@ from omni.transport.messages import (
     GetWeight,
     Load,
     Options,
+    Pause,
+    PauseMode,
+    Resume,
     Stats,
     Submit,
     Unload,
@@ -37,6 +41,8 @@ from scheduling.delivery.chunks import ChunkBatch, Details
 from scheduling.delivery.reader import Reader
 from scheduling.request import RequestState
 from scheduling.splitter import StepOutput
+
+logger = logging.getLogger(__name__)
 
 
 class Dispatcher:
@@ -64,6 +70,8 @@ class Dispatcher:
         self._in_intake: dict[ServerStream, PendingRequest] = {}
         self._requests: dict[ServerStream, RequestState] = {}  # the unfinished ones, by their own stream
         self._numbers = count()  # clients choose their own ids, which may clash
+        self.pause_mode: PauseMode | None = None
+        self._unanswered_pauses: list[Future[None]] = []  # that wait for the last request to end
         self._note_loaded()
 
     @property
@@ -83,17 +91,19 @@ class Dispatcher:
                 lambda _: self._server.post(partial(self._start_watch, stream, message, prepared))
             )
             return
+        if self.pause_mode not in (None, "keep"):
+            raise UnavailableError("the server is paused, and takes no request until it is told to resume")
         if self._backend.num_waiting + len(self._in_intake) >= (limit := self._config.max_waiting_requests):
             raise RequestError(f"{limit} requests are waiting (--max-waiting-requests): try again", retryable=True)
         self._in_intake[stream] = prepared
-        if prepared.done():
-            self._start(stream)
-        else:
+        self._start(stream)
+        if stream in self._in_intake:
             prepared.add_done_callback(lambda _: self._server.post(partial(self._start, stream)))
 
     def abort(self, stream: ServerStream) -> None:
         if stream in self._in_intake:
             self._in_intake[stream].is_aborted = True
+            self._start(stream)
         elif stream in self._requests:
             self._backend.finish(self._requests[stream], "abort")
         elif not stream.ended:  # a watch, which may still be in intake
@@ -114,7 +124,7 @@ class Dispatcher:
                         self._backend.table.close_reader(request, reader)
 
     def answer(self, call: Call) -> Future[Any]:
-        if not isinstance(call, GetStats | GetWeight | UpdateWeights | Load | Unload):
+        if not isinstance(call, GetStats | GetWeight | UpdateWeights | Load | Unload | Pause | Resume):
             return self._intake.answer(call)
         reply: Future[Any] = Future()
 
@@ -126,6 +136,8 @@ class Dispatcher:
 
         if isinstance(call, GetStats):
             self._server.post(partial(between_steps, self.stats))
+        elif isinstance(call, Pause | Resume):
+            self._server.post(partial(self._set_pause, call, reply))
         else:
             self._intake.answer(call).add_done_callback(
                 lambda staged: self._server.post(partial(between_steps, partial(self._commit, staged)))
@@ -140,6 +152,7 @@ class Dispatcher:
             buffered_bytes=outbox.total.used,
             clients=self._streams.num_clients,
             watchers=len(self.watches),
+            paused=int(self.pause_mode is not None),
             streamed_bytes=outbox.num_bytes_put,
         )
 
@@ -155,6 +168,18 @@ class Dispatcher:
             self._streams.fail(cast(ServerStream, reader.channel), kind(str(error)))
         self._streams.flush()
 
+    def answer_pauses(self) -> None:
+        """Those that have taken hold."""
+        while self._unanswered_pauses and (self.pause_mode == "keep" or not (self._requests or self._in_intake)):
+            self._unanswered_pauses.pop().set_result(None)
+
+    def resume(self) -> None:
+        self.pause_mode = None
+        while self._unanswered_pauses:
+            self._unanswered_pauses.pop().set_exception(ServerError("the server resumed before it had paused"))
+        for stream in list(self._in_intake):
+            self._start(stream)
+
     def fail_stalled_watches(self) -> None:
         stall_s = self._config.watch_stall_s
         for stream, (watch, _) in list(self.watches.items()):
@@ -165,6 +190,21 @@ class Dispatcher:
                 # Each request's tokens and end are kept for a lossy watch, and must not crowd out other streams.
                 reason = "this lossy watch fell so far behind that its unread tokens passed an eighth of the buffer"
                 self._streams.fail(stream, ServerError(f"{reason} (--max-buffered-mb)"))
+
+    def _set_pause(self, call: Pause | Resume, reply: Future[None]) -> None:
+        try:
+            self._intake.check_may_load()
+        except RequestError as refusal:
+            return reply.set_exception(refusal)
+        logger.info("resumed" if isinstance(call, Resume) else f"paused, with the mode {call.mode}")
+        if isinstance(call, Resume):
+            self.resume()
+            return reply.set_result(None)
+        self.pause_mode = call.mode
+        self._unanswered_pauses.append(reply)
+        for stream in [*self._in_intake, *self._requests]:
+            (self.abort if call.mode == "abort" else self._start)(stream)
+        return None
 
     def _commit(self, staged: Future[Callable[[], Any] | None]) -> Any:
         """Finish a change to the server. Every client hears of it before the one that asked gets its reply."""
@@ -192,8 +232,13 @@ class Dispatcher:
             self._streams.put([stream], ChunkBatch.of_one({}))
 
     def _start(self, stream: ServerStream) -> None:
-        if (pending := self._in_intake.pop(stream, None)) is None:
-            return  # its client is gone
+        """Once intake is done with it. A pause holds it back, so that it begins on the weights that follow."""
+        pending = self._in_intake.get(stream)
+        if pending is None or not pending.done():
+            return
+        if self.pause_mode == "keep" and not (pending.is_aborted or pending.exception()):
+            return
+        del self._in_intake[stream]
         if error := pending.exception():
             self._streams.fail(stream, error)
             return

@@ -1,5 +1,6 @@
 """Checks and tokenizes requests on threads of its own, so that a bad or a long one never reaches the step loop."""
 
+import secrets
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, InvalidStateError, ThreadPoolExecutor
@@ -37,6 +38,7 @@ from omni.transport.messages import (
     ListAdapters,
     Load,
     Options,
+    ResetPrefixCache,
     Submit,
     TokenBytes,
     Tokenize,
@@ -51,14 +53,14 @@ if TYPE_CHECKING:
     from omni.guided.constraint import Compiled, Constraint
 
 Value = TypeVar("Value")
-_Privileged = Load | Unload | UpdateWeights | GetWeight
+_Privileged = Load | Unload | UpdateWeights | GetWeight | ResetPrefixCache
 _Call = Tokenize | Detokenize | TokenBytes | ListAdapters | _Privileged
 
 MAX_STOP_STRINGS = 256
 MAX_STOP_CHARS = 1024
 MAX_STEERS = 256
 _refusing = partial(reraising, ValueError, RequestError)
-_CHANGES_THE_SERVER = "loading, unloading and updating change the server for everyone"
+_CHANGES_THE_SERVER = "loading, unloading, updating, pausing and resetting change the server for everyone"
 _DEFAULTS = Options()
 _NO_READOUT = Readout()
 _KEPT_READOUTS = 64  # since most requests capture as others have
@@ -102,6 +104,7 @@ class Intake:
         self.updates = Updates(backend)
         self._backend = backend
         self._is_closed = False
+        self._reset_salt: str | None = None  # new at each reset, so that what was cached before is never found
         self._max_guide_kb = config.max_guide_kb
         self._info = backend.info
         self._tokenizer = backend.tokenizer
@@ -127,6 +130,10 @@ class Intake:
 
     def accept_watch(self, watch: Watch) -> Future[Readout]:
         return self._pool.submit(_refusing()(self._check_watch), watch)
+
+    def check_may_load(self, reason: str = _CHANGES_THE_SERVER) -> None:
+        if not self._allows_load:
+            raise RequestError(f"{reason}: launch it with --allow-load")
 
     def close(self) -> None:
         self._is_closed = True
@@ -165,6 +172,8 @@ class Intake:
         for name, value in self._info.sampling_defaults.items():
             if name not in submit.given and getattr(options, name) == getattr(_DEFAULTS, name):
                 setattr(options, name, value)
+        if self._reset_salt is not None:
+            options.cache_salt = f"{self._reset_salt} {options.cache_salt!r}"
         options.logprobs_mode = options.logprobs_mode or self._info.logprobs_mode
         self._check_options(options)
         program, adapter = self._program(options), self.loaded.adapter(options.lora)
@@ -253,15 +262,15 @@ class Intake:
 
     def _answer_privileged(self, call: _Privileged) -> Callable[[], Any] | None:
         """Gives what must still be done between steps."""
-        if not self._allows_load:
-            what = "weights gives the model away" if isinstance(call, GetWeight) else _CHANGES_THE_SERVER
-            raise ValueError(f"{what}: launch it with --allow-load")
+        self.check_may_load("weights gives the model away" if isinstance(call, GetWeight) else _CHANGES_THE_SERVER)
         if isinstance(call, GetWeight):
             return partial(_refusing()(self._backend.read_weight), call.name)
         if isinstance(call, UpdateWeights):
             self._check_not_denied("update_weights")
             return self.updates.take(call)
-        if isinstance(call, Unload):
+        if isinstance(call, ResetPrefixCache):
+            self._reset_salt = secrets.token_hex(16)
+        elif isinstance(call, Unload):
             self.loaded.unload(call.name)
         elif len(things := [each for each in (call.features, call.lora, call.program) if each is not None]) != 1:
             raise ValueError("load takes either features or lora, or a program")

@@ -48,12 +48,17 @@ class ModelServer(Lifetime):
         hand_over_the_gil_quickly()
         self._resources.enter_context(collect_garbage_rarely())
 
+    def drain(self) -> None:
+        super().drain()
+        self._server.post(self.dispatcher.resume)
+
     def run(self, on_tick: Callable[[], None] = lambda: None) -> None:
         """Serve until drained."""
         server, is_busy, next_tick = self._server, False, 0.0
         while not self._is_drained(len(server.streams) - len(self.dispatcher.watches)):
             server.handle_messages(wait_s=0 if is_busy else TICK_SECONDS)
-            is_busy = self._backend.step()
+            is_busy = self.dispatcher.pause_mode != "keep" and self._backend.step()
+            self.dispatcher.answer_pauses()
             if time.monotonic() >= next_tick:
                 next_tick = time.monotonic() + TICK_SECONDS
                 server.streams.evict_stalled()

@@ -74,6 +74,7 @@ class Stats(msgspec.Struct, frozen=True, kw_only=True):
     buffered_bytes: int = 0
     clients: int = 0
     watchers: int = 0
+    paused: int = 0  # 1 between `pause` and `resume`
     # Totals since the start.
     preemptions: int = 0
     computed_tokens: int = 0
@@ -203,6 +204,21 @@ class UpdateWeights(Addressed):
     is_last: bool = False
 
 
+PauseMode = Literal["abort", "wait", "keep"]
+
+
+class Pause(Addressed):
+    mode: PauseMode
+
+
+class Resume(Addressed):
+    pass
+
+
+class ResetPrefixCache(Addressed):
+    pass
+
+
 class GetStats(Addressed):
     pass
 
@@ -264,7 +280,10 @@ class Heartbeat(Message):
     info: Info | None = None  # if the weights or the adapters have just changed
 
 
-Call = Tokenize | Detokenize | TokenBytes | Load | Unload | ListAdapters | GetWeight | UpdateWeights | GetStats
+Control = Pause | Resume | ResetPrefixCache
+Call = (
+    Tokenize | Detokenize | TokenBytes | Load | Unload | ListAdapters | GetWeight | UpdateWeights | Control | GetStats
+)
 ClientMessage = Hello | Submit | Input | Watch | Abort | Ack | Call | Goodbye
 ServerMessage = Welcome | Delivery | InputAck | Reply | Failure | Heartbeat | Goodbye  # to one that `reads_batches`
 

@@ -24,7 +24,7 @@ from omni.pipeline.serving.sources import StageClient, blamed_on
 from omni.pipeline.stage import ORDINARY_ENDS, RequestOptions, overall_end
 from omni.runtime.process import Child
 from omni.tokenizer.chat_limits import ChatLimits
-from omni.transport.messages import Call, GetStats, Load, Route, Stats, Submit, Unload, UpdateWeights, Watch
+from omni.transport.messages import Call, Control, GetStats, Load, Route, Stats, Submit, Unload, UpdateWeights, Watch
 from omni.transport.server import Lifetime
 
 logger = logging.getLogger(__name__)
@@ -181,8 +181,9 @@ class _Dispatcher(AsyncHandler):
         writer.on_left = task.cancel
 
     async def reply_to(self, call: Call) -> Any:
-        if isinstance(call, UpdateWeights):
-            raise RequestError("update_weights changes one model: give its stage an `address`, and connect to that")
+        if isinstance(call, UpdateWeights | Control):
+            subject = "update_weights changes" if isinstance(call, UpdateWeights) else "a pause or a reset applies to"
+            raise RequestError(f"{subject} one model: give its stage an `address`, and connect to that")
         if isinstance(call, Load | Unload):
             self._graph.guards.check_load(call.name)
             await asyncio.gather(*(self._ask(stage, call) for stage in self._model_stages))
