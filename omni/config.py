@@ -37,6 +37,7 @@ HTTP_SETTINGS = (
     *("http", "host", "port", "max_body_mb", "log_interval_s"),
     *("allowed_origins", "allowed_hosts", "states_dir", "states_layers", "tool_call_parser"),
     *("max_sessions", "max_session_s", "max_turn_s", "max_stored_mb"),
+    *("load_dir", "return_sampling_mask", "enable_return_routed_experts"),
 )
 
 # What callers may not use, without the operator's leave, where a monitor or a guard can stop their replies.
@@ -134,6 +135,13 @@ class ServerConfig(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fie
     log_interval_s: Annotated[NonNegative, "Time between lines of throughput; 0 for none."] = 10.0
     states_dir: Annotated[str | None, "Folder for the state files of online draft-model training."] = None
     states_layers: Annotated[list[int | str], "Layers in those files. Default: 2, L//2, L-3 and L."] = []
+    load_dir: Annotated[str | None, "With --allow-load, the only folder whose adapters and weights HTTP may name."] = (
+        None
+    )
+    return_sampling_mask: Annotated[bool, "/inference/v1/generate lists the ids that each token was drawn from."] = (
+        False
+    )
+    enable_return_routed_experts: Annotated[bool, "Each HTTP completion lists the experts of each token."] = False
 
     reasoning_parser: Annotated[str | None, "How the model marks its thoughts. Default: as its template shows."] = None
     tool_call_parser: Annotated[str | None, "How the model writes tool calls. Default: as its template shows."] = None
@@ -176,6 +184,8 @@ class ServerConfig(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fie
             raise LaunchError("--allow names what a monitor would deny, and the config has no `monitors`")
         if self.states_dir and (reason := self.denied().get("capture")):
             raise LaunchError(f"--states-dir saves a capture of each completion, and capture is denied: {reason}")
+        if self.states_dir and self.enable_return_routed_experts:
+            raise LaunchError("--states-dir and --enable-return-routed-experts each set every completion's capture")
         for flag, place in LOADING_FLAGS.items():
             if len(self.folders(flag)) < len(getattr(self, flag)) or not all(map(all, self.folders(flag).items())):
                 raise LaunchError(f"--{flag} takes NAME={place}, with each name once, and got {getattr(self, flag)}")

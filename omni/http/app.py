@@ -22,13 +22,14 @@ from omni.http.core.service import Service
 from omni.http.openai import chat, completions, embeddings, responses, speech, transcriptions
 from omni.http.openai.realtime import route as realtime
 from omni.http.pages import lens, site
+from omni.http.vllm import control, generate
 
 _REQUEST_ID_HEADER = "x-request-id"
 
 # OpenAI's and Anthropic's routes. A client whose base URL lacks "/v1" gets them too.
 _VERSIONED = re.compile(r"/(completions|chat|embeddings|audio|models|realtime|responses|messages)(/|$)")
 _OPENAI_MODULES = (chat, completions, responses, embeddings, transcriptions, speech, realtime)
-_MODULES = (*_OPENAI_MODULES, messages, status, llama_cpp, tokens, lens, site)
+_MODULES = (*_OPENAI_MODULES, messages, status, llama_cpp, tokens, generate, control, lens, site)
 _PIECE_BYTES = 1 << 16
 _ERROR_HEADERS = {401: {"www-authenticate": "Bearer"}, 429: {"retry-after": "1"}}
 

@@ -111,10 +111,12 @@ class _Writer:
         self._logprobs = LogprobWriter(service, listed_ids=body.logprob_token_ids)
         self._num_prompt_tokens = 0
         self._token_ids: list[int] = []
+        self._weights_id: str | None = None
 
     async def write(self, chunk: Chunk) -> dict[str, Any]:
         self._num_prompt_tokens += len(chunk.prompt_token_ids or ())
         self._token_ids += chunk.token_ids
+        self._weights_id = self._weights_id or chunk.weights_id
         body = self._body
         event = self._event(chunk.text, chunk.token_ids if body.stream or body.return_tokens else [], stop=False)
         if chunk.reasoning:
@@ -130,6 +132,7 @@ class _Writer:
         stop_types: dict[str | None, str] = {"length": "limit", "stop": "word" if word else "eos"}
         return self._event("", [], stop=True) | {
             "model": self._service.info.model,
+            "system_fingerprint": self._weights_id,
             "stop_type": stop_types.get(finish_reason, finish_reason),
             "stopping_word": word,
             "truncated": False,

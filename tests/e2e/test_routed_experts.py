@@ -8,6 +8,7 @@ from omni import Capture, Program, RequestError, Steer
 from tests.hooked_sites import by_block, routing_of
 from tests.model_types import load_reference, save_tiny_type
 from tests.servers import serve_in_thread
+from tests.tiny_models import save_tiny_model
 
 ROUTING = Capture(["routed_experts", 1])
 GREEDY = {"max_tokens": 12, "ignore_eos": True}
@@ -52,7 +53,7 @@ def test_a_router_with_groups_and_a_dense_first_block(tmp_path, implementation):
 
 
 def test_ids_that_bfloat16_lacks_arrive_as_they_are(tmp_path):
-    folder = save_tiny_type("qwen3_moe", tmp_path, num_experts=300, num_hidden_layers=2)
+    folder = save_tiny_model("qwen3_moe", tmp_path, num_experts=300, moe_intermediate_size=16, num_hidden_layers=2)
     with serve_in_thread(model=str(folder), device="cpu", dtype="bfloat16") as client:
         steer = Steer("router_logits.1", 100.0 * (np.arange(300) == 299))
         assert (by_block(client.generate([1], capture=ROUTING, steer=steer), 2)[:, 1, -1] == 299).all()

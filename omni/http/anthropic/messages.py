@@ -55,7 +55,12 @@ class _Writer:
         self._service, self._body, self._choices = service, body, choices
 
     def message(self) -> Fields:
-        head = {"id": self._choices.reply_id, "type": "message", "model": self._body.lora or self._service.info.model}
+        head: Fields = {
+            "id": self._choices.reply_id,
+            "type": "message",
+            "model": self._body.lora or self._service.info.model,
+        }
+        head["system_fingerprint"] = self._choices.weights_id
         content = list(map(_block, self.reply.items))
         return head | {"role": "assistant", "content": content, "usage": self._usage()} | _stopped(None)
 

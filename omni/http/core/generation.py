@@ -88,6 +88,8 @@ class OpenAiGeneration(Generation, kw_only=True):
     prompt_logprobs: TopCount | None = None
     return_token_ids: bool = False
     return_tokens_as_token_ids: bool = False
+    return_routed_experts: bool | None = None  # by default, --enable-return-routed-experts
+    routed_experts_prompt_start: Annotated[int, msgspec.Meta(ge=0)] = 0
 
     def __post_init__(self) -> None:
         if self.best_of not in (None, self.n):

@@ -65,6 +65,20 @@ class LogprobWriter:
             for token_id, entry in zip(token_ids, entries, strict=True)
         )
 
+    async def for_tokens(self, token_ids: Sequence[int], entries: Sequence[Logprobs], top_count: int) -> JsonText:
+        """vLLM's shape with no text. The sampled token leads the top ones, and has a rank only if it is among them."""
+        _check_counts(token_ids, entries)
+
+        def item(token_id: int, entry: Logprobs) -> dict[str, Any]:
+            described = {
+                each: {"token_id": each, "logprob": logprob, "rank": rank if rank <= top_count else None}
+                for rank, (each, logprob) in enumerate(self._ranked(entry, top_count, token_id), 1)
+            }
+            own = described.pop(token_id)
+            return own | {"top_logprobs": [own, *described.values()]}
+
+        return await json_list(map(item, token_ids, entries))
+
     async def for_prompt(
         self, token_ids: Sequence[int], entries: Sequence[Logprobs | None], ranks: Sequence[int | None], top_count: int
     ) -> JsonText:
@@ -90,8 +104,7 @@ class LogprobWriter:
         )
 
     async def _spell(self, token_ids: Sequence[int], entries: Sequence[Logprobs | None]) -> Mapping[int, bytes]:
-        if len(token_ids) != len(entries):
-            raise HttpError(503, f"a stage passed on {len(token_ids)} tokens, but {len(entries)} log-probabilities")
+        _check_counts(token_ids, entries)
         named = set(token_ids)
         for entry in filter(None, entries):
             named.update(entry)
@@ -110,3 +123,8 @@ class LogprobWriter:
             return spelling[token_id].decode()
         except UnicodeDecodeError:  # part of a character; OpenAI's form keeps such tokens apart
             return "bytes:" + "".join(f"\\x{byte:02x}" for byte in spelling[token_id])
+
+
+def _check_counts(token_ids: Sequence[int], entries: Sequence[Logprobs | None]) -> None:
+    if len(token_ids) != len(entries):
+        raise HttpError(503, f"a stage passed on {len(token_ids)} tokens, but {len(entries)} log-probabilities")

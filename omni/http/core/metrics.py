@@ -29,6 +29,7 @@ _GAUGES = {
     "buffered_bytes": ("buffered_bytes", "Sent to ZMQ clients, and not yet acknowledged."),
     "clients": ("clients", "ZMQ clients, the gateway included."),
     "watchers": ("watchers", "Open watches."),
+    "paused": ("paused", "1 between a pause and its resume."),
 }
 _COUNTERS = {
     "preemptions": "Times that a running request lost its KV blocks.",

@@ -6,12 +6,13 @@ from typing import Any
 
 from omni.client.async_client import AsyncClient
 from omni.config import ServerConfig
-from omni.errors import LaunchError, RequestError
+from omni.errors import LaunchError, RequestError, reraising
 from omni.harvest.formats.eagle import StatesFolder
 from omni.http.core.access import Access
 from omni.http.core.errors import HttpError
 from omni.http.core.metrics import Metrics
 from omni.http.core.store import ResponseStore
+from omni.program.sites import ROUTED_EXPERTS
 from omni.transport.info import Info
 
 
@@ -19,6 +20,11 @@ class Service:
     def __init__(self, config: ServerConfig, client: AsyncClient, info: Info) -> None:
         if config.states_dir and info.stages:
             raise LaunchError("--states-dir saves one model's states, and this config is a pipeline")
+        if config.load_dir is not None and not (config.allow_load or info.stages):  # a stage has its own allow_load
+            raise LaunchError("--load-dir says where clients may load from: give --allow-load too")
+        if config.enable_return_routed_experts:
+            with reraising(ValueError, LaunchError, "--enable-return-routed-experts"):
+                info.site(ROUTED_EXPERTS)
         self.config = config
         self.client = client
         self.info = info

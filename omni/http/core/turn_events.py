@@ -41,12 +41,14 @@ class Reply:
         self.items: list[Item] = []
         self.calls: list[Item] = []
         self.finish_reason: str | None = None
+        self.weights_id: str | None = None
         self.num_prompt_tokens = self.num_tokens = 0
 
     def push(self, chunk: Chunk) -> Iterator[Event]:
         """Use each event before taking the next, since its item changes in place."""
         self.num_prompt_tokens += len(chunk.prompt_token_ids or ())
         self.num_tokens += len(chunk.token_ids)
+        self.weights_id = self.weights_id or chunk.weights_id
         # The rest of an open call comes before any text that follows it.
         rest = [each for each in chunk.tool_calls if self.calls and each.id == self.calls[-1].call_id]
         for call in rest:

@@ -13,7 +13,7 @@ from omni.client.async_client import AsyncClient
 from omni.client.chunks import Result, check_not_filtered
 from omni.client.derived import embedding_options, embeddings_from, unit_length
 from omni.errors import PromptTooLongError, RequestError, reraising
-from omni.http.core.bodies import prompts_in
+from omni.http.core.bodies import Fields, prompts_in
 from omni.http.core.choices import same_weights
 from omni.http.core.errors import current_request, new_id
 from omni.http.core.pacing import pause
@@ -62,21 +62,22 @@ async def create_embeddings(service: Service, body: EmbeddingRequest) -> Respons
     if are_in_range and are_short and body.add_special_tokens is not False:  # else the server has the plainer refusal
         await _check_own_ids(service.client, prompts, "" if body.model in (info.model, body.lora) else str(body.model))
     try:
-        rows, num_tokens = await _embed(service, reply_id, prompts, body)
+        rows, num_tokens, weights_id = await _embed(service, reply_id, prompts, body)
     except RequestError as error:
         if id_lists and (isinstance(error, PromptTooLongError) or not are_in_range):
             raise type(error)(f"{error}. {_OTHER_TOKENIZER}", retryable=error.retryable) from None
         raise
     vectors = (row.astype("<f4").tobytes() if body.encoding_format == "base64" else row.tolist() for row in rows)
     data = await json_list({"object": "embedding", "index": at, "embedding": each} for at, each in enumerate(vectors))
-    head = {"id": reply_id, "object": "list", "created": int(time.time()), "model": body.lora or info.model}
+    head: Fields = {"id": reply_id, "object": "list", "created": int(time.time()), "model": body.lora or info.model}
+    head["system_fingerprint"] = weights_id
     return Json(head | {"data": data, "usage": {"prompt_tokens": num_tokens, "total_tokens": num_tokens}})
 
 
 async def _embed(
     service: Service, reply_id: str, prompts: Sequence[str | list[int]], body: EmbeddingRequest
-) -> tuple[list[np.ndarray], int]:
-    """A row for each prompt, and the count of their tokens."""
+) -> tuple[list[np.ndarray], int, str | None]:
+    """A row for each prompt, the count of their tokens, and the id of the weights."""
     info = service.info
     options: dict[str, Any] = embedding_options(info, body.layer) | {
         "add_special_tokens": body.add_special_tokens,
@@ -103,7 +104,7 @@ async def _embed(
             rows.extend(row if body.dimensions is None else unit_length(row[:, : body.dimensions]))
             num_tokens += len(result.prompt_token_ids or ())
             await pause()
-    return rows, num_tokens
+    return rows, num_tokens, weights_id
 
 
 async def _check_own_ids(client: AsyncClient, prompts: Sequence[str | list[int]], unknown_model: str) -> None:

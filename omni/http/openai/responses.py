@@ -102,6 +102,7 @@ class _Writer:
         }
 
     def push(self, chunk: Chunk) -> Iterator[Fields]:
+        self.response["system_fingerprint"] = self.choices.weights_id
         for event in self._reply.push(chunk):
             place = {"item_id": self._id_of(event.item), "output_index": event.item.index}
             yield from ({"type": f"response.{kind}", **place, **fields} for kind, fields in self._translated(event))

@@ -1,7 +1,7 @@
 """What the replies of completions and chats share, whole or streamed."""
 
 import time
-from collections.abc import AsyncGenerator, Sequence
+from collections.abc import AsyncGenerator, Mapping, Sequence
 from contextlib import aclosing
 from typing import Any
 
@@ -18,6 +18,7 @@ from omni.http.core.memory import joined
 from omni.http.core.replies import Json, event_stream, hidden_states, json_list
 from omni.http.core.service import Service
 from omni.http.core.turn_events import Reply
+from omni.http.openai.routed_experts import RoutedExperts
 from scheduling.delivery.chunks import FILTERED
 
 _INCOMPLETE_REASONS = {"length": "max_output_tokens", FILTERED: "content_filter"}
@@ -46,13 +47,15 @@ class ChoiceWriter:
         self._logprobs = LogprobWriter(service, by_id=body.names_tokens_by_id, listed_ids=body.logprob_token_ids)
         self._prompt_token_ids: list[int] = []
         self._num_scored = 0
+        self._routed = RoutedExperts(service, body) if RoutedExperts.is_wanted(service, body) else None
 
     async def write(self, chunk: Chunk) -> dict[str, Any]:
         body = self._body
         self._prompt_token_ids = chunk.prompt_token_ids or self._prompt_token_ids
         scored_ids = self._prompt_token_ids[self._num_scored : self._num_scored + len(chunk.prompt_logprobs)]
         self._num_scored += len(scored_ids)
-        choice = await self._content(chunk, scored_ids) | hidden_states(chunk)
+        routed = {} if self._routed is None else {"routed_experts": self._routed.take(chunk)}
+        choice = await self._content(chunk, scored_ids) | hidden_states(chunk) | routed
         if chunk.transcripts:
             choice["input_transcripts"] = chunk.transcripts
         if chunk.media and body.capture is not None:
@@ -71,11 +74,18 @@ class ChoiceWriter:
 
 
 async def respond(
-    service: Service, body: OpenAiGeneration, choices: Choices, writers: Sequence[ChoiceWriter]
+    service: Service,
+    body: OpenAiGeneration,
+    choices: Choices,
+    writers: Sequence[ChoiceWriter],
+    head: Mapping[str, Any] = {},
 ) -> Response:
+    """`head` has further fields for the whole reply, or for each event."""
+    if RoutedExperts.is_wanted(service, body):
+        choices.options["capture"] = RoutedExperts.capture(service, body.capture)
     kind = writers[0].streamed_object if body.stream else writers[0].whole_object
     model = body.lora or service.info.model
-    head = {"id": choices.reply_id, "object": kind, "created": int(time.time()), "model": model}
+    head = {"id": choices.reply_id, "object": kind, "created": int(time.time()), "model": model, **head}
 
     def reply(written: list[dict[str, Any]]) -> dict[str, Any]:
         lifted = {name: each.pop(name) for name in writers[0].reply_fields for each in written if name in each}
@@ -94,7 +104,7 @@ async def respond(
 
     if body.stream:
         return event_stream(events())
-    states = service.states if choices.count == 1 and body.capture is None else None
+    states = service.states if choices.count == 1 and "capture" not in choices.options else None
     if states is not None:
         choices.options["capture"] = states.capture
     choices.scores_prompt_once = "prompt_logprobs" in writers[0].reply_fields

@@ -83,7 +83,7 @@ async def _events(service: Service, body: LensBody) -> AsyncGenerator[dict[str, 
     async with service.client.stream(prompt, **options) as chunks:
         async for chunk in chunks:
             if chunk.prompt_token_ids is not None:  # only now is it sure that the request isn't refused
-                yield heading | {"media": msgspec.to_builtins(chunk.media)}
+                yield heading | {"media": msgspec.to_builtins(chunk.media), "system_fingerprint": chunk.weights_id}
             token_ids += chunk.token_ids
             for index, position in enumerate(chunk.positions.tolist()):
                 rows = np.stack([rows[index] for rows in chunk.hidden.values()])

@@ -133,7 +133,11 @@ class Response:
                 self._emit(f"{self._text_event}.done", item, content_index=0, **text)
                 self._emit_part(item, "done", text)
             self._report_item(item, "done")
-        outcome = {"status_details": details and {"type": status, **details}, "usage": usage_of(self.reply)}
+        outcome: dict[str, Any] = {
+            "status_details": details and {"type": status, **details},
+            "usage": usage_of(self.reply),
+        }
+        outcome["system_fingerprint"] = self.reply.weights_id
         self._sender.emit("response.done", response=self._described(status) | outcome, **self._take_states())
 
     def _emit(self, kind: str, item: Message | Call, **fields: Any) -> None:

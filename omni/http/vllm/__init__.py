@@ -1,0 +1,1 @@
+"""vLLM's routes for reinforcement learning, which trainers such as TRL call."""
