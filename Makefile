@@ -19,7 +19,7 @@ $(VENV)/.dev: $(VENV)/.base
 	$(PIP) --constraint constraints.txt --editable ".[dev,harvest,speech]"
 	$(PIP) --no-deps speculators==0.9.0 hs-connectors==0.9.0  # it pins an older transformers, and torchaudio
 	$(PIP) --no-deps eai-sparsify==1.3.3
-	$(PIP) --no-deps trl==1.21.0  # for its copies of published chat templates
+	$(PIP) --no-deps trl==1.21.0  # its trainer, and its copies of published chat templates
 	touch $@
 
 $(VENV)/.browser: $(VENV)/.dev
@@ -28,6 +28,11 @@ $(VENV)/.browser: $(VENV)/.dev
 
 $(VENV)/.converter: $(VENV)/.dev tests/fetch_llama_cpp.sh
 	tests/fetch_llama_cpp.sh $(BIN)/python
+	touch $@
+
+# TRL imports vLLM, though it never runs it. Only the tests of TRL have this folder on their path.
+$(VENV)/.vllm: $(VENV)/.dev
+	$(PIP) --no-deps --upgrade --target $(VENV)/vllm vllm==0.35.0 cbor2==6.4.0 llguidance==1.9.1 oss-harmony==0.0.12 py-cpuinfo==9.0.0 pybase64==1.6.0
 	touch $@
 
 $(VENV)/.docs: $(VENV)/.base
@@ -45,7 +50,7 @@ test: $(VENV)/.browser $(VENV)/.converter
 	$(PYTEST) -m "not slow"
 
 # Sweeps of model types, speech and image models, training, installing, long waits, and kernels for other machines.
-test-slow: $(VENV)/.browser $(VENV)/.converter
+test-slow: $(VENV)/.browser $(VENV)/.converter $(VENV)/.vllm
 	$(PYTEST) -m slow
 
 test-sglang:

@@ -21,6 +21,7 @@ from omni.options.sampling import MAX_LOGPROBS
 router = Router()
 
 _MAX_MASKED_TOP_K = MAX_LOGPROBS // 2  # which leaves room for the tokens that tie with the last
+_UNSET = ("disable_additional_properties", "_backend", "_backend_was_auto")
 
 
 class GenerateRequest(OpenAiGeneration, kw_only=True):
@@ -39,6 +40,8 @@ class GenerateRequest(OpenAiGeneration, kw_only=True):
     detokenize: bool | None = None
     skip_clone: bool | None = None
     flat_logprobs: bool | None = None
+    output_text_buffer_length: int | None = None
+    skip_reading_prefix_cache: bool | None = None  # it sets this for prompt_logprobs, which are always computed here
 
     @classmethod
     def parse(cls, fields: Mapping[str, Any]) -> Self:
@@ -52,6 +55,8 @@ class GenerateRequest(OpenAiGeneration, kw_only=True):
 def _flattened(fields: Mapping[str, Any]) -> Fields:
     inner = given if isinstance(given := fields.get("sampling_params"), dict) else {}
     inner = {name: value for name, value in inner.items() if value is not None}
+    if isinstance(outputs := inner.get("structured_outputs"), dict):  # vLLM writes its own fields too, while unset
+        inner["structured_outputs"] = {name: value for name, value in outputs.items() if value or name not in _UNSET}
     if twice := [name for name in inner if fields.get(name) is not None]:
         raise RequestError(f"{twice[0]!r:.100} is given both in sampling_params and beside it: give it once")
     return {**fields, **inner}
