@@ -1,4 +1,4 @@
-"""Paged attention in plain torch, for what the fused kernels lack: sinks, chunks, and wide or unequal heads.
+"""Paged attention in plain torch, for what fused kernels lack: chunks, and on a GPU sinks and wide or unequal heads.
 
 It gathers each sequence's visible keys and values from their pages, so it moves them twice where a fused kernel reads
 them once.

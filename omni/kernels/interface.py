@@ -133,6 +133,7 @@ class AttentionSpec:
     scale: float
     window: int | None = None  # a row sees this many positions, itself included
     softcap: float | None = None
+    sinks: Tensor | None = None  # on a CPU, `[heads]`: a logit that takes a share of the softmax, and has no value
 
 
 @dataclass(frozen=True, slots=True)

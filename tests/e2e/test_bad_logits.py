@@ -23,8 +23,8 @@ def test_only_the_request_whose_logits_are_nan_fails(tmp_path):
         assert client.generate([4, 5], max_tokens=1).token_ids == Reference(model).greedy([4, 5], 1)
 
 
-@pytest.mark.parametrize("model_type", ["llama", "gpt_oss"])
+@pytest.mark.parametrize("model_type", ["llama", "llama4_text"])
 def test_an_overflow_spoils_no_cached_prefix(tmp_path, model_type):
-    """gpt-oss's attention has sinks, and so is a masked product in torch."""
+    """Llama 4's attention is in chunks, and so is a masked product in torch."""
     with serve_in_thread(model=str(save_overflowing_model(tmp_path / "model", model_type)), device="cpu") as client:
         assert_an_overflow_spares_its_prefix(client)

@@ -113,6 +113,9 @@ class ReferenceKernels:
                 scores = torch.tanh(scores / spec.softcap) * spec.softcap
             distance = batch.positions[rows, None] - context
             visible = (distance >= 0) & (distance < (spec.window or length))
-            weights = scores.masked_fill(~visible, -torch.inf).softmax(-1)
+            scores = scores.masked_fill(~visible, -torch.inf)
+            if spec.sinks is not None:
+                scores = torch.cat([scores, spec.sinks.float()[:, None, None].expand(-1, scores.shape[1], 1)], dim=-1)
+            weights = scores.softmax(-1)[..., :length]
             result[rows] = torch.einsum("hqk,khd->qhd", weights, seen_values)
         return result.flatten(1).to(self.dtype)

@@ -168,6 +168,7 @@ SPECS = [
     AttentionSpec(4, 1, 16, 0.4, window=1),
     AttentionSpec(7, 1, 80, 0.1, window=21),
     AttentionSpec(2, 1, 96, 0.2, softcap=3.0),
+    AttentionSpec(4, 2, 32, 0.2, sinks=torch.tensor([-200.0, 0.5, 4.0, 200.0])),
     AttentionSpec(2, 2, 128, 0.1, window=300, softcap=50.0),
     AttentionSpec(2, 1, 256, 0.06),
     AttentionSpec(1, 1, 512, 0.04),

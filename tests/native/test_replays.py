@@ -72,9 +72,9 @@ def test_reading_queries_and_keys_changes_no_bit_of_the_tuned_decoder(tmp_path):
     assert all(np.array_equal(each, plain) for each in others)
 
 
-@pytest.mark.parametrize("model_type", ["llama", "gpt_oss"])
+@pytest.mark.parametrize("model_type", ["llama", "llama4_text"])
 def test_sixteen_bit_pages_change_the_states_a_little(tmp_path, model_type):
-    """gpt-oss's attention has sinks, and so its pages are gathered by torch."""
+    """Llama 4's attention is in chunks, and so its pages are gathered by torch."""
     folder, finals = save_tiny_type(model_type, tmp_path), []
     for dtype in "auto", "float16":
         with serve_in_thread(model=str(folder), device="cpu", kv_cache_dtype=dtype) as client:

@@ -27,6 +27,7 @@ from omni.kernels.cpu.simd import (
     TILE_ROWS,
     Pointer,
     exp2,
+    is_given,
     lane_max,
     lane_sum,
     load,
@@ -197,7 +198,13 @@ def _merge(summary: Pointer, addition: Pointer, size: int) -> None:
 @routine
 def _emit(job: AttentionJob, summary: Pointer, row: int, head: int) -> None:
     out = job.out + (row * job.num_heads + head) * job.head_dim
-    factor = splat(1.0) / lane_sum(load(summary + _TOTALS))
+    total, kept = lane_sum(load(summary + _TOTALS)), splat(1.0)
+    if is_given(job.sinks):
+        sink = splat(job.sinks[head] * LOG2_E)
+        top = maximum(load(summary + _TOP), sink)
+        kept = exp2(load(summary + _TOP) - top)
+        total = total * kept + exp2(sink - top)
+    factor = kept / total
     for index in range(0, job.head_dim, LANES):
         store_first(out + index, load(summary + _VALUES + index) * factor, job.head_dim - index)
 
@@ -292,6 +299,7 @@ def attention(qkv: Tensor, cache: KVCache, batch: PagedBatch, spec: AttentionSpe
         address("cos_sin", cos_sin, (max_positions, head_dim)),
         address("query_norm", query_norm, (head_dim,)),
         address("key_norm", key_norm, (head_dim,)),
+        address("sinks", spec.sinks, (num_heads,)),
         *map(Tensor.data_ptr, (order, sequences, plan, summaries)),
         max_split_rows,
         summary_size,

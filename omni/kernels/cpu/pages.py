@@ -38,6 +38,7 @@ class AttentionJob(NamedTuple):
     cos_sin: Floats
     query_norm: Floats
     key_norm: Floats
+    sinks: Floats
     # What `plan_items` writes.
     order: Ints  # [rows]: the rows, with those of sequences that share pages side by side
     sequences: Ints  # [rows]: whose each of those is

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedConfig
 
 from omni.kernels.callbacks import in_python
+from omni.kernels.cpu.pages import MAX_HEAD_DIM
 from omni.kernels.gathered import GatheredAttention, GatheredSpec, Locality
 from omni.kernels.interface import AttentionSpec, Kernels, KVCache, PagedBatch
 from omni.models.config import UnsupportedError
@@ -24,7 +25,7 @@ _HARMLESS_ARGUMENTS = {
     *("dropout", "position_ids", "use_cache", "logits_to_keep", "deterministic"),
     *("output_attentions", "output_hidden_states", "output_router_logits"),
 }
-_FUSED_HEAD_DIM = 256  # the widest that every device's fused kernel takes
+_TRITON_HEAD_DIM = 256  # the widest that every device's fused kernel takes
 _OWN_MASK = "it applies its attention mask itself, not through the AttentionInterface"
 
 
@@ -76,6 +77,12 @@ class _Call:
     owner: int  # the call whose pages it reads: an earlier one, if the two share their keys and values
     pages: KVCache | None = None
 
+    @property
+    def kv_width(self) -> int:
+        return self.spec.num_kv_heads * (
+            self.spec.key_dim + (self.fused.head_dim if self.fused else self.spec.value_dim)
+        )
+
 
 class PagedAttention:
     def __init__(self, config: PreTrainedConfig, kernels: Kernels, bidirectional: Collection[nn.Module] = ()) -> None:
@@ -92,9 +99,9 @@ class PagedAttention:
 
     @property
     def bytes_per_token(self) -> int:
-        specs = [call.spec for index, call in enumerate(self.calls) if call.owner == index]
         return (
-            sum(spec.num_kv_heads * (spec.key_dim + spec.value_dim) for spec in specs) * self._kernels.kv_dtype.itemsize
+            sum(call.kv_width for index, call in enumerate(self.calls) if call.owner == index)
+            * self._kernels.kv_dtype.itemsize
         )
 
     @contextlib.contextmanager
@@ -106,7 +113,7 @@ class PagedAttention:
             module: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, **rest: Any
         ) -> Tensor:
             self.specs[module] = spec = _spec_of(module, query, key, value, attention_mask, rest)
-            fused = _fused(spec)
+            fused = _fused(spec, self._kernels)
             owner = owners.setdefault((key, value, fused is None), len(self.calls))
             self.calls.append(_Call(spec, fused, owner))
             return query.new_zeros(1, query.shape[2], spec.num_heads, spec.value_dim)
@@ -146,9 +153,10 @@ class PagedAttention:
             if call.fused is None:
                 output = in_python(self._gather, query[0].to(dtype), key[0], value[0], call.pages, call.spec)
             else:
+                value = _padded(value, call.fused.head_dim)
                 qkv = torch.cat([heads.transpose(1, 2) for heads in (query, key, value)], dim=2).to(dtype)
                 output = self._kernels.attention(qkv.reshape(qkv.shape[1], -1), call.pages, batch, call.fused, None)
-                output = output.view(len(output), call.spec.num_heads, -1)
+                output = output.view(len(output), call.spec.num_heads, -1)[..., : call.spec.value_dim]
             for rows in runs if module in self._bidirectional else ():  # again, now that their keys are in the pages
                 read = partial(self._kernels.read_cache if call.fused else gathered.read_cache, call.pages)
                 output[rows] = gathered.both_ways(query[0].to(dtype), rows, read, call.spec)
@@ -179,9 +187,19 @@ def _spec_of(
     return GatheredSpec(num_heads, key.shape[1], key_dim, value.shape[3], scale, mask, softcap, sinks)
 
 
-def _fused(spec: GatheredSpec) -> AttentionSpec | None:
-    if spec.sinks is not None or spec.locality.chunk or not spec.key_dim == spec.value_dim <= _FUSED_HEAD_DIM:
+def _fused(spec: GatheredSpec, kernels: Kernels) -> AttentionSpec | None:
+    """A CPU's kernel takes more kinds, since only it gives a row the same bits in any batch."""
+    if kernels.is_accelerator:
+        fits = spec.sinks is None and spec.key_dim == spec.value_dim <= _TRITON_HEAD_DIM
+    else:
+        fits = spec.value_dim <= spec.key_dim <= MAX_HEAD_DIM
+    if spec.locality.chunk or not fits:
         return None
-    return AttentionSpec(
-        spec.num_heads, spec.num_kv_heads, spec.key_dim, spec.scale, spec.locality.window, spec.softcap
-    )
+    sizes = spec.num_heads, spec.num_kv_heads, spec.key_dim
+    return AttentionSpec(*sizes, spec.scale, spec.locality.window, spec.softcap, spec.sinks)
+
+
+def _padded(values: Tensor, width: int) -> Tensor:
+    if values.shape[-1] == width:
+        return values
+    return torch.cat([values, values.new_empty(*values.shape[:-1], width - values.shape[-1]).fill_(0)], dim=-1)
