@@ -18,12 +18,14 @@ from omni.program.sites import KINDS
 from tests.media_types import KINDS as MEDIA_KINDS
 from tests.media_types import MEDIA_TYPES, save_tiny_media_type, try_media_in_server
 from tests.model_types import MODEL_TYPES, VARIANTS, save_tiny_type, try_in_server
+from tests.same_bits import ways_that_differ
+from tests.servers import serve_in_thread
 
 SERVED = "tuned", "batched", "plain"
 SITE_KINDS = (*KINDS, "routed_experts", "attention", "hook_embed", "hook_q", "hook_k", "hook_pre")
 
 
-def try_type(root: Path, has_media: bool, model_type: str) -> tuple[str, str]:
+def try_type(root: Path, has_media: bool, compares_bits: bool, model_type: str) -> tuple[str, str]:
     """The outcome, and its cause. For a type that is served, the kinds of site that it offers, or of media."""
     warnings.simplefilter("ignore")
     transformers.logging.set_verbosity_error()
@@ -37,6 +39,8 @@ def try_type(root: Path, has_media: bool, model_type: str) -> tuple[str, str]:
     except Exception as error:
         return "not built", repr(error)
     try:
+        if compares_bits:
+            return _same_bits(folder)
         trial = (try_media_in_server if has_media else try_in_server)(folder)
     except LaunchError as error:
         return "refused", str(error).partition("): ")[2]
@@ -50,10 +54,20 @@ def try_type(root: Path, has_media: bool, model_type: str) -> tuple[str, str]:
     return trial.implementation, " ".join(kind for kind in SITE_KINDS if kind in trial.site_kinds)
 
 
+def _same_bits(folder: Path) -> tuple[str, str]:
+    with serve_in_thread(model=str(folder), device="cpu") as client:
+        implementation = client.info().implementation
+    if implementation == "plain":
+        return implementation, ""
+    ways = ways_that_differ(folder)
+    return "other bits" if ways else "the same bits", "; ".join(ways)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("types", nargs="*", help="types, or variants such as rwkv:8-blocks. Default: all")
     parser.add_argument("--media", action="store_true", help="the types that read images, video or audio")
+    parser.add_argument("--same-bits", action="store_true", help="compare each with itself, run in other ways")
     parser.add_argument("--folder", type=Path, help="keeps the checkpoints for the next run")
     parser.add_argument("--workers", type=int, default=2)
     arguments = parser.parse_args()
@@ -62,7 +76,9 @@ def main() -> None:
     outcomes, offers = defaultdict(list), Counter()
     context = multiprocessing.get_context("spawn")
     with tempfile.TemporaryDirectory() as scratch, ProcessPoolExecutor(arguments.workers, context) as pool:
-        results = pool.map(partial(try_type, arguments.folder or Path(scratch), arguments.media), types)
+        results = pool.map(
+            partial(try_type, arguments.folder or Path(scratch), arguments.media, arguments.same_bits), types
+        )
         for model_type, (outcome, cause) in zip(types, results, strict=True):
             print(f"{model_type}: {outcome} {' '.join(cause.split())[:400]}", flush=True)
             outcomes[outcome].append(model_type)
