@@ -115,7 +115,7 @@ class ModelSites(msgspec.Struct, frozen=True, kw_only=True):
     def _why_no_site(self, name: str) -> str:
         start = f"this model has no site {name!r:.200}"
         if name == ROUTED_EXPERTS:
-            needs = "a mixture of experts on transformers' interface for them, and at most 256 in a GPU's bfloat16"
+            needs = "a mixture of experts whose routing can be verified, with at most 256 in a GPU's bfloat16"
             return f"{start}: it needs --backend native, and {needs}"
         if parts := split_site(name):
             if parts[1] >= self.num_layers:

@@ -73,3 +73,8 @@ def test_they_can_only_be_read_and_only_as_they_are(mixture, tiny):
         client.generate(PROMPT, capture=Capture("routed_experts", dtype="bfloat16"))
     with pytest.raises(RequestError, match="a mixture of experts"):
         tiny.generate(PROMPT, capture=ROUTING)
+
+
+def test_they_are_not_offered_where_the_experts_get_other_ids_than_the_router_chose(tmp_path):
+    with serve_in_thread(model=str(save_tiny_type("longcat_flash", tmp_path)), device="cpu") as client:
+        assert "routed_experts" not in client.info().sites

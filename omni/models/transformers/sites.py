@@ -55,7 +55,9 @@ class _Finder:
         self._keys: list[tuple[Tensor, str]] = []
         self._first: Traced | None = None  # layer 0
         self._previous: Traced | None = None
-        self._experts: list[list[Call]] = []  # of each block
+        self._experts: list[nn.Module | None] = []  # of each block
+        self._top_counts: set[int] = set()
+        self._has_hidden_routing = False
         self._block = 0
 
     def result(self) -> tuple[SiteTable, dict[str, Point | RoutingPoint]]:
@@ -83,7 +85,6 @@ class _Finder:
 
     def note_block(self, block: Call) -> None:
         self._note_modules(block.with_descendants())
-        self._experts.append([call for call in block.descendants() if call.num_chosen])
         self._first = block.input if self._block == 0 else self._first
         if self._previous is not None and self._previous.equals(block.input):  # some models change it in between
             self._table.add(f"resid_post.{self._block - 1}", self._model.hidden_size)
@@ -99,6 +100,7 @@ class _Finder:
                 self._note_preactivation(block, mlp)
             self._note_attention(block, attention)
             self._note_router(block)
+        self._note_experts(block)
         self._previous, self._block = block.output, self._block + 1
 
     def _note_modules(self, calls: Sequence[Call]) -> None:
@@ -164,20 +166,28 @@ class _Finder:
                     self._table.add(self._name("router_logits"), len(weight))
                 return
 
+    def _note_experts(self, block: Call) -> None:
+        """LongCat's experts are given stand-ins for some of the ids that its router chose."""
+        calls = block.descendants()
+        experts = [(call.module, call.chosen) for call in calls if call.chosen is not None]
+        if len(experts) != 1:
+            self._experts.append(None)
+            self._has_hidden_routing |= bool(experts) or self._name("router_logits") in self._points
+            return
+        ((module, chosen),) = experts
+        returned = (ids for call in calls for ids in call.returned_ids if ids.numel() == chosen.numel())
+        self._has_hidden_routing |= not all(ids.reshape_as(chosen).equal(chosen) for ids in returned)
+        self._experts.append(module)
+        self._top_counts.add(chosen.shape[1])
+
     def _note_routing(self) -> None:
         """Only if every router is accounted for, and the model's dtype holds each expert's id exactly."""
-        calls, dtype = [call for own in self._experts for call in own], self._model.model.dtype
-        for block, own in enumerate(self._experts):
-            if len(own) > 1 or (not own and f"router_logits.{block}" in self._points):
-                return
-        is_alike = len({call.num_chosen for call in calls}) == 1 and len(called_once(calls)) == len(calls)
-        if is_alike and all(
-            len(call.module.get_parameter("down_proj")) <= 2 / torch.finfo(dtype).eps for call in calls
-        ):
-            self._points[ROUTED_EXPERTS] = RoutingPoint(
-                [own[0].module if own else None for own in self._experts], dtype
-            )
-            self._table.add(ROUTED_EXPERTS, len(self._experts) * calls[0].num_chosen)
+        modules, dtype = [each for each in self._experts if each is not None], self._model.model.dtype
+        if self._has_hidden_routing or len(self._top_counts) != 1 or len(set(modules)) < len(modules):
+            return
+        if all(len(each.get_parameter("down_proj")) <= 2 / torch.finfo(dtype).eps for each in modules):
+            self._points[ROUTED_EXPERTS] = RoutingPoint(self._experts, dtype)
+            self._table.add(ROUTED_EXPERTS, len(self._experts) * max(self._top_counts))
 
     def _name(self, kind: str) -> str:
         return f"{kind}.{self._block}"

@@ -42,7 +42,8 @@ class Call:
     output: Traced | None = None
     calls: list["Call"] = field(default_factory=list)  # those that it made
     disturbed: Traced | None = None  # for a block's own modules: the output, had every other input row been different
-    num_chosen: int = 0  # of a module of experts: how many each row is sent to
+    chosen: Tensor | None = None  # `[rows, top_k]`, that a module of experts was given
+    returned_ids: list[Tensor] = field(default_factory=list)  # such as a router's choices
     attention: tuple[Tensor, Tensor, Tensor, Tensor | None] | None = None  # queries, keys, values and weights
 
     @property
@@ -81,7 +82,7 @@ def trace(model: HookedModel, on_block: Callable[[Call], None]) -> list[Call]:
             return
         call = Call(module, Traced.of(tensor := input_of(args, kwargs)))
         if (chosen := chosen_experts(module, args, kwargs)) is not None and chosen.shape[:-1] == (TRIAL_ROWS,):
-            call.num_chosen = chosen.shape[1]
+            call.chosen = chosen
         if call.input is not None and running[-1].module in model.blocks and call.has_matrix:
             own_args, own_kwargs = with_input(args, kwargs, _disturbed(tensor, call.input.axis))
             is_aside = True  # before the real call, so that whatever the module keeps is from that one
@@ -92,6 +93,8 @@ def trace(model: HookedModel, on_block: Callable[[Call], None]) -> list[Call]:
         if not is_aside:
             call = running.pop()
             call.output = Traced.of(output)
+            tensors = (each for each in output if isinstance(each, Tensor)) if isinstance(output, tuple) else ()
+            call.returned_ids = [each for each in tensors if each.dtype is torch.int64]
             (on_block if module in model.blocks else running[-1].calls.append)(call)
 
     def attend(function: Callable[..., Any], module: nn.Module, *args: Any, **kwargs: Any) -> Any:
