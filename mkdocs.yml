@@ -48,6 +48,7 @@ nav:
       - Tutorial: tutorial.md
   - Guides:
       - Train on hidden states: guides/training.md
+      - Reinforcement learning: guides/reinforcement.md
       - Study a model: guides/interpretability.md
       - Monitor and steer: guides/monitoring.md
       - Build a speech pipeline: guides/speech.md

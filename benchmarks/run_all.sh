@@ -29,6 +29,7 @@ measure soak
 measure profile_cpu prefix --rounds 3
 measure cpu_kernels --rounds 3
 measure adapter_overhead --rounds 3
+measure trainers
 measure voice_latency --chunks 60
 measure http_overhead --rounds 3
 measure guided_overhead --rounds 2

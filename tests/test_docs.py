@@ -50,6 +50,14 @@ def test_the_interpretability_guide_runs(shared_engine, capsys):
     assert capsys.readouterr().out == " Paris\n"
 
 
+def test_the_training_guides_data_set_gives_every_row(smollm):
+    (code,) = (each for each in python_blocks("docs/guides/training.md") if "StateDataset" in each)
+    code = code.replace("tcp://127.0.0.1:5555", smollm.address).replace("range(200)", "range(40)")
+    names = {"counts": []}
+    exec(code.replace("    dataset.advance", "    counts.append(len(rows))\n    dataset.advance"), names)
+    assert sum(names["counts"]) == sum(len(smollm.tokenize(text)) - 1 for text in names["texts"])
+
+
 def test_the_page_on_programs_runs_and_lists_every_function_that_can_be_traced(shared_engine):
     exec("".join(python_blocks("docs/programs.md")), {})
     spelled_otherwise = {"negative", "positive", "absolute", "subtract", "divide", "floor_divide", "remainder", "power"}
