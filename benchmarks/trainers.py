@@ -8,6 +8,7 @@ import time
 import urllib.request
 import uuid
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from pydoc_data.topics import topics
 
@@ -48,16 +49,18 @@ def time_adapters(url: str, load_dir: Path, rounds: int) -> list[float]:
 def autoencoder_step(width: int, num_features: int) -> Callable[[torch.Tensor], float]:
     """Of a TopK autoencoder, under Adam. It gives the share of the batch's variance that is left unexplained."""
     decoder = torch.nn.functional.normalize(torch.randn(num_features, width)).requires_grad_()
-    encoder = decoder.detach().T.clone().requires_grad_()
+    encoder = decoder.detach().clone().requires_grad_()
     optimizer = torch.optim.Adam([encoder, decoder], 2e-3)
 
     def step(rows: torch.Tensor) -> float:
         rows = (rows - rows.mean(dim=0)) / rows.std()
-        top = (rows @ encoder).topk(TOP_K, sorted=False)
-        rebuilt = torch.nn.functional.embedding_bag(top.indices, decoder, per_sample_weights=top.values, mode="sum")
+        values, features = (rows @ encoder.detach().T).topk(TOP_K, sorted=False)
+        mix = partial(torch.nn.functional.embedding_bag, features, mode="sum")
+        rebuilt = mix(decoder, per_sample_weights=values.requires_grad_())
         loss = (rebuilt - rows).square().sum() / rows.square().sum()
         optimizer.zero_grad()
         loss.backward()
+        mix(encoder, per_sample_weights=values.grad).backward(rows)  # the encoder's gradient, over active features only
         optimizer.step()
         return loss.item()
 

@@ -7,6 +7,7 @@ import logging
 import signal
 import socket
 from collections.abc import Callable
+from importlib import import_module
 from typing import Any
 
 import msgspec
@@ -77,11 +78,13 @@ def main(settings: dict[str, Any], ready: Callable[[None], None]) -> None:
             await client.close()
 
     logging.getLogger("omni").setLevel(logging.INFO)
+    config = ServerConfig.from_options(settings["config"])
+    if config.load_dir is not None:
+        import_module("ml_dtypes")  # now, while the model loads, or the first adapter would wait a second for it
     with socket.socket(fileno=settings["handover"]) as link:
         if not (line := link.makefile("rb").readline()):  # the parent gave up
             return
     address, info = msgspec.json.decode(line, type=tuple[str, Info])
-    config = ServerConfig.from_options(settings["config"])
     uvloop.run(serve(config, address, info, socket.socket(fileno=settings["port"])))
 
 
