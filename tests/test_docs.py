@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import omni
+import omni.data
 import omni.pipeline
 import omni.testing
 import scheduling
@@ -69,7 +70,9 @@ def test_the_page_on_programs_runs_and_lists_every_function_that_can_be_traced(s
 
 
 def test_the_reference_lists_every_public_name_and_each_has_a_docstring():
-    public = {getattr(package, name) for package in (omni, omni.pipeline, scheduling) for name in package.__all__}
+    public = {
+        getattr(package, name) for package in (omni, omni.data, omni.pipeline, scheduling) for name in package.__all__
+    }
     public |= {
         thing
         for name, thing in vars(omni.testing).items()

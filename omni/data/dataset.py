@@ -17,7 +17,7 @@ from omni.client.chunks import Result
 from omni.client.client import Client
 from omni.client.mapping import Item, MapWindow
 from omni.config import MB
-from omni.data.shuffling import Computed, Cursor, ShuffleBuffer, StateBatch, Worker
+from omni.data.shuffling import Computed, Cursor, ShuffleBuffer, StateBatch, Worker, same_weights
 from omni.errors import OmniError, PromptTooLongError, RequestError
 from omni.program.program import Program
 from scheduling.capture import Capture, as_plain
@@ -34,6 +34,7 @@ class _State(msgspec.Struct, forbid_unknown_fields=True):
     cursors: dict[int, Cursor] = {}  # of the workers that have given a batch
     num_workers: int = 0  # unknown until one has
     next_worker: int = 0
+    weights_id: str | None = None
 
 
 class StateDataset(IterableDataset[StateBatch]):
@@ -84,25 +85,30 @@ class StateDataset(IterableDataset[StateBatch]):
         recipe = {"prompts": _digest([len(prompts), sample]), "options": _digest(asked), "seed": seed}
         recipe |= {"batch_size": batch_size, "buffer_mb": buffer_mb, "skip_tokens": skip_tokens}
         self._state = _State(STATE_VERSION, recipe | {"rank": rank, "world_size": world_size})
-        # Where the next pass begins, and whether it has begun. They are shared, for workers that outlive a pass.
-        self._start = torch.zeros(1 + _MAX_WORKERS, 3, dtype=torch.int64).share_memory_()
-        self._has_begun = torch.tensor(False).share_memory_()
+        # Workers are other processes, which may outlive a pass. So what they need of the state is in shared memory.
+        self._pass = torch.zeros(3, dtype=torch.int64).share_memory_()  # its epoch, count of workers, and first worker
+        self._cursors = torch.zeros(_MAX_WORKERS, len(Cursor._fields), dtype=torch.int64).share_memory_()
+        self._has_begun, self._has_ended = torch.zeros(2, _MAX_WORKERS, dtype=torch.bool).share_memory_()
 
     def set_epoch(self, epoch: int) -> None:
         """Call it before each pass. A new epoch starts from the beginning, in another order."""
         if epoch != self._state.epoch:
-            self._state = _State(STATE_VERSION, self._state.recipe, epoch)
-        self._start_from_state()
+            self._go_to(_State(STATE_VERSION, self._state.recipe, epoch))
 
     def advance(self, batch: StateBatch) -> None:
-        """Count a batch as used, for `state_dict`. Workers run ahead of the trainer, so only the trainer knows that."""
+        """Count a batch as used. Workers run ahead of the trainer, so only the trainer knows that.
+
+        `state_dict` then gives the place after it, and a new pass over the same epoch begins there.
+        """
         state, (worker, num_workers) = self._state, batch.worker
-        state.cursors[worker] = batch.cursor
-        state.num_workers, state.next_worker = num_workers, (worker + 1) % num_workers
+        state.weights_id = same_weights(state.weights_id, batch.weights_id)
+        state.cursors[worker], self._cursors[worker] = batch.cursor, torch.tensor(batch.cursor)
+        state.num_workers = self._pass[1] = num_workers
+        state.next_worker = (worker + 1) % num_workers
 
     def state_dict(self) -> dict[str, Any]:
         """This rank's place after the batches given to `advance`, as plain values that JSON can hold."""
-        if self._has_begun and not self._state.cursors:
+        if self._has_begun.any() and not self._state.cursors:
             raise RuntimeError(
                 "no batch is counted as used, so a resume would repeat them: call advance(batch) on each"
             )
@@ -116,41 +122,48 @@ class StateDataset(IterableDataset[StateBatch]):
         saved = msgspec.convert(state, _State, str_keys=True)
         if changed := [name for name, value in self._state.recipe.items() if saved.recipe.get(name) != value]:
             raise ValueError(f"the state was saved with other {', '.join(changed)}, so rows would be lost or repeated")
-        self._state = saved
-        self._start_from_state()
+        self._go_to(saved)
 
     def __iter__(self) -> Iterator[StateBatch]:
         own = get_worker_info()
         number, num_workers = (0, 1) if own is None else (own.id, own.num_workers)
-        (epoch, num_saved, next_worker), *cursors = self._start.tolist()
+        epoch, num_saved, next_worker = self._pass.tolist()
         if num_workers > _MAX_WORKERS:
             raise ValueError(f"the loader has {num_workers} workers, and the limit is {_MAX_WORKERS}")
         if num_saved not in (0, num_workers):
             raise ValueError(f"this epoch began with {num_saved} workers, and can't go on with {num_workers}")
-        self._has_begun.fill_(True)
+        if num_saved and self._has_ended[:num_workers].all():
+            raise RuntimeError(f"epoch {epoch} is over: call set_epoch({epoch + 1}) before the next pass")
         worker = (number + next_worker) % num_workers  # a loader always begins with its first
+        self._has_begun[worker] = True
         order = np.random.RandomState([self._seed, epoch]).permutation(len(self._prompts))
-        start, share = Cursor(*cursors[worker]), order[self._rank :: self._world_size][worker::num_workers]
+        start, share = (
+            Cursor(*self._cursors[worker].tolist()),
+            order[self._rank :: self._world_size][worker::num_workers],
+        )
         buffer = ShuffleBuffer(*self._buffer, (self._seed, epoch, self._rank, worker), Worker(worker, num_workers))
         items = (self._item(int(share[at]), epoch) for at in range(start.num_prompts, len(share)))
         with _ReadAhead(**self._connection) as client:
             results = client.results(enumerate(items, start.num_prompts), self._options, max_bytes=self._buffer[0])
             yield from buffer.batches((_checked(at, int(share[at]), result) for at, result in results), start)
+        self._has_ended[worker] = True
 
     def _item(self, index: int, epoch: int) -> dict[str, Any] | None:
         """None for an empty prompt, which has no rows."""
-        if (prompt := self._prompts[index]) is None or not len(prompt):
+        item = dict(given) if isinstance(given := self._prompts[index], Mapping) else {"prompt": given}
+        if "prompt" in item and "prompt_embeds" not in item and (item["prompt"] is None or not len(item["prompt"])):
             return None
         # So that a sampled reply comes out the same after a resume.
         seed = int(_digest([self._seed, epoch, index])[:15], 16)
-        return {"seed": seed, **(prompt if isinstance(prompt, Mapping) else {"prompt": prompt})}
+        return {"seed": seed, **item}
 
-    def _start_from_state(self) -> None:
-        state = self._state
-        self._has_begun.fill_(False)
-        self._start.zero_()[0] = torch.tensor([state.epoch, state.num_workers, state.next_worker])
+    def _go_to(self, state: _State) -> None:
+        self._state = state
+        self._pass[:] = torch.tensor([state.epoch, state.num_workers, state.next_worker])
+        for shared in self._cursors, self._has_begun, self._has_ended:
+            shared.zero_()
         for worker, cursor in state.cursors.items():
-            self._start[1 + worker] = torch.tensor(cursor)
+            self._cursors[worker] = torch.tensor(cursor)
 
 
 class _ReadAhead(Client):
@@ -188,4 +201,6 @@ def _digest(value: Any) -> str:
         """An array's values, and only the kind of something else, such as a picture."""
         return type(each).__name__ if (values := as_plain(each)) is each else values
 
-    return blake2b(msgspec.msgpack.encode(value, enc_hook=plain, order="sorted"), digest_size=16).hexdigest()
+    return blake2b(
+        msgspec.json.encode(msgspec.to_builtins(value, enc_hook=plain, str_keys=True), order="sorted"), digest_size=16
+    ).hexdigest()

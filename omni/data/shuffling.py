@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from omni.client.chunks import Result
+from omni.errors import UnavailableError
 from scheduling.capture import Layer
 
 _PROMPT_INDICES, _POSITIONS, _TOKEN_IDS = range(3)
@@ -36,13 +37,15 @@ class StateBatch(NamedTuple):
     """Rows from many prompts. `hidden` maps each captured layer to a tensor `[rows, width]`.
 
     For each row, `prompt_indices` has its prompt's index in the corpus, `positions` its position in that prompt, and
-    `token_ids` the token there. `worker` and `cursor` are for `StateDataset.advance`.
+    `token_ids` the token there. `weights_id` names the weights that computed them.
+    `worker` and `cursor` are for `StateDataset.advance`.
     """
 
     hidden: dict[Layer, Tensor]
     prompt_indices: Tensor
     positions: Tensor
     token_ids: Tensor
+    weights_id: str | None
     worker: Worker
     cursor: Cursor
 
@@ -55,11 +58,13 @@ class ShuffleBuffer:
         self._seed, self._worker = seed, worker
         self._hidden: dict[Layer, np.ndarray] = {}
         self._labels = np.empty((0, 3), np.int64)
+        self._weights_id: str | None = None
 
     def batches(self, results: Iterable[Computed], start: Cursor) -> Iterator[StateBatch]:
         """`results` are the worker's prompts from `start` on."""
         num_filled, first = 0, start.num_rows
         for number, index, result in results:
+            self._weights_id = same_weights(self._weights_id, result.weights_id)
             first = max(first, int(result.positions.searchsorted(self._skip_tokens)))
             while first < len(result.positions):
                 count = self._copy(index, result, first, num_filled)
@@ -99,7 +104,16 @@ class ShuffleBuffer:
             cursor = start._replace(num_batches=stop // self._batch_size)
             if following is not None and stop == num_rows:
                 cursor = following
-            yield StateBatch(hidden, indices, positions, token_ids, self._worker, cursor)
+            yield StateBatch(hidden, indices, positions, token_ids, self._weights_id, self._worker, cursor)
+
+
+def same_weights(so_far: str | None, weights_id: str | None) -> str | None:
+    if so_far not in (None, weights_id):
+        raise UnavailableError(
+            f"this epoch's rows came from the weights {so_far}, and now from {weights_id}: "
+            "serve those again, or call set_epoch to begin another"
+        )
+    return weights_id
 
 
 def _as_tensor(rows: np.ndarray) -> Tensor:

@@ -11,7 +11,7 @@ import pytest
 import torch
 from torch.utils.data import DataLoader
 
-from omni import Capture, Engine, PromptTooLongError
+from omni import Capture, Engine, PromptTooLongError, UnavailableError
 from omni.data import StateDataset
 
 CAPTURE = Capture([1, "final"])
@@ -76,7 +76,9 @@ def test_the_order_is_shuffled_and_follows_the_seed_and_the_epoch(server):
     assert np.mean([one[0] == other[0] for one, other in itertools.pairwise(first)]) < 0.3
 
 
-@pytest.mark.parametrize(("num_workers", "options"), [(0, {"max_tokens": 5, "temperature": 1}), (2, {})])
+@pytest.mark.parametrize(
+    ("num_workers", "options"), [(0, {"max_tokens": 5, "temperature": 1, "logit_bias": {97: 2}}), (2, {})]
+)
 def test_resumes_give_the_batches_of_a_run_that_never_stopped(server, num_workers, options):
     """They fall inside buffers and at their ends, inside long prompts, and after a worker's last batch."""
     expected = read(dataset_on(server, **options), num_workers)
@@ -103,11 +105,29 @@ def test_workers_that_persist_start_each_epoch_afresh(server):
     assert sorted(places_in(done) + epochs[0]) == sorted(epochs[1]) == every_place()
 
 
+def test_a_pass_goes_on_from_the_batches_that_were_used_and_never_repeats_an_epochs_tail(server):
+    dataset = dataset_on(server, [{"prompt": text} for text in TEXTS])
+    batches = read(dataset, 2, limit=5)
+    next(iter(DataLoader(dataset, batch_size=None, num_workers=2)))
+    assert sorted(places_in(batches + read(dataset, 2))) == every_place()
+    dataset.set_epoch(0)
+    with pytest.raises(RuntimeError, match=r"call set_epoch\(1\)"):
+        read(dataset, 2)
+
+
+def test_an_epoch_never_mixes_two_sets_of_weights(server):
+    dataset = dataset_on(server)
+    read(dataset, limit=1)
+    dataset.load_state_dict(dataset.state_dict() | {"weights_id": "earlier"})
+    with pytest.raises(UnavailableError, match="came from the weights earlier, and now from fake"):
+        read(dataset)
+
+
 def test_a_state_of_version_1_goes_on_where_it_stopped(server):
     dataset = dataset_on(server)
-    digests = {"prompts": "3d189cdc1a0022a5cfc85deca132f732", "options": "39f8a47280335499077cb8b7448c4fcd"}
+    digests = {"prompts": "ed3482ddee9c79fff1b365c3075b2cd5", "options": "ad01bb1633fcfbf3fd13ff2b2027fdb6"}
     recipe = digests | SMALL | {"seed": 0, "skip_tokens": 0, "rank": 0, "world_size": 1}
-    place = {"epoch": 0, "cursors": {"0": [7, 23, 2]}, "num_workers": 1, "next_worker": 0}
+    place = {"epoch": 0, "cursors": {"0": [7, 23, 2]}, "num_workers": 1, "next_worker": 0, "weights_id": "fake" * 8}
     dataset.load_state_dict({"version": 1, "recipe": recipe, **place})
     assert places_in(read(dataset, limit=1))[:3] == [(51, 0), (51, 16), (51, 40)]
 
