@@ -135,12 +135,8 @@ class ServerConfig(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fie
     log_interval_s: Annotated[NonNegative, "Time between lines of throughput; 0 for none."] = 10.0
     states_dir: Annotated[str | None, "Folder for the state files of online draft-model training."] = None
     states_layers: Annotated[list[int | str], "Layers in those files. Default: 2, L//2, L-3 and L."] = []
-    load_dir: Annotated[str | None, "With --allow-load, the only folder whose adapters and weights HTTP may name."] = (
-        None
-    )
-    return_sampling_mask: Annotated[bool, "/inference/v1/generate lists the ids that each token was drawn from."] = (
-        False
-    )
+    load_dir: Annotated[str | None, "With --allow-load, the only folder that HTTP clients may load from."] = None
+    return_sampling_mask: Annotated[bool, "/inference/v1/generate lists the ids that each token came from."] = False
     enable_return_routed_experts: Annotated[bool, "Each HTTP completion lists the experts of each token."] = False
 
     reasoning_parser: Annotated[str | None, "How the model marks its thoughts. Default: as its template shows."] = None
@@ -184,6 +180,9 @@ class ServerConfig(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fie
             raise LaunchError("--allow names what a monitor would deny, and the config has no `monitors`")
         if self.states_dir and (reason := self.denied().get("capture")):
             raise LaunchError(f"--states-dir saves a capture of each completion, and capture is denied: {reason}")
+        for flag, option in ("enable_return_routed_experts", "capture"), ("return_sampling_mask", "logprobs"):
+            if getattr(self, flag) and (reason := self.denied().get(option)):
+                raise LaunchError(f"--{flag.replace('_', '-')} needs {option}, which is denied: {reason}")
         if self.states_dir and self.enable_return_routed_experts:
             raise LaunchError("--states-dir and --enable-return-routed-experts each set every completion's capture")
         for flag, place in LOADING_FLAGS.items():

@@ -30,8 +30,8 @@ class Gateway(contextlib.AbstractContextManager["Gateway"]):
             raise LaunchError(f"--host {config.host} is open to the network: add --api-key or --insecure")
         # A wrong setting fails here, and not after the model has loaded.
         Access(config)
-        if config.load_dir is not None and not Path(config.load_dir).expanduser().is_dir():
-            raise LaunchError(f"--load-dir {config.load_dir} is no folder: make it first")
+        if config.load_dir is not None and not (config.load_dir and Path(config.load_dir).expanduser().is_dir()):
+            raise LaunchError(f"--load-dir {config.load_dir!r} is no folder: make it first")
         with reraising(ValueError, LaunchError):
             check_parser(config.tool_call_parser)
         self._draining = False

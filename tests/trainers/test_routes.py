@@ -1,10 +1,12 @@
 """vLLM's routes for rollouts, over plain HTTP. `test_trl.py` has the real clients."""
 
+import asyncio
 import base64
 import io
 import json
 import os
 import shutil
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -125,7 +127,7 @@ def test_an_adapter_is_loaded_named_as_the_model_and_unloaded(http, model, load_
     )
     assert http.send("/v1/unload_lora_adapter", {"lora_name": "policy"})[0] == 200
     assert "policy" in http.refusal("/v1/unload_lora_adapter", {"lora_name": "policy"}, 404)
-    assert "policy" in http.refusal(GENERATE, {"model": "policy", "token_ids": PROMPT}, 404)
+    assert "policy" in http.refusal(GENERATE, {"sampling_params": {"model": "policy"}, "token_ids": PROMPT}, 404)
 
 
 def test_every_reply_names_the_weights_that_came_from_a_folder(http, engine, model, load_dir):
@@ -147,7 +149,9 @@ def test_every_reply_names_the_weights_that_came_from_a_folder(http, engine, mod
     }.items():
         assert http.post(path, **body)["system_fingerprint"] == after, path
         assert path == "/v1/embeddings" or after in http.send(path, body | {"stream": True})[1], path
-    assert http.post(UPDATE, model_path="step-0")["system_fingerprint"] == before
+    with ThreadPoolExecutor(40) as threads:  # more than the gateway has
+        replies = list(threads.map(lambda _: http.post(UPDATE, model_path="step-0"), range(40)))
+    assert {each["system_fingerprint"] for each in replies} == {before}
 
 
 @pytest.mark.parametrize("route", [LOAD, UPDATE])
@@ -183,12 +187,12 @@ def test_a_link_that_appears_after_the_check_is_not_followed(tmp_path):
     (root / "real.txt").write_text("own")
     (root / "a.json").symlink_to(root / "real.txt")
 
-    def swap_and_read(folder):
+    async def swap_and_read(folder):
         (root / "real.txt").unlink()
         (root / "real.txt").symlink_to(secret)
         return (folder / "a.json").read_text()
 
-    assert read_folder(ServerConfig(load_dir=str(root)), ".", swap_and_read) == "own"
+    assert asyncio.run(read_folder(ServerConfig(load_dir=str(root)), ".", swap_and_read)) == "own"
 
 
 def test_a_pause_takes_its_mode_from_the_query(http):
@@ -211,5 +215,8 @@ def test_no_route_changes_a_server_without_its_flags(tiny, tmp_path):
         assert "mixture of experts" in http.refusal(GENERATE, {"token_ids": [1], "return_routed_experts": True})
     with pytest.raises(LaunchError, match="give --allow-load too"), gateway_for(tiny, load_dir=str(tmp_path)):
         pass
-    with pytest.raises(LaunchError, match="is no folder"):
-        Gateway(ServerConfig(port=0, allow_load=True, load_dir=str(tmp_path / "absent")))
+    for folder in str(tmp_path / "absent"), "":
+        with pytest.raises(LaunchError, match="is no folder"):
+            Gateway(ServerConfig(port=0, allow_load=True, load_dir=folder))
+    with pytest.raises(LaunchError, match="--return-sampling-mask needs logprobs, which is denied"):
+        ServerConfig(return_sampling_mask=True, deny=["logprobs"])

@@ -68,6 +68,8 @@ def least_bytes(info: Info, options: Mapping[str, Any], num_prompt_tokens: int) 
     total = 0
     for name, count in ("prompt_logprobs", num_prompt_tokens - 1), ("logprobs", num_generated):
         if (top_count := options.get(name)) is not None:
+            if name == "logprobs" and options.get("logprobs_mode", info.logprobs_mode) == "processed":
+                top_count = 1  # it lists only the tokens that can be sampled
             width = max(1, top_count, len(set(options.get("logprob_token_ids", ()))))
             total += count * min(width, info.vocab_size) * _LOGPROB_BYTES
     capture: Capture | None = options.get("capture")

@@ -1,7 +1,6 @@
 """The routes by which a trainer learns what it talks to, pauses it, and gives it new weights."""
 
 import asyncio
-from pathlib import Path
 from typing import Annotated, Any
 
 import msgspec
@@ -129,7 +128,9 @@ for _cache in "prefix", "encoder":
 @router.route("POST", "/v1/load_lora_adapter")
 async def load_adapter(service: Service, body: LoadAdapterRequest) -> Response:
     """Loads a PEFT adapter from a folder under `--load-dir`. A request then names it as its `model`."""
-    adapter = await asyncio.to_thread(read_folder, service.config, body.lora_path, Lora.from_peft)
+    adapter = await read_folder(
+        service.config, body.lora_path, lambda folder: asyncio.to_thread(Lora.from_peft, folder)
+    )
     if not body.load_inplace and body.lora_name in await service.adapters():
         raise RequestError(f"the adapter {body.lora_name!r} has already been loaded: set load_inplace to replace it")
     await service.client.load(body.lora_name, adapter)
@@ -148,11 +149,6 @@ async def unload_adapter(service: Service, body: UnloadAdapterRequest) -> Respon
 @router.route("POST", "/update_weights_from_disk")
 async def update_weights(service: Service, body: UpdateRequest) -> Response:
     """SGLang's route: takes new weights from a checkpoint's folder under `--load-dir`."""
-    client, loop = service.client, asyncio.get_running_loop()
-
-    def push(folder: Path) -> int:
-        return asyncio.run_coroutine_threadsafe(client.update_weights(folder), loop).result()
-
-    version = await asyncio.to_thread(read_folder, service.config, body.model_path, push)
+    version = await read_folder(service.config, body.model_path, service.client.update_weights)
     outcome = {"success": True, "message": f"the weights are at version {version}", "num_paused_requests": 0}
-    return Json(outcome | {"system_fingerprint": (await client.info()).weights_id})
+    return Json(outcome | {"system_fingerprint": (await service.client.info()).weights_id})

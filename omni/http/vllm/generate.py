@@ -1,9 +1,10 @@
 """`/inference/v1/generate`: token ids in, and token ids out."""
 
 from collections.abc import Mapping
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal
 
 import msgspec
+from starlette.requests import Request
 from starlette.responses import Response
 
 from omni.client.chunks import Chunk
@@ -13,14 +14,14 @@ from omni.http.core.choices import Choices
 from omni.http.core.errors import HttpError, new_id
 from omni.http.core.generation import OpenAiGeneration, TopCount
 from omni.http.core.guides import GuideFields, guide_from
-from omni.http.core.routing import Router
+from omni.http.core.routing import Body, Router
 from omni.http.core.service import Service
 from omni.http.openai.writer import ChoiceWriter, respond
 from omni.options.sampling import MAX_LOGPROBS
 
 router = Router()
 
-_MAX_MASKED_TOP_K = MAX_LOGPROBS // 2  # which leaves room for the tokens that tie with the last
+_MAX_MASKED_TOP_K = MAX_LOGPROBS // 2
 _UNSET = ("disable_additional_properties", "_backend", "_backend_was_auto")
 
 
@@ -44,12 +45,17 @@ class GenerateRequest(OpenAiGeneration, kw_only=True):
     skip_reading_prefix_cache: bool | None = None  # it sets this for prompt_logprobs, which are always computed here
 
     @classmethod
-    def parse(cls, fields: Mapping[str, Any]) -> Self:
-        return super().parse(_flattened(fields))
+    async def read_fields(cls, service: Service, request: Request) -> Fields:
+        return await service.with_adapter(_flattened(await Body.read_fields(service, request)))
 
     @property
     def top_count(self) -> int | None:
         return 0 if self.logprobs is None and self.logprob_token_ids else self.logprobs
+
+    @property
+    def num_listed(self) -> int:
+        """Of logprobs, for a sampling mask: with room for the tokens that tie with the last."""
+        return min(MAX_LOGPROBS, max(2 * (self.top_k or 0) + 32, self.logprobs or 0))
 
 
 def _flattened(fields: Mapping[str, Any]) -> Fields:
@@ -68,13 +74,13 @@ async def generate(service: Service, body: GenerateRequest, fields: Fields) -> R
     options = body.options(service.info, body.max_tokens) | {
         "logprobs": body.top_count,
         "prompt_logprobs": body.prompt_logprobs,
-        "guide": guide_from(_flattened(fields)),
+        "guide": guide_from(fields),
     }
     if service.config.return_sampling_mask:  # a processed entry lists only the tokens that could be sampled
         if not 0 < (body.top_k or 0) <= _MAX_MASKED_TOP_K or body.temperature == 0 or body.logprobs_mode == "raw":
             needs = f"a top_k from 1 to {_MAX_MASKED_TOP_K}, a temperature above 0, and processed logprobs"
             raise RequestError(f"this server has --return-sampling-mask, which needs {needs}")
-        options |= {"logprobs": MAX_LOGPROBS, "logprobs_mode": "processed"}
+        options |= {"logprobs": body.num_listed, "logprobs_mode": "processed"}
     choices = Choices(service, new_id("gen"), [body.token_ids], options, body.n)
     head = {"request_id": body.request_id or choices.reply_id, "output_mode": body.output_mode}
     return await respond(service, body, choices, [_Writer(service, body) for _ in range(body.n)], head)
@@ -100,15 +106,15 @@ class _Writer(ChoiceWriter):
             write = self._logprobs.for_chat if body.output_mode == "text" else self._logprobs.for_tokens
             choice["logprobs"] = {"content": await write(token_ids, chunk.logprobs, body.top_count)}
         if self._returns_mask:
-            choice["sampling_mask"] = list(map(_possible_ids, chunk.logprobs))
+            choice["sampling_mask"] = [_possible_ids(entry, body.num_listed) for entry in chunk.logprobs]
         self._weights_id, self._num_tokens = self._weights_id or chunk.weights_id, self._num_tokens + len(token_ids)
         if chunk.finish_reason is not None and self._weights_id is not None:
             choice["weight_versions"] = [{"version": self._weights_id, "start": 0, "end": self._num_tokens}]
         return choice
 
 
-def _possible_ids(entry: Mapping[int, float]) -> list[int]:
+def _possible_ids(entry: Mapping[int, float], num_listed: int) -> list[int]:
     possible = sorted(token_id for token_id, logprob in entry.items() if logprob > float("-inf"))
-    if len(possible) >= MAX_LOGPROBS:
-        raise HttpError(503, f"so many tokens tie at top_k that a sampling mask would pass {MAX_LOGPROBS} of them")
+    if len(possible) >= num_listed:
+        raise HttpError(503, f"so many tokens tie at top_k that a sampling mask would pass {num_listed} of them")
     return possible

@@ -1,9 +1,10 @@
 """`--load-dir`: the only folder whose files a client may have the server read."""
 
+import asyncio
 import os
 import stat
 import tempfile
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from contextlib import ExitStack
 from pathlib import Path
 from typing import TypeVar
@@ -17,8 +18,12 @@ Value = TypeVar("Value")
 _READ_SUFFIXES = (".json", ".safetensors")
 
 
-def read_folder(config: ServerConfig, named: str, read: Callable[[Path], Value]) -> Value:
+async def read_folder(config: ServerConfig, named: str, read: Callable[[Path], Awaitable[Value]]) -> Value:
     """`read` gets a stand-in, whose files are the ones that were checked, whatever is put in their place meanwhile."""
+    return await asyncio.shield(_read_folder(config, named, read))  # its files must stay open while a thread reads
+
+
+async def _read_folder(config: ServerConfig, named: str, read: Callable[[Path], Awaitable[Value]]) -> Value:
     if config.load_dir is None:
         raise HttpError(403, "no client may name a folder on this server: launch it with --allow-load and --load-dir")
     root = Path(config.load_dir).expanduser().resolve()
@@ -34,7 +39,7 @@ def read_folder(config: ServerConfig, named: str, read: Callable[[Path], Value])
             status = 404 if isinstance(error, FileNotFoundError) else 400
             raise HttpError(status, f"can't read the folder {named!r:.300}: {error.strerror}") from None
         try:
-            return read(Path(stand_in))
+            return await read(Path(stand_in))
         except (RequestError, ValueError) as error:
             reason = str(error).replace(stand_in, named)
             raise RequestError(reason, retryable=isinstance(error, RequestError) and error.retryable) from None
