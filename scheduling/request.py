@@ -1,6 +1,6 @@
 """A request as the scheduler and the splitter know it. What changes on every step is in the `RequestTable`."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Annotated, NamedTuple, Protocol
 
@@ -60,6 +60,7 @@ class RequestState:
     readers: Sequence[Reader] = ()  # the first is the request's own
     _: KW_ONLY
     stop_token_ids: Collection[int] = ()
+    check_token: Callable[[int, Sequence[int]], None] | None = None  # raises if it can't follow those before it
     text: TextStream | None = None
     text_reader: TextReader | None = None
     gate: Gate | None = None
@@ -89,6 +90,8 @@ class RequestState:
         """Take sampled tokens, and delete from the list any that follow a stop. Gives the text that is safe to send."""
         text, first = "", len(self.token_ids)
         for token_id in token_ids:
+            if self.check_token is not None:
+                self.check_token(token_id, self.token_ids)
             self.token_ids.append(token_id)
             piece = ""
             if token_id in self.stop_token_ids:

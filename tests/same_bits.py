@@ -20,6 +20,13 @@ REQUESTS = [
         [(0, 1, "raw"), (37, 3, "processed"), (37, 50, "raw"), (20, 9, "processed"), (0, 70, "raw"), (0, 17, "raw")]
     )
 ]
+REQUESTS[3] |= {"logprobs": 40, "top_k": 2}
+REQUESTS[5] |= {"prompt_logprobs": 2, "allowed_token_ids": None}
+# Alone, it is the only kind for which the LM head needs no more than the largest logit.
+REQUESTS.append(
+    dict.fromkeys(("temperature", "repetition_penalty", "logprobs", "allowed_token_ids"))
+    | {"prompt": _SHARED, "seed": 6}
+)
 
 
 @contextmanager
@@ -36,7 +43,7 @@ def serving(num_threads, **settings):
 def runs_of(folder, settings, asked):
     """Each way's results. Each checks that it did happen."""
     with serving(1, model=str(folder), **settings) as client:
-        yield "alone", [client.generate(**each, **asked, cache_salt=str(each["seed"])) for each in REQUESTS]
+        yield "alone", [client.generate(**asked | each, cache_salt=str(each["seed"])) for each in REQUESTS]
         assert not client.stats().cached_tokens
         yield "batched", list(client.map(REQUESTS, **asked))
         before = client.stats().cached_tokens
@@ -44,7 +51,7 @@ def runs_of(folder, settings, asked):
         assert client.stats().cached_tokens > before
         takes_drafts = not client.stats().snapshot_bytes
     with serving(2, model=str(folder), max_num_batched_tokens=23, kv_cache_tokens=160, **settings) as client:
-        yield "chunked, on two threads", [client.generate(**each, **asked, cache_salt="alone") for each in REQUESTS]
+        yield "chunked, on two threads", [client.generate(**asked | each, cache_salt="alone") for each in REQUESTS]
         yield "preempted, on two threads", list(client.map(REQUESTS, **asked))
         assert client.stats().preemptions
     if takes_drafts:
@@ -54,7 +61,12 @@ def runs_of(folder, settings, asked):
 
 
 def bits_of(result):
-    return result.token_ids, result.logprobs, [rows.tobytes() for rows in result.hidden.values()]
+    return (
+        result.token_ids,
+        result.logprobs,
+        result.prompt_logprobs,
+        [rows.tobytes() for rows in result.hidden.values()],
+    )
 
 
 def ways_that_differ(folder, settings=None, options=None):

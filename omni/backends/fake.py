@@ -12,7 +12,6 @@ import numpy as np
 from omni.backends.interface import BackendContext
 from omni.backends.step_loop import Runner, StepLoop
 from omni.config import MB
-from omni.options.bans import NO_TOKEN_LEFT
 from omni.options.sampling import Sampling
 from omni.program.computation import Computation, ComputationTable
 from omni.program.device import HOST
@@ -109,7 +108,7 @@ class FakeRunner(Runner):
     def collect(self, launched: tuple[Plan, np.ndarray]) -> StepResult:
         plan, requests = launched
         contexts: list[int] = []
-        token_ids, num_accepted, logprobs, errors = [], [], {}, {}
+        token_ids, num_accepted, logprobs = [], [], {}
         for index, (table, request) in enumerate(zip(plan.block_tables.tolist(), requests, strict=False)):
             (first, end, _), num_guesses = plan.batch.bounds(index), int(plan.batch.num_guesses[index])
             # A token is missing only if the step before failed, and then no one reads its row.
@@ -123,10 +122,7 @@ class FakeRunner(Runner):
                         _sampled_logprobs(contexts[first_row + at], request, sampled[:at], token_id)
                         for at, token_id in enumerate(sampled)
                     ]
-                for token_id in sampled:
-                    if request.bans is not None and not request.bans.allow(token_id, request.token_ids):
-                        errors[request.request_id] = NO_TOKEN_LEFT
-                    request.token_ids.append(token_id)
+                request.token_ids += sampled
                 token_ids += sampled
                 num_accepted.append(len(sampled) - 1)
         prompt_logprobs = {}
@@ -137,7 +133,7 @@ class FakeRunner(Runner):
             prompt_logprobs[request.request_id] = [_logprobs(*pair, top_count, request) for pair in pairs]
         ranks = {name: [_rank(next(iter(entry.values()))) for entry in own] for name, own in prompt_logprobs.items()}
         tapped = self._read_taps(plan, readouts_of(plan, requests), contexts)
-        return StepResult(token_ids, {}, logprobs, prompt_logprobs, tapped, errors, num_accepted, ranks)
+        return StepResult(token_ids, {}, logprobs, prompt_logprobs, tapped, {}, num_accepted, ranks)
 
     def _forward(self, table: Sequence[int], position: int, token_id: int) -> int:
         def slot(at: int) -> int:
@@ -197,9 +193,8 @@ def _choose(context: int, request: Computation, accepted: list[int]) -> int:
     logits = _processed_logits(context, request, accepted)
     if not options.temperature or len(logits) == 1:
         return next(iter(logits))
-    return random.Random(f"{options.seed or 0} {context}").choices(list(logits), list(map(math.exp, logits.values())))[
-        0
-    ]
+    chance = random.Random(f"{options.seed or 0} {context}")
+    return chance.choices(list(logits), list(map(math.exp, logits.values())))[0]
 
 
 def _is_penalized(options: Sampling) -> bool:

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Collection
 from contextlib import suppress
-from functools import lru_cache
 
 import numba
 import numpy as np
@@ -19,9 +18,6 @@ def bitmask_of(token_ids: Collection[int], vocab_size: int) -> np.ndarray:
     ids = np.fromiter(token_ids, np.uint32)
     np.bitwise_or.at(words, ids >> 5, np.uint32(1) << (ids & 31))
     return words.view(np.int32)
-
-
-allowed_bitmask = lru_cache(256)(bitmask_of)  # of a frozen set, which a request would need at every step
 
 
 def apply_bitmask(logits: Tensor, bitmask: Tensor) -> None:

@@ -28,7 +28,9 @@ def sampling_weights(logits: Tensor, options: np.ndarray, device: TorchDevice) -
         least.index_copy_(0, index, torch.maximum(least[index], cutoffs))
     is_cut = weights < least[:, None]
     if options["wants_processed"].any():
-        logits.masked_fill_(is_cut, -torch.inf)
+        # At a low temperature the least weight may round to 0, and then cuts nothing.
+        has_cutoff = (top_k < vocab_size) | (options["top_p"] < 1) | (options["min_p"] > 0)
+        logits.masked_fill_(is_cut | ((weights == 0) & device.upload(has_cutoff)[:, None]), -torch.inf)
     return weights.masked_fill_(is_cut, 0)
 
 

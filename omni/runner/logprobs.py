@@ -31,9 +31,19 @@ class Scores:
         listed = np.zeros((len(self._listed_ids), max(map(len, self._listed_ids))), np.int64)
         for row, wanted in enumerate(self._listed_ids):
             listed[row, : len(wanted)] = wanted
-        columns = [token_ids[:, None], distribution.topk(max(self._top_counts), dim=1).indices]
+        columns = [token_ids[:, None], self._top_ids(distribution, device)]
         ids = torch.cat([*columns, device.upload(listed)] if listed.size else columns, dim=1)
         return [ids, distribution.gather(1, ids)]
+
+    def _top_ids(self, distribution: Tensor, device: TorchDevice) -> Tensor:
+        """Each row by its own count, since torch breaks ties by the count too."""
+        counts = np.array(self._top_counts)
+        top_ids = distribution.new_zeros(len(counts), counts.max(), dtype=torch.int64)
+        for count in set(self._top_counts) - {0}:
+            rows = np.flatnonzero(counts == count)
+            own = distribution if len(rows) == len(counts) else device.take(distribution, rows)
+            device.put(top_ids[:, :count], rows, own.topk(count, dim=1).indices)
+        return top_ids
 
     def entries(self, ids: np.ndarray, values: np.ndarray) -> list[Logprobs]:
         """Each begins with the given token."""

@@ -16,7 +16,6 @@ from omni.kernels.interface import HostKernels
 from omni.loadables.lora import Lora
 from omni.models.adapters import AdaptedRows, DeviceAdapter
 from omni.models.interface import Model
-from omni.options.bans import NO_TOKEN_LEFT
 from omni.options.sampling import bad_logits_message
 from omni.program.computation import Computation, ComputationTable, InputRows
 from omni.program.operations import Constant
@@ -242,8 +241,6 @@ class ModelRunner:
                 message = bad_logits_message(int(sampled.lengths[row]) - 1)
                 step.result.errors.setdefault(sampled.computations[row].request_id, message)
             for computation, token_id in zip(sampled.computations[is_kept], token_ids[is_kept].tolist(), strict=True):
-                if computation.bans is not None and not computation.bans.allow(token_id, computation.token_ids):
-                    step.result.errors.setdefault(computation.request_id, NO_TOKEN_LEFT)
                 computation.token_ids.append(token_id)
 
         def scores_of(is_scored: np.ndarray) -> list[tuple[np.ndarray, Scores]]:

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from omni.kernels.masks import allowed_bitmask, apply_bitmask, bitmask_of, full_bitmask
+from omni.kernels.masks import apply_bitmask, full_bitmask
 from omni.options.sampling import GREEDY_BELOW, SAMPLING_DTYPE
 from omni.program.computation import NO_TOKEN, Computation, ComputationTable
 from omni.runner.cutoffs import sampling_weights
@@ -109,11 +109,8 @@ class Sampler:
                     request.constraint.fill(bitmask, first, guesses)
             except RuntimeError as error:
                 errors[request.request_id] = f"the guide failed: {error}"
-            if (bans := request.bans) is not None:
-                for depth, row in enumerate(bitmask[first:stop]):
-                    row &= ~bitmask_of(bans.after(request.token_ids, guesses[:depth]), logits.shape[1])
-                if bans.allowed is not None:
-                    bitmask[first:stop] &= allowed_bitmask(bans.allowed, logits.shape[1])
+            for depth, row in enumerate(bitmask[first:stop] if request.bans is not None else ()):
+                request.bans.narrow(row, request.token_ids, guesses[:depth])
         self._apply_mask(logits, self._device.upload(bitmask))
 
     def _choose(self, logits: Tensor, rows: SampledRows) -> Tensor:

@@ -9,7 +9,7 @@ class Detokenizer:
     """Ends at the first stop string, and never lets a part of one out."""
 
     def __init__(self, decoder: TextDecoder, stop_strings: Sequence[str], min_tokens: int = 0) -> None:
-        """The text of the first `min_tokens` tokens is not searched."""
+        """A stop string that ends within the first `min_tokens` tokens doesn't count."""
         self.stopped = False
         self._decoder = decoder
         self._stop_strings = stop_strings
@@ -18,9 +18,6 @@ class Detokenizer:
 
     def push(self, token_id: int) -> str:
         text = self._decoder.push(token_id)
-        if self._num_unsearched:
-            self._num_unsearched -= 1
-            return text
         return self._filter(text) if self._stop_strings else text
 
     def finish(self, reason: str) -> str:
@@ -30,8 +27,10 @@ class Detokenizer:
         return text + self._held
 
     def _filter(self, new_text: str) -> str:
-        text, self._held = self._held + new_text, ""
-        if matches := [index for stop in self._stop_strings if (index := text.find(stop)) >= 0]:
+        num_held, text, self._held = len(self._held), self._held + new_text, ""
+        self._num_unsearched -= 1
+        starts = (text.find(stop, max(0, num_held + 1 - len(stop))) for stop in self._stop_strings)
+        if self._num_unsearched < 0 and (matches := [start for start in starts if start >= 0]):
             self.stopped = True
             return text[: min(matches)]
         for start in range(len(text)):

@@ -71,7 +71,7 @@ class Dispatcher:
         self._requests: dict[ServerStream, RequestState] = {}  # the unfinished ones, by their own stream
         self._numbers = count()  # clients choose their own ids, which may clash
         self.pause_mode: PauseMode | None = None
-        self._unanswered_pauses: list[Future[None]] = []  # that wait for the last request to end
+        self._unanswered_pauses: dict[Future[None], PauseMode] = {}
         self._note_loaded()
 
     @property
@@ -170,13 +170,15 @@ class Dispatcher:
 
     def answer_pauses(self) -> None:
         """Those that have taken hold."""
-        while self._unanswered_pauses and (self.pause_mode == "keep" or not (self._requests or self._in_intake)):
-            self._unanswered_pauses.pop().set_result(None)
+        for reply, mode in list(self._unanswered_pauses.items()):
+            if mode == "keep" or not (self._requests or self._in_intake):
+                del self._unanswered_pauses[reply]
+                reply.set_result(None)
 
     def resume(self) -> None:
         self.pause_mode = None
         while self._unanswered_pauses:
-            self._unanswered_pauses.pop().set_exception(ServerError("the server resumed before it had paused"))
+            self._unanswered_pauses.popitem()[0].set_exception(ServerError("the server resumed before it had paused"))
         for stream in list(self._in_intake):
             self._start(stream)
 
@@ -201,7 +203,7 @@ class Dispatcher:
             self.resume()
             return reply.set_result(None)
         self.pause_mode = call.mode
-        self._unanswered_pauses.append(reply)
+        self._unanswered_pauses[reply] = call.mode
         for stream in [*self._in_intake, *self._requests]:
             (self.abort if call.mode == "abort" else self._start)(stream)
         return None
@@ -265,6 +267,7 @@ class Dispatcher:
             options.max_tokens,
             list(readers),
             stop_token_ids=accepted.stop_token_ids,
+            check_token=None if accepted.bans is None else accepted.bans.check,
             text=accepted.text,
             text_reader=accepted.text_reader,
             scores_prompt=options.prompt_logprobs is not None,

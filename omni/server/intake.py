@@ -194,7 +194,9 @@ class Intake:
         edits = self._edits(options, program, partial(_reached, prompt, assistant_positions, num_positions), length)
         eos_token_ids = frozenset() if options.ignore_eos else self._tokenizer.eos_token_ids
         stop_token_ids = eos_token_ids.union(options.stop_token_ids)
-        bans = Bans.of(options, length, stop_token_ids, lambda word: self._tokenizer.encode(word, False))
+        bans = Bans.of(
+            options, length, stop_token_ids, info.vocab_size, lambda word: self._tokenizer.encode(word, False)
+        )
         extra_keys = []
         if length > (info.short_context or length):
             extra_keys.append((0, b"long RoPE"))

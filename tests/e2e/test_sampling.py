@@ -5,7 +5,9 @@ import pytest
 import torch
 import transformers
 
-from omni import Guide, RequestError, ServerError
+from omni import Capture, Guide, RequestError, ServerError
+from omni.options.bans import Bans
+from omni.options.sampling import Sampling
 from tests.servers import serve_in_thread
 
 END_TOKEN = 258
@@ -86,6 +88,21 @@ def test_no_stop_string_counts_before_min_tokens(tiny):
     assert (result.text, result.finish_reason) == ("xxx", "stop")
 
 
+def test_a_stop_string_counts_if_it_ends_after_min_tokens(tiny):
+    result = tiny.generate(PROMPT, min_tokens=3, allowed_token_ids=[ord("x")], stop="xx")
+    assert (result.text, len(result.token_ids)) == ("xx", 4)
+
+
+def test_top_k_bounds_the_processed_logprobs_when_weights_round_to_zero(tiny):
+    options = {"temperature": 1e-3, "top_k": 5, "logprobs": 50, "logprobs_mode": "processed", "max_tokens": 4}
+    assert all(len(entry) <= 5 for entry in tiny.generate(PROMPT, **options).logprobs)
+
+
+def test_ids_that_the_model_never_predicts_need_no_ban():
+    bans = Bans.of(Sampling(bad_words=["a"], min_tokens=1), 1, {5, 40}, 32, lambda _: [3, 32])
+    assert [each for each in range(32) if not bans.allow(each, [0])] == [5] and not bans.words
+
+
 def test_a_request_that_is_left_no_token_fails_alone(tiny):
     neighbour = tiny.stream([1], max_tokens=40, ignore_eos=True)
     for options in (
@@ -108,6 +125,10 @@ def test_bad_words_are_banned_as_transformers_bans_them(tiny_llama, tiny_referen
             [prompt, {"prompt": prompt, "bad_words": words}], allowed_token_ids=letters, max_tokens=60
         )
         assert client.stats().accepted_tokens > 0 or "draft" not in settings
+        # No token could follow the stop, but none has to.
+        cornered = {"allowed_token_ids": list(b"ab"), "bad_words": ["aa", "ba", "bb"], "logit_bias": {97: 30}}
+        ended = client.generate(list(b"ababab"), stop="b", capture=Capture(1, include_last=True), **cornered)
+        assert ended.token_ids == list(b"ab")
     others = transformers.SuppressTokensLogitsProcessor([each for each in range(END_TOKEN + 1) if each not in letters])
     expected = processed(tiny_reference, result, others, transformers.NoBadWordsLogitsProcessor(banned))
     assert result.token_ids == expected.argmax(axis=1).tolist()

@@ -6,7 +6,7 @@ import pytest
 from safetensors.torch import load_file
 
 from omni import Capture, Client, RequestError, ServerError
-from tests.servers import launch, wait_until, wait_until_idle
+from tests.servers import launch, serve_in_thread, wait_until, wait_until_idle
 from tests.tiny_models import assert_rows_match
 
 PROMPT = list(range(40, 80))
@@ -60,6 +60,20 @@ def test_wait_and_abort_leave_nothing_running_and_refuse_what_comes(client, mode
         client.generate(PROMPT)
     client.resume()
     assert client.generate(PROMPT, max_tokens=1).token_ids and not client.stats().paused
+
+
+@pytest.mark.native("SGLang reserves a reply's bytes, and so never parks a running request")
+def test_a_later_pause_does_not_answer_one_that_waits(tiny_llama):
+    with serve_in_thread(model=str(tiny_llama), device="cpu", allow_load=True, stream_window_mb=0.01) as client:
+        unread = client.stream(PROMPT, capture=Capture([1]), **LONG)
+        wait_until(lambda: client.stats().parked)
+        with ThreadPoolExecutor() as threads:
+            waiting = threads.submit(client.pause, "wait")
+            wait_until(lambda: client.stats().paused)
+            client.pause("keep")
+            client.resume()
+            assert "resumed before it had paused" in str(waiting.exception())
+        unread.close()
 
 
 def test_no_request_after_a_reset_finds_what_was_cached_before(client):

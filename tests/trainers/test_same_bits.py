@@ -22,7 +22,9 @@ SETUPS = {
 }
 
 
-@pytest.mark.parametrize("name", SETUPS)
+@pytest.mark.parametrize(
+    "name", [each if each in ("tuned", "batched") else pytest.param(each, marks=pytest.mark.slow) for each in SETUPS]
+)
 def test_a_request_has_the_same_bits_however_it_is_run(tmp_path, name):
     model_type, settings = SETUPS[name]
     if model_type == "llama":

@@ -129,7 +129,7 @@ class SGLangBackend:
         for request in self._admission.admit(_ADMITTED_PER_SLOT * self.info.max_num_seqs - len(self._admitted)):
             computation = self._computations[request.request_id]
             order, readers = order_for(request, computation, self.table, self._limits)
-            self._admitted[request.request_id] = Progress(request, computation, readers)
+            self._admitted[request.request_id] = Progress(request, computation.sampling, readers)
             self._relay.send(order)
         if (probes := self._admission.probes()).readers:
             self._publish(probes)

@@ -8,9 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from omni.backends.sglang.relay_messages import Piece, Update
-from omni.options.bans import NO_TOKEN_LEFT
-from omni.options.sampling import bad_logits_message
-from omni.program.computation import Computation
+from omni.options.sampling import Sampling, bad_logits_message
 from scheduling.batch import Logprobs, Span, StepResult
 from scheduling.delivery.reader import Reader
 from scheduling.request import RequestState
@@ -23,14 +21,14 @@ class Joined(NamedTuple):
 
 
 class Progress:
-    def __init__(self, request: RequestState, computation: Computation, readers: Sequence[Reader]) -> None:
+    def __init__(self, request: RequestState, sampling: Sampling, readers: Sequence[Reader]) -> None:
         """`readers` are those whose rows the ranks read, in the order of their work."""
         self.request = request
         self.num_computed = 0  # a retraction doesn't lower it
         self.num_retractions = 0
         self.has_ended = False  # in SGLang
         self.error: str | None = None
-        self._readers, self._sampling, self._bans = readers, computation.sampling, computation.bans
+        self._readers, self._sampling = readers, sampling
         self._pieces: deque[tuple[int, int, dict[Reader, np.ndarray]]] = deque()
         self._token_ids: deque[int] = deque()
         self._logprobs: deque[Logprobs] = deque()
@@ -88,8 +86,6 @@ class Progress:
         result = StepResult([self._token_ids.popleft()] if samples else [])
         if samples and self._logprobs:
             result.logprobs[request_id] = [self._sampling.shown(self._logprobs.popleft())]
-        if samples and self._bans is not None and not self._bans.allow(result.token_ids[0], request.token_ids):
-            result.errors[request_id] = NO_TOKEN_LEFT
         bad = [stop - 1] if samples and stop - 1 in self._bad_positions else []
         if scores:
             result.prompt_logprobs[request_id] = entries = self._prompt_logprobs or []

@@ -83,9 +83,8 @@ class HookedModel:
         self._arguments = inspect.signature(model.forward).parameters
         self.cache_name = cache_name(model)
         self.is_in_blocks = False
-        self.points: dict[
-            str, Point | RoutingPoint
-        ] = {}  # of its sites, in the order in which those on one module are visited
+        # Of its sites, in the order in which those on one module are visited.
+        self.points: dict[str, Point | RoutingPoint] = {}
         self._stream = torch.empty(0)  # the rows that entered the running block
         self._hook: SiteHook = lambda _, rows: rows
         self._num_entered = 0

@@ -15,12 +15,9 @@ from omni.runner.torch_device import TorchDevice
 
 def apply_bans(logits: Tensor, spans: Sequence[Span], device: TorchDevice) -> None:
     for row, span in zip(logits, spans, strict=False):
-        if (bans := span.request.computation.bans) is None:
-            continue
-        if bans.allowed is not None:
-            allowed = device.indices(list(bans.allowed))
-            row.copy_(torch.full_like(row, LEAST_LOGIT).index_copy_(0, allowed, row[allowed]))
-        row.index_fill_(0, device.indices(list(bans.at_length(span.stop))), LEAST_LOGIT)
+        if (bans := span.request.computation.bans) is not None:
+            is_allowed = np.unpackbits(bans.bitmask_at(span.stop).view(np.uint8), count=len(row), bitorder="little")
+            row.masked_fill_(device.upload(is_allowed) == 0, LEAST_LOGIT)
 
 
 def process(logits: Tensor, reported: Tensor, spans: Sequence[Span], device: TorchDevice) -> None:
