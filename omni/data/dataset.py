@@ -137,10 +137,8 @@ class StateDataset(IterableDataset[StateBatch]):
         worker = (number + next_worker) % num_workers  # a loader always begins with its first
         self._has_begun[worker] = True
         order = np.random.RandomState([self._seed, epoch]).permutation(len(self._prompts))
-        start, share = (
-            Cursor(*self._cursors[worker].tolist()),
-            order[self._rank :: self._world_size][worker::num_workers],
-        )
+        share = order[self._rank :: self._world_size][worker::num_workers]
+        start = Cursor(*self._cursors[worker].tolist())
         buffer = ShuffleBuffer(*self._buffer, (self._seed, epoch, self._rank, worker), Worker(worker, num_workers))
         items = (self._item(int(share[at]), epoch) for at in range(start.num_prompts, len(share)))
         with _ReadAhead(**self._connection) as client:
@@ -201,6 +199,5 @@ def _digest(value: Any) -> str:
         """An array's values, and only the kind of something else, such as a picture."""
         return type(each).__name__ if (values := as_plain(each)) is each else values
 
-    return blake2b(
-        msgspec.json.encode(msgspec.to_builtins(value, enc_hook=plain, str_keys=True), order="sorted"), digest_size=16
-    ).hexdigest()
+    text = msgspec.json.encode(msgspec.to_builtins(value, enc_hook=plain, str_keys=True), order="sorted")
+    return blake2b(text, digest_size=16).hexdigest()
