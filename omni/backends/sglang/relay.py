@@ -73,7 +73,7 @@ class Relay:
                 if order.logprobs is not None:
                     update.logprobs = _logprobs(meta, "output", order.logprobs)
                 if prompt_logprobs is not None:
-                    update.prompt_logprobs, prompt_logprobs = _logprobs(meta, "input", prompt_logprobs)[1:], None
+                    update.prompt_logprobs, prompt_logprobs = _logprobs(meta, "input", prompt_logprobs), None
                 self._send(update)
         except Exception as error:
             self._runtime.abort(order.request_id)
@@ -94,12 +94,13 @@ def _logprobs(meta: dict[str, Any], side: str, top_count: int) -> list[Logprobs]
     """SGLang lists `(logprob, token id, text)` apart for the token itself, the top few and the listed ids."""
     own = meta[f"{side}_token_logprobs"]
     tops, listed = (meta.get(f"{side}_{kind}_logprobs") or [None] * len(own) for kind in ("top", "token_ids"))
+    first = int(side == "input")  # nothing predicts a prompt's first token
     return [
         {
             token_id: -math.inf if value <= LEAST_LOGIT else value
             for value, token_id, _ in (token, *(top or ())[:top_count], *(others or ()))
         }
-        for token, top, others in zip(own, tops, listed, strict=True)
+        for token, top, others in list(zip(own, tops, listed, strict=True))[first:]
     ]
 
 
