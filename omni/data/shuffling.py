@@ -9,6 +9,7 @@ from torch import Tensor
 
 from omni.client.chunks import Result
 from omni.errors import UnavailableError
+from omni.runtime.tensors import as_tensor
 from scheduling.capture import Layer
 
 _PROMPT_INDICES, _POSITIONS, _TOKEN_IDS = range(3)
@@ -99,7 +100,7 @@ class ShuffleBuffer:
         order = np.random.RandomState([*self._seed, start.num_prompts, start.num_rows]).permutation(num_rows)
         for first in range(start.num_batches * self._batch_size, num_rows, self._batch_size):
             stop = first + self._batch_size
-            hidden = {layer: _as_tensor(rows[order[first:stop]]) for layer, rows in self._hidden.items()}
+            hidden = {layer: as_tensor(rows[order[first:stop]]) for layer, rows in self._hidden.items()}
             indices, positions, token_ids = torch.from_numpy(self._labels[order[first:stop]].T.copy())
             cursor = start._replace(num_batches=stop // self._batch_size)
             if following is not None and stop == num_rows:
@@ -114,9 +115,3 @@ def same_weights(so_far: str | None, weights_id: str | None) -> str | None:
             "serve those again, or call set_epoch to begin another"
         )
     return weights_id
-
-
-def _as_tensor(rows: np.ndarray) -> Tensor:
-    if rows.dtype.name == "bfloat16":  # torch doesn't know numpy's
-        return torch.from_numpy(rows.view(np.int16)).view(torch.bfloat16)
-    return torch.from_numpy(rows)

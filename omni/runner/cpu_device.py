@@ -12,7 +12,8 @@ from torch import Tensor
 from omni.kernels.interface import HostKernels, Product
 from omni.program.device import HOST, Device
 from omni.program.operations import Constant
-from omni.runner.torch_device import Head, TorchDevice, as_array
+from omni.runner.torch_device import Head, TorchDevice
+from omni.runtime.tensors import as_array
 
 
 class CpuDevice(TorchDevice):

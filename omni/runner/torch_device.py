@@ -11,8 +11,9 @@ from torch import Tensor
 from omni.config import MB
 from omni.errors import LaunchError
 from omni.kernels.upload import upload
-from omni.program.device import DTYPES, Device
+from omni.program.device import Device
 from omni.program.operations import Constant
+from omni.runtime.tensors import as_array
 from scheduling.table import ranges
 
 Download = Callable[[], list[np.ndarray]]
@@ -144,13 +145,3 @@ class TorchDevice(Device):
             return [as_array(piece.clone().view(dtype).view(shape)) for piece, (dtype, shape) in pieces]
 
         return wait
-
-
-def as_array(tensor: Tensor) -> np.ndarray:
-    is_bfloat16 = tensor.dtype is torch.bfloat16
-    return tensor.view(torch.int16).numpy().view(DTYPES["bfloat16"]) if is_bfloat16 else tensor.numpy()
-
-
-def as_tensor(array: np.ndarray) -> Tensor:
-    is_bfloat16 = array.dtype.name == "bfloat16"
-    return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16) if is_bfloat16 else torch.from_numpy(array)

@@ -14,7 +14,7 @@ from omni.models.config import architecture
 from omni.models.live_weights import Exchange, LiveWeights
 from omni.models.weights import shapes_no_state
 from omni.models.weights_id import WeightDigests, short_name
-from omni.runner.torch_device import as_tensor
+from omni.runtime.tensors import as_tensor
 
 
 class WeightVersions:

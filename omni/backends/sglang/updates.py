@@ -18,8 +18,8 @@ from omni.checkpoint import Checkpoint
 from omni.errors import ServerError
 from omni.models.weights import shapes_no_state
 from omni.models.weights_id import WeightDigests, short_name
-from omni.runner.torch_device import as_array, as_tensor
 from omni.runner.versions import as_saved
+from omni.runtime.tensors import as_array, as_tensor
 
 _LOADED_TOGETHER = (".q_a_proj.", ".kv_a_proj_with_mqa.")  # of latent attention. It would pass over one that came alone
 

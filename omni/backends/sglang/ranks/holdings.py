@@ -14,7 +14,8 @@ from torch import Tensor
 from omni.backends.sglang.ranks.parts import num_padding
 from omni.backends.sglang.relay_messages import Adapter, Hold, Matrix, Release, Weights
 from omni.program.operations import Constant
-from omni.runner.torch_device import TorchDevice, as_tensor
+from omni.runner.torch_device import TorchDevice
+from omni.runtime.tensors import as_tensor
 
 _IN_BLOCK = re.compile(r"(?:^|\.)(layers\.\d+\..+)")  # SGLang and transformers differ in what comes before
 _FUSED = {"qkv_proj": ("q_proj", "k_proj", "v_proj"), "gate_up_proj": ("gate_proj", "up_proj")}
