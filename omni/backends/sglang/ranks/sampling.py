@@ -26,9 +26,9 @@ def process(logits: Tensor, reported: Tensor, spans: Sequence[Span], device: Tor
     `reported` are the logits that logprobs come from, which are the model's own until now.
     """
     rows = np.flatnonzero([span.request.computation.sampling.wants_processed for span in spans])
-    options = np.array([spans[row].request.computation.sampling_record for row in rows.tolist()], SAMPLING_DTYPE)
     if not len(rows):
         return
+    options = np.array([spans[row].request.computation.sampling_record for row in rows.tolist()], SAMPLING_DTYPE)
     own = device.take(logits, rows)
     own.masked_fill_(own <= LEAST_LOGIT / 2, -torch.inf)
     if len(drawn := np.flatnonzero(options["temperature"] >= GREEDY_BELOW)):
