@@ -109,8 +109,9 @@ class Sampler:
                     request.constraint.fill(bitmask, first, guesses)
             except RuntimeError as error:
                 errors[request.request_id] = f"the guide failed: {error}"
-            for depth, row in enumerate(bitmask[first:stop] if request.bans is not None else ()):
-                request.bans.narrow(row, request.token_ids, guesses[:depth])
+            if request.bans is not None:
+                for depth, row in enumerate(bitmask[first:stop]):
+                    request.bans.narrow(row, request.token_ids, guesses[:depth])
         self._apply_mask(logits, self._device.upload(bitmask))
 
     def _choose(self, logits: Tensor, rows: SampledRows) -> Tensor:

@@ -59,8 +59,8 @@ class _Writer:
             "id": self._choices.reply_id,
             "type": "message",
             "model": self._body.lora or self._service.info.model,
+            "system_fingerprint": self._choices.weights_id,
         }
-        head["system_fingerprint"] = self._choices.weights_id
         content = list(map(_block, self.reply.items))
         return head | {"role": "assistant", "content": content, "usage": self._usage()} | _stopped(None)
 

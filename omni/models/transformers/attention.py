@@ -25,7 +25,7 @@ _HARMLESS_ARGUMENTS = {
     *("dropout", "position_ids", "use_cache", "logits_to_keep", "deterministic"),
     *("output_attentions", "output_hidden_states", "output_router_logits"),
 }
-_TRITON_HEAD_DIM = 256  # the widest that every device's fused kernel takes
+_TRITON_HEAD_DIM = 256  # the widest that a GPU's fused kernel takes
 _OWN_MASK = "it applies its attention mask itself, not through the AttentionInterface"
 
 
@@ -79,9 +79,8 @@ class _Call:
 
     @property
     def kv_width(self) -> int:
-        return self.spec.num_kv_heads * (
-            self.spec.key_dim + (self.fused.head_dim if self.fused else self.spec.value_dim)
-        )
+        value_dim = self.fused.head_dim if self.fused else self.spec.value_dim
+        return self.spec.num_kv_heads * (self.spec.key_dim + value_dim)
 
 
 class PagedAttention:
@@ -99,10 +98,8 @@ class PagedAttention:
 
     @property
     def bytes_per_token(self) -> int:
-        return (
-            sum(call.kv_width for index, call in enumerate(self.calls) if call.owner == index)
-            * self._kernels.kv_dtype.itemsize
-        )
+        width = sum(call.kv_width for index, call in enumerate(self.calls) if call.owner == index)
+        return width * self._kernels.kv_dtype.itemsize
 
     @contextlib.contextmanager
     def trial(self) -> Iterator[None]:

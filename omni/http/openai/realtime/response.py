@@ -136,8 +136,8 @@ class Response:
         outcome: dict[str, Any] = {
             "status_details": details and {"type": status, **details},
             "usage": usage_of(self.reply),
+            "system_fingerprint": self.reply.weights_id,
         }
-        outcome["system_fingerprint"] = self.reply.weights_id
         self._sender.emit("response.done", response=self._described(status) | outcome, **self._take_states())
 
     def _emit(self, kind: str, item: Message | Call, **fields: Any) -> None:
