@@ -7,12 +7,12 @@ them once.
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor
 
-from omni.kernels.interface import BLOCK_SIZE, KVCache, PagedBatch
+from omni.kernels.interface import BLOCK_SIZE, AttentionSpec, KVCache, PagedBatch
 from omni.kernels.upload import upload
 
 Read = Callable[[Tensor], KVCache]  # the keys and values at some slots, each as `[KV heads, slots, width]`
@@ -44,6 +44,11 @@ class GatheredSpec(NamedTuple):
     locality: Locality
     softcap: float | None = None
     sinks: Tensor | None = None  # [heads]: a logit that takes a share of the softmax, and has no value
+
+    @classmethod
+    def of(cls, spec: AttentionSpec) -> Self:
+        sizes = spec.num_heads, spec.num_kv_heads, spec.head_dim, spec.head_dim
+        return cls(*sizes, spec.scale, Locality(spec.window), spec.softcap, spec.sinks)
 
 
 class _Tile(NamedTuple):

@@ -54,13 +54,18 @@ class PagedBatch:
 
     @classmethod
     def of(cls, spans: Sequence[SequenceSpan], tables: Tensor, token_ids: Tensor | None = None) -> Self:
-        """For the checks at start-up, since it waits for the device. `tables` has each span's blocks, and is there."""
+        """Not for a step, since it waits for the device. `tables` has each span's blocks, and is there."""
         ints = partial(torch.tensor, dtype=torch.int32, device=tables.device)
         positions = ints([position for span in spans for position in range(span.first_position, span.end_position)])
         owners = ints([index for index, span in enumerate(spans) for _ in range(span.num_rows)])
         slots = tables[owners, positions // BLOCK_SIZE].int() * BLOCK_SIZE + positions % BLOCK_SIZE
         starts, ends = ints([0, *(span.rows.stop for span in spans)]), ints([span.end_position for span in spans])
         return cls(positions, slots, starts, ends, tables.int(), max(span.num_rows for span in spans), token_ids, spans)
+
+    @classmethod
+    def whole(cls, spans: Sequence[SequenceSpan], token_ids: Tensor) -> Self:
+        """Of sequences that each begin at position 0, for a run that uses no cache."""
+        return cls.of(spans, token_ids.new_zeros(len(spans), -(-len(token_ids) // BLOCK_SIZE)), token_ids)
 
 
 class Addend(NamedTuple):
@@ -78,18 +83,27 @@ class Routing(NamedTuple):
     places: Tensor  # int64 [the batch's rows, experts of each]: where each copy lies
 
 
-LowRank = Callable[[Tensor, Tensor], Addend]  # from all the rows, and the indices of its own
+class LowRank(Protocol):
+    """What an adapter adds to a product."""
+
+    def __call__(self, rows: Tensor, own: Tensor) -> Addend:
+        """From all the rows, and the indices of its own."""
+
+    def dense(self) -> "DenseLowRank": ...
 
 
 @dataclass(frozen=True)
 class DenseLowRank:
-    """An accelerator's `LowRank`, whose factors a graph can copy."""
+    """An accelerator's `LowRank`, whose factors a graph can copy. Autograd goes through it on any device."""
 
     down: Tensor  # [ranks, inputs]
     up: Tensor  # [outputs, ranks]
 
     def __call__(self, rows: Tensor, own: Tensor) -> Addend:
         return Addend(own, rows.index_select(0, own) @ self.down.T @ self.up.T)
+
+    def dense(self) -> Self:
+        return self
 
 
 class Product(Protocol):
@@ -102,6 +116,12 @@ class Product(Protocol):
 
     def grouped(self, rows: Tensor, starts: Tensor) -> Tensor:
         """If its only weight is a stack: rows `starts[i]` to `starts[i + 1]` times the ith matrix."""
+
+    def unactivated(self, rows: Tensor) -> Tensor:
+        """Every weight's outputs, even if it is gated."""
+
+    def transposed(self, gradients: Tensor, starts: Tensor | None = None) -> Tensor:
+        """The gradients of the rows, from those of `unactivated`'s result, or with `starts` of `grouped`'s."""
 
     def greedy(self, rows: Tensor) -> Tensor:
         """May be faster, and is sure only to give each row the same argmax."""

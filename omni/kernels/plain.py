@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from omni.kernels.gathered import GatheredAttention, GatheredSpec, Locality, with_finite_values
+from omni.kernels.gathered import GatheredAttention, GatheredSpec, with_finite_values
 from omni.kernels.interface import BLOCK_SIZE, AttentionSpec, KVCache, PagedBatch, Rotary, Routing, SequenceSpan
 from omni.kernels.quantized import Coded
 
@@ -41,11 +41,10 @@ def paged_attention(qkv: Tensor, cache: KVCache, batch: PagedBatch, spec: Attent
     """It reads the sequences' lengths on the host, so it can't be part of a graph."""
     bounds = zip(pairwise(batch.query_starts.tolist()), batch.context_lens.tolist(), strict=True)
     spans = [SequenceSpan(length - (stop - start), stop - start, start) for (start, stop), length in bounds]
-    sizes = spec.num_heads, spec.num_kv_heads, spec.head_dim, spec.head_dim
     output = GatheredAttention(replace(batch, spans=spans)).attend(
         split_heads(qkv, spec)[0].transpose(0, 1).float(),
         lambda slots: KVCache(*(each.float() for each in read_cache(cache, slots))),
-        GatheredSpec(*sizes, spec.scale, Locality(spec.window), spec.softcap),
+        GatheredSpec.of(spec),
     )
     return output.flatten(1).to(qkv.dtype)
 

@@ -99,6 +99,16 @@ def widened_product(rows: Tensor, weight: Tensor) -> Tensor:
     return torch.cat([rows @ widened(piece).to(rows.dtype).t() for piece in pieces], dim=1)
 
 
+def widened_transposed(gradients: Tensor, weight: Tensor) -> Tensor:
+    """`gradients @ weight`, for a weight that may be coded."""
+    if not isinstance(weight, QuantizedWeight):
+        return gradients @ weight
+    size, total = max(1, _WIDENED_AT_ONCE // weight.shape[1]), torch.zeros((), device=gradients.device)
+    for own, piece in zip(gradients.split(size, dim=1), weight.split(size), strict=True):
+        total = total + (own @ widened(piece)).float()
+    return total.to(gradients.dtype)
+
+
 def coded_of(weight: Tensor) -> Coded | None:
     """For a product with `weight.T`."""
     return weight.coded if isinstance(weight, QuantizedWeight) and not weight.is_transposed else None

@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from omni.kernels.interface import Addend, DenseLowRank
+from omni.kernels.interface import Addend, LowRank
 from omni.models.adapters import AdaptedRows, DeviceAdapter, ProductChange
 from omni.models.live_weights import LiveProduct, LiveWeights
 from omni.program.executor import Editor, StepEdits, VectorChange
@@ -85,7 +85,8 @@ class _TableRows:
 
     def changes(self, product: LiveProduct, rows: Tensor) -> Iterator[tuple[ProductChange, Tensor]]:
         if product in self.factors:
-            yield ProductChange(partial(self._addend, *self.factors[product]), None), self.every_row
+            low_rank = cast(LowRank, partial(self._addend, *self.factors[product]))  # a graph has no backward pass
+            yield ProductChange(low_rank, None), self.every_row
 
     def normed(self, norm: object, output: Tensor, run_again: object) -> Tensor:
         return output
@@ -133,7 +134,7 @@ class AdapterTable:
         has_weights = any(change.replacement for changes in all_changes for change in changes.values())
         if has_weights or any(each.norms for each in adapters):
             return False
-        low_ranks = [{p: cast(DenseLowRank, change.low_rank) for p, change in own.items()} for own in all_changes]
+        low_ranks = [{p: each.low_rank.dense() for p, each in own.items() if each.low_rank} for own in all_changes]
         sizes = [max((len(each.down) for each in own.values()), default=0) for own in low_ranks]
         if sum(sizes) > _RANKS:
             return False

@@ -1,6 +1,7 @@
 import dataclasses
 import itertools
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import pytest
 import torch
@@ -306,3 +307,16 @@ def test_oversized_heads_end_the_launch(kernels):
 def test_other_dtypes_end_the_launch():
     with pytest.raises(LaunchError, match=r"--dtype float16 .* use --dtype float32"):
         CpuKernels(torch.float16)
+
+
+@pytest.mark.parametrize(("num_rows", "outputs", "inputs"), [(1, 5, 7), (13, 75, 100), (300, 200, 160), (40, 16, 64)])
+def test_gradients_go_back_through_plain_gated_and_grouped_products(num_rows, outputs, inputs):
+    kernels, close = CpuKernels(), partial(torch.testing.assert_close, atol=1e-4, rtol=1e-4)
+    (gate, up), rows = torch.randn(2, outputs, inputs), torch.randn(num_rows, inputs)
+    both, gradients = torch.cat([gate, up]), torch.randn(num_rows, 2 * outputs)
+    for product in kernels.linear([gate, up]), kernels.gated_linear(gate, up):
+        close(product.unactivated(rows), rows @ both.T)
+        close(product.transposed(gradients), gradients @ both)
+    stack, half, own = torch.stack([gate, gate, up]), num_rows // 2, gradients[:, :outputs]
+    starts = torch.tensor([0, half, half, num_rows], dtype=torch.int32)
+    close(kernels.linear(stack).transposed(own, starts), torch.cat([own[:half] @ gate, own[half:] @ up]))

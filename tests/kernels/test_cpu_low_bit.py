@@ -97,3 +97,9 @@ def test_plain_low_rank_products_match_torch_for_their_own_rows(ranks):
     assert torch.equal(change(rows, own[3:4]).values, change(rows, own).values[3:4])
     with pytest.raises(ValueError, match="outside the batch"):
         change(rows, own + 19)
+
+
+@pytest.mark.parametrize("name", SCHEMES)
+def test_gradients_go_back_through_the_codes_of_a_weight(name):
+    weight, gradients = random_weight(SCHEMES[name]), torch.randn(30, 75)
+    assert errors(CpuKernels().linear(weight).transposed(gradients), gradients @ widened(weight)).max() < 2e-6

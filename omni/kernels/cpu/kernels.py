@@ -20,6 +20,7 @@ from omni.kernels.cpu import (
     pages,
     reductions,
     routing,
+    transposed,
 )
 from omni.kernels.cpu.linear import Arithmetic, PackedLinear, ScreenedHead
 from omni.kernels.cpu.low_rank import PackedLowRank
@@ -39,6 +40,7 @@ logger = logging.getLogger(__name__)
 _KERNELS = (
     multiply.multiply,
     multiply.look_up,
+    transposed.multiply_transposed,
     norm.add_and_normalize,
     attention_items.plan_items,
     pages.write_pages,

@@ -4,6 +4,7 @@ import math
 from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import reduce
 from typing import Any
 
 import numpy as np
@@ -16,8 +17,9 @@ from omni.kernels.cpu.elementwise import MULTIPLY, SILU, map_into
 from omni.kernels.cpu.memory import Arena
 from omni.kernels.cpu.multiply import Weight, look_up, multiply, multiply_groups
 from omni.kernels.cpu.panel_tiles import FLOAT32, rows_per_tile, tile_for, widen_for
-from omni.kernels.cpu.panels import PANEL_WIDTH, Layout, Panels
+from omni.kernels.cpu.panels import PANEL_WIDTH, Layout, Panels, padded
 from omni.kernels.cpu.team import address
+from omni.kernels.cpu.transposed import Transposed, multiply_transposed
 from omni.kernels.interface import Addend
 from omni.kernels.quantized import are_alike, from_codes, joined_where_alike, split_as
 from omni.kernels.schemes import STRIP, Scheme
@@ -54,6 +56,7 @@ class Part:
         self._fields: dict[bool, Weight] = {}
         self._rounding = narrow.rounding_for(panels.layout) if arithmetic.is_narrow(panels.layout) else None
         self.fields(self._rounding is not None)  # compiles now, so that no step has to
+        self._float_tile = tile_for(FLOAT32, False)
 
     def fields(self, is_narrow: bool) -> Weight:
         if is_narrow not in self._fields:
@@ -75,8 +78,17 @@ class Part:
         return self._fields[is_narrow]
 
     def multiply(
-        self, rows: Tensor, out: Tensor, addends: int = 0, column: int = 0, least: float = -math.inf, starts: int = 0
+        self,
+        rows: Tensor,
+        out: Tensor,
+        addends: int = 0,
+        column: int = 0,
+        least: float = -math.inf,
+        starts: int = 0,
+        *,
+        is_raw: bool = False,
     ) -> None:
+        """If it `is_raw`, `out` gets every panel's outputs as they lie, with no gating."""
         panels, (num_rows, stride) = self.panels, rows.shape
         if panels.order is not None:
             rows = rows.index_select(1, panels.order)
@@ -91,13 +103,40 @@ class Part:
             source = rounded.data_ptr()
         head = source, stride, num_rows, out.data_ptr(), out.shape[1], starts, panels.num_groups, addends, column, least
         run = multiply_groups if starts else multiply
-        run((*head, *self.fields(is_narrow)), num_rows * panels.depth * panels.out_features)
+        weight = self.fields(is_narrow)
+        weight = weight._replace(gated=0, out_features=out.shape[1]) if is_raw else weight
+        run((*head, *weight), num_rows * panels.depth * panels.out_features)
+
+    def unactivated(self, rows: Tensor) -> Tensor:
+        panels = self.panels
+        if panels.num_weights == 1:
+            self.multiply(rows, out := rows.new_empty(len(rows), panels.out_features))
+            return out
+        self.multiply(rows, out := rows.new_empty(len(rows), panels.num_panels * PANEL_WIDTH), is_raw=True)
+        by_weight = out.view(len(rows), panels.num_panels, 2, -1).transpose(1, 2).flatten(2)
+        return by_weight[..., : panels.out_features].flatten(1)
+
+    def transposed(self, gradients: Tensor, starts: int) -> Tensor:
+        panels, num_rows = self.panels, len(gradients)
+        shape = num_rows, panels.num_weights, panels.num_panels, PANEL_WIDTH // panels.num_weights
+        by_weight = padded(gradients.unflatten(1, (panels.num_weights, -1)), -1, shape[3]).reshape(shape)
+        laid_out = padded(by_weight.transpose(1, 2).flatten(1), -1, STRIP).contiguous()
+        out, weight = gradients.new_empty(num_rows, panels.depth), next(iter(self._fields.values()))
+        head = address("gradients", laid_out, laid_out.shape), laid_out.shape[1], num_rows, out.data_ptr()
+        job = Transposed(*head, starts, panels.num_groups, *weight[:4], weight.widen, self._float_tile)
+        multiply_transposed(job, laid_out.numel() * panels.depth)
+        return self._as_inputs(out)
 
     def weight_rows(self, ids: Tensor) -> Tensor:
         panels, ids, count = self.panels, ids.int().contiguous(), ids.shape[0]
         out = self._bias.new_empty(count, panels.depth)
         job = address("ids", ids, (count,), torch.int32), count, out.data_ptr()
         look_up((*job, *next(iter(self._fields.values()))), out.numel() * 16)
+        return self._as_inputs(out)
+
+    def _as_inputs(self, out: Tensor) -> Tensor:
+        """From a column for each input of the panels, to one for each of the weight's."""
+        panels = self.panels
         if panels.order is not None:
             return out[:, panels.order.argsort()]
         return out if panels.depth == panels.in_features else out[:, : panels.in_features].contiguous()
@@ -155,6 +194,17 @@ class PackedLinear:
         part.multiply(rows, out, starts=address("starts", starts, (part.panels.num_groups + 1,), torch.int32))
         return out
 
+    def unactivated(self, rows: Tensor) -> Tensor:
+        rows = rows.contiguous()
+        address("rows", rows, (len(rows), self._in_features))
+        outputs = [part.unactivated(rows) for part in self.parts]
+        return outputs[0] if len(outputs) == 1 else torch.cat(outputs, dim=1)
+
+    def transposed(self, gradients: Tensor, starts: Tensor | None = None) -> Tensor:
+        groups = address("starts", starts, (self.parts[0].panels.num_groups + 1,), torch.int32)
+        pieces = gradients.split([part.panels.out_features * part.panels.num_weights for part in self.parts], dim=1)
+        return reduce(torch.add, (part.transposed(own, groups) for part, own in zip(self.parts, pieces, strict=True)))
+
     def greedy(self, rows: Tensor) -> Tensor:
         return self(rows)
 
@@ -204,14 +254,14 @@ class ScreenedHead(PackedLinear):
             return self(rows)
         rows, (exact,) = rows.contiguous(), self.parts
         address("rows", rows, (1, self._in_features))
-        padded, row = rows.new_zeros(1, exact.panels.num_panels * PANEL_WIDTH), rows.numpy()[0].astype(float)
-        self._copy.multiply(rows, padded)
-        values = padded.numpy()[0, : self._out_features]
+        bounds, row = rows.new_zeros(1, exact.panels.num_panels * PANEL_WIDTH), rows.numpy()[0].astype(float)
+        self._copy.multiply(rows, bounds)
+        values = bounds.numpy()[0, : self._out_features]
         values += self._errors * np.float32(math.sqrt(row @ row))  # by Cauchy and Schwarz
         likeliest = values.argmax()
         for _ in range(2):  # the first makes `likeliest` exact, and the second whatever may still reach it
-            exact.multiply(rows, padded, least=float(values[likeliest]))
-        return padded[:, : self._out_features]
+            exact.multiply(rows, bounds, least=float(values[likeliest]))
+        return bounds[:, : self._out_features]
 
 
 def _rounded(values: Tensor, rounding: float) -> tuple[Tensor, Tensor, Tensor]:

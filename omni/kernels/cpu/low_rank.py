@@ -10,7 +10,7 @@ from torch import Tensor
 from omni.kernels.cpu.simd import LANES, TILE_ROWS, Pointer, load, stack_floats, store_first
 from omni.kernels.cpu.team import Floats, Longs, address, claim_each, job_of, kernel, refuse
 from omni.kernels.cpu.tile import TILE_WIDTH, column_sides, multiply_tile, tile_of
-from omni.kernels.interface import BLOCK_SIZE, MAX_RANK, Addend
+from omni.kernels.interface import BLOCK_SIZE, MAX_RANK, Addend, DenseLowRank
 
 _DEPTH = 256  # inputs that are gathered at once
 _MAX_RANKS = 3 * MAX_RANK + TILE_WIDTH  # of the modules that share a product
@@ -91,3 +91,12 @@ class PackedLowRank:
         work = self._work if num_own > TILE_ROWS else 0  # one tile can't be shared among threads
         multiply_low_rank((source, num_rows, indices, num_own, out.data_ptr(), *self._fields), work)
         return Addend(own, out)
+
+    def dense(self) -> DenseLowRank:
+        shapes = [(-(-width // TILE_WIDTH), rank, width) for rank, width in self._modules.tolist()]
+        packed = self._up.split([tiles * rank * TILE_WIDTH for tiles, rank, _ in shapes])
+        pairs = zip(packed, shapes, strict=True)
+        up = torch.block_diag(
+            *(each.view(*shape[:2], TILE_WIDTH).mT.flatten(0, 1)[: shape[2]] for each, shape in pairs)
+        )
+        return DenseLowRank(self._down.T[: up.shape[1]], up)

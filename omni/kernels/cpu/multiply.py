@@ -41,13 +41,13 @@ from omni.kernels.cpu.team import (
 from omni.kernels.schemes import STRIP
 
 _BLOCK_WORDS = 160_000  # of input rows, to stay in the L2 cache while the panels pass over them
-_MIN_BLOCK_ROWS, _MAX_BLOCK_ROWS = 64, 264
+_MIN_BLOCK_ROWS, MAX_BLOCK_ROWS = 64, 264
 _WIDE_STRIPS = 4  # that are widened at once, to stay in the L1 cache
 # Most cores read memory fastest from several places at once. AMD's with AVX-512 do from one, prefetched far ahead.
 _MAX_STREAMS = 1 if {"sse4a", "avx512bw"} <= FEATURES else 4
 _STREAM_LEAD = 1024 // _MAX_STREAMS  # words by which the prefetch is ahead of each stream
 
-_new_sums = stack_floats((_MAX_BLOCK_ROWS + TILE_ROWS) * PANEL_WIDTH)
+_new_sums = stack_floats((MAX_BLOCK_ROWS + TILE_ROWS) * PANEL_WIDTH)
 _new_wide = stack_floats(_WIDE_STRIPS * STRIP * PANEL_WIDTH)
 
 
@@ -122,7 +122,7 @@ def _falls_short(bounds: Pointer, least: float) -> bool:
 
 
 @routine
-def _clear(sums: Pointer, num_rows: int) -> None:
+def clear(sums: Pointer, num_rows: int) -> None:
     for index in range(0, num_rows * PANEL_WIDTH, LANES):
         store(sums + index, splat(0.0))
 
@@ -132,7 +132,7 @@ def _stream(job: Any, panels: Pointer, first_row: int, height: int, panel: int, 
     """For the rows of one tile, whose pace is set by memory: this panel, and those at multiples of `apart` after it."""
     size, num_streams = job.num_strips * job.strip_words, -(-(job.num_panels - panel) // apart)
     weights, rows = panels + panel * size, job.rows + first_row * job.row_stride
-    _clear(sums, num_streams * height)
+    clear(sums, num_streams * height)
     gap, ahead, pace = apart * size, weights + _STREAM_LEAD, 4 * job.strip_words
     call_tile(job.tile, height, num_streams, job.num_strips, rows, job.row_stride, weights, gap, sums, ahead, pace)
     for stream in range(num_streams):
@@ -161,7 +161,7 @@ def _multiply_block(
             own = sums + (row * PANEL_WIDTH if widens else 0)
             rows = job.rows + (first_row + row) * job.row_stride + strip * STRIP
             if strip == 0:
-                _clear(own, height)
+                clear(own, height)
             if strip + count == job.num_strips:
                 _prefetch_outputs(job, first_row + row, height, panel)
             ahead = following + index * pace * count // 4
@@ -175,7 +175,7 @@ def _multiply_block(
 def multiply(team: Pointer) -> None:
     job, sums, wide = job_of(team), _new_sums(), _new_wide()
     is_screened, is_streamed = job.least > -np.inf, job.num_rows <= job.tile_rows
-    num_blocks = -(-job.num_rows // min(max(_MIN_BLOCK_ROWS, _BLOCK_WORDS // job.row_stride), _MAX_BLOCK_ROWS))
+    num_blocks = -(-job.num_rows // min(max(_MIN_BLOCK_ROWS, _BLOCK_WORDS // job.row_stride), MAX_BLOCK_ROWS))
     threads = team_size(team)
     if num_blocks * job.num_panels < 16 * threads and job.num_rows >= _MIN_BLOCK_ROWS * threads:
         num_blocks += -num_blocks % threads  # or one of a few large items would be left over
@@ -217,8 +217,8 @@ def multiply_groups(team: Pointer) -> None:
                 if num_rows <= job.tile_rows:
                     _stream(job, panels, first_row, num_rows, panel, job.num_panels, sums)
                     continue
-                for row in range(first_row, end_row, _MAX_BLOCK_ROWS):
-                    _multiply_block(job, panels, row, min(_MAX_BLOCK_ROWS, end_row - row), panel, sums, wide)
+                for row in range(first_row, end_row, MAX_BLOCK_ROWS):
+                    _multiply_block(job, panels, row, min(MAX_BLOCK_ROWS, end_row - row), panel, sums, wide)
             item = claim_one(team)
         passed += num_parts * (num_rows > 0)
 

@@ -69,21 +69,21 @@ class Panels:
             floats = [widened(each).detach() for each in weights]
             dtype = next((each for each in (torch.bfloat16, torch.float16) if _all_fit(floats, each)), torch.float32)
             self.layout, self.order = Layout(dtype), None
-            columns = [[_padded(each.to(dtype), -1, STRIP).contiguous()] for each in floats]
+            columns = [[padded(each.to(dtype), -1, STRIP).contiguous()] for each in floats]
         self.num_panels = -(-self.out_features * len(weights) // PANEL_WIDTH)  # of each matrix
         shape = self.num_groups * self.num_panels, self.depth // self.layout.record_inputs, self.layout.start_of(-1)
         self.data = arena.empty(shape, torch.uint8)
         for targets, tensors in zip(self._views(), columns, strict=True):
             for target, tensor in zip(targets, tensors, strict=True):
-                by_group = _padded(tensor.reshape(self.num_groups, self.out_features, -1), -2, target.shape[1])
+                by_group = padded(tensor.reshape(self.num_groups, self.out_features, -1), -2, target.shape[1])
                 target.copy_(by_group.view(target.dtype).reshape(target.shape))
 
     def weights(self) -> list[Tensor]:
         """Copies of what it was given."""
         weights = []
         for views in self._views():
-            padded = [view.reshape(*self.stack_shape, self.num_panels * view.shape[1], -1) for view in views]
-            tensors = [each[..., : self.out_features, :].contiguous() for each in padded]
+            joined = [view.reshape(*self.stack_shape, self.num_panels * view.shape[1], -1) for view in views]
+            tensors = [each[..., : self.out_features, :].contiguous() for each in joined]
             if isinstance(dtype := self.layout.storage, torch.dtype):
                 weights.append(tensors[0].view(dtype)[..., : self.in_features])
             else:
@@ -102,7 +102,7 @@ class Panels:
         return list(zip(*by_field, strict=True))
 
 
-def _padded(tensor: Tensor, axis: int, multiple: int) -> Tensor:
+def padded(tensor: Tensor, axis: int, multiple: int) -> Tensor:
     missing = -tensor.shape[axis] % multiple
     return F.pad(tensor, (0, missing) if axis == -1 else (0, 0, 0, missing)) if missing else tensor
 

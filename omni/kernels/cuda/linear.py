@@ -1,6 +1,7 @@
 """A weight product on a GPU: by cuBLAS for floats, and by our own kernel for quantised weights."""
 
 from collections.abc import Callable, Sequence
+from functools import reduce
 from typing import Any
 
 import torch
@@ -8,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from omni.kernels.interface import Addend
-from omni.kernels.quantized import QuantizedWeight, coded_of, joined_where_alike, split_as
+from omni.kernels.quantized import QuantizedWeight, coded_of, joined_where_alike, split_as, widened, widened_transposed
 
 Multiply = Callable[[Tensor, Tensor, Tensor | None], Tensor]  # as `F.linear`
 
@@ -36,11 +37,7 @@ class CudaProduct:
         return sum(each.nbytes for each in self._tensors())
 
     def __call__(self, rows: Tensor, addends: Sequence[Addend] = ()) -> Tensor:
-        if len(self._parts) == 1:
-            out = self._multiply(rows, self._parts[0], self._bias)
-        else:
-            out = torch.cat([self._multiply(rows, part, None) for part in self._parts], dim=1)
-            out = out if self._bias is None else out.add_(self._bias)
+        out = self.unactivated(rows)
         for addend in addends:
             out.index_add_(0, *addend)
         return out if self._activation is None else self._activation(out)
@@ -48,6 +45,20 @@ class CudaProduct:
     def grouped(self, rows: Tensor, starts: Tensor) -> Tensor:
         (stack,) = self._parts
         return self._multiply_groups(rows, stack, starts)
+
+    def unactivated(self, rows: Tensor) -> Tensor:
+        if len(self._parts) == 1:
+            return self._multiply(rows, self._parts[0], self._bias)
+        out = torch.cat([self._multiply(rows, part, None) for part in self._parts], dim=1)
+        return out if self._bias is None else out.add_(self._bias)
+
+    def transposed(self, gradients: Tensor, starts: Tensor | None = None) -> Tensor:
+        """With `starts`, it reads the groups' sizes on the host."""
+        if starts is not None:
+            (stack,), groups = self._parts, gradients.split(starts.diff().tolist())
+            return torch.cat([group @ widened(stack[index]) for index, group in enumerate(groups) if len(group)])
+        pieces = gradients.split(list(map(len, self._parts)), dim=1)
+        return reduce(torch.add, map(widened_transposed, pieces, self._parts))
 
     def greedy(self, rows: Tensor) -> Tensor:
         return self(rows)
