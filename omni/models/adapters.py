@@ -85,6 +85,17 @@ class AdaptedRows:
     indices: np.ndarray | None  # for each row, into `adapters`. None if every row has the first, however many they are
     upload: Callable[[np.ndarray], Tensor]
 
+    @classmethod
+    def of(
+        cls, by_span: Mapping[int, DeviceAdapter | None], num_rows: np.ndarray, upload: Callable[[np.ndarray], Tensor]
+    ) -> Self | None:
+        """For spans of these lengths, if any has an adapter."""
+        if not (used := {index: adapter for index, adapter in by_span.items() if adapter}):
+            return None
+        adapters, indices = list(dict.fromkeys(used.values())), np.full(len(num_rows), NO_ADAPTER)
+        indices[list(used)] = list(map(adapters.index, used.values()))
+        return cls(adapters, indices.repeat(num_rows), upload)
+
     @property
     def norms(self) -> set[Norm]:
         return {norm for adapter in self.adapters for norm in adapter.norms}

@@ -3,6 +3,7 @@
 import msgspec
 
 from omni.media.parts import Kind
+from omni.program.sites import Reruns
 
 
 class MediaFindings(msgspec.Struct):
@@ -26,3 +27,4 @@ class Findings(msgspec.Struct):
     parity_error: float = 0.0
     refusals: dict[str, str] = {}
     steady_sites: list[str] = []
+    reruns: Reruns | None = None

@@ -13,7 +13,7 @@ from omni.media.processor import MediaProcessor, Piece
 from omni.models.live_weights import LiveWeights
 from omni.models.pooling import Pooling
 from omni.program.computation import CrossStates, InputRows
-from omni.program.sites import SiteTable
+from omni.program.sites import Reruns, SiteTable
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -47,7 +47,10 @@ class Visitor(Protocol):
         """Where a visit may change the rows in place. The model must go on from the changed rows."""
 
     def visit(self, site: str, rows: Tensor, first_row: int = 0) -> Tensor:
-        """`rows` are the batch's from `first_row` on, as `[rows, width]`. It gives them back, and keeps no view."""
+        """`rows` are the batch's from `first_row` on, as `[rows, width]`. It keeps no view of them.
+
+        It gives them back, or in a rerun the rows to go on from.
+        """
 
 
 class NoVisitor:
@@ -91,6 +94,7 @@ class Decoder(Protocol):
     kv_bytes_per_token: int
     sites: SiteTable
     graph_safe: bool  # whether `forward` can be recorded and replayed, as by a CUDA graph
+    reruns: Reruns | None  # None if it has no gradients
 
     @property
     def recurrent(self) -> RecurrentStates | None: ...
@@ -106,6 +110,12 @@ class Decoder(Protocol):
 
     def forward(self, inputs: Tensor, batch: PagedBatch, visitor: Visitor) -> Tensor:
         """Visit layers 0 to L + 1 in order, and return the last. May overwrite `inputs`."""
+
+    def rerun(self, inputs: Tensor, batch: PagedBatch, visitor: Visitor, first_layer: int) -> Tensor:
+        """As `forward`, but for autograd: on whole sequences, with no cache, and from the rows that each visit gives.
+
+        It skips the blocks before `first_layer`, so the visitor must supply that layer, unless it is 0.
+        """
 
     def final_norm(self, rows: Tensor) -> Tensor:
         """What turns layer L into layer L + 1, applied to any rows, which it leaves as they are."""

@@ -13,8 +13,10 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor
 
+from omni.kernels import differentiable
 from omni.kernels.callbacks import in_python
 from omni.kernels.interface import Kernels, Product
+from omni.kernels.plain import silu_mul
 from omni.kernels.quantized import QuantizedWeight, quantize, stored_bytes, widened
 from omni.models.adapters import AdaptedRows, AdapterTrial, InputTable, Norm
 from omni.models.deferred import stored
@@ -71,7 +73,18 @@ class LiveProduct:
         self._revision = _Revision()
 
     def __call__(self, rows: Tensor) -> Tensor:
+        if rows.requires_grad:
+            return self._under_autograd(rows)
         return self.product(rows) if self._owner.adapted is None else in_python(self._adapted, rows)
+
+    def _under_autograd(self, rows: Tensor) -> Tensor:
+        out, adapted = differentiable.multiply(self.product, rows), self._owner.adapted
+        for (low_rank, replacement), own in adapted.changes(self, rows) if adapted else ():
+            if replacement is not None:
+                out = out.index_copy(0, own, differentiable.multiply(replacement(), rows[own]))
+            if low_rank is not None:
+                out = out.index_add(0, *low_rank.dense()(rows, own))
+        return silu_mul(out) if self._kind == "gated" else out
 
     def _adapted(self, rows: Tensor) -> Tensor:
         assert self._owner.adapted is not None

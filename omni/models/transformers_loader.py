@@ -29,6 +29,7 @@ from omni.models.transformers.products import (
     round_weights,
     standardize_linears,
 )
+from omni.models.transformers.reruns import find_reruns
 from omni.models.transformers.sites import find_sites
 from omni.models.transformers.weight_notes import name_converter, note_adaptable, noting_factors
 from omni.models.tuned.decoder import TunedDecoder
@@ -173,10 +174,16 @@ def _load_hooked(
     inner = hooked.points.keys() & sites.widths
     if parity is not None:
         found.steady_sites = parity.steady_sites(model.decoder, inner)
+        try:
+            found.reruns = find_reruns(model.decoder, parity, is_packed=model.decoder.recurrent is None)
+        except Exception as fault:  # a model's code can raise anything
+            found.refusals["gradient_of"] = reason_for(fault, "a trial run under autograd")
+            found.is_settled &= not isinstance(fault, torch.OutOfMemoryError)
+    model.decoder.reruns = found.reruns
     ranks = {site: rank for rank, site in enumerate(found.steady_sites)}
     model.decoder.sites = sites.without(inner - ranks.keys())
     model.decoder.sites.sort(lambda name: ranks[name if name in inner else _layer_named(name)])
-    return model
+    return model._replace(refusals=found.refusals)
 
 
 def _layer_named(name: str) -> str:

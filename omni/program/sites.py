@@ -92,6 +92,10 @@ def visited_as(stage: str) -> str:
     return stage.removesuffix(_STEERED)
 
 
+def stages_of(site: str) -> tuple[str, str]:
+    return site + _STEERED, site
+
+
 def layer_site(layer: int) -> str:
     """With L blocks, layer k < L enters block k, layer L leaves the last block, and L + 1 follows the final norm."""
     return f"layer.{layer}"
@@ -121,6 +125,16 @@ class SiteTable(msgspec.Struct):
         kept = {block: each for block, each in self.attention.items() if {f"q.{block}", each.keys} <= widths.keys()}
         aliases = {hook: site for hook, site in self.aliases.items() if is_layer(site) or site in widths}
         return SiteTable(widths, heads, kept, aliases, self.altered)
+
+
+class Reruns(msgspec.Struct, frozen=True):
+    """How a model runs again under autograd: in segments, each from one of the `cuts` to the next."""
+
+    cuts: list[int]  # layers, from 0 to L + 1
+    # What the largest segment takes of memory, for each position and for each pair of a sequence's positions.
+    row_bytes: int
+    pair_bytes: int = 0
+    is_packed: bool = True  # whether a batch may have several sequences
 
 
 def residual_sites(num_layers: int, width: int, layers: Container[int] | None = None) -> dict[str, int]:

@@ -9,7 +9,7 @@ import numpy as np
 from torch import Tensor
 
 from omni.kernels.interface import PagedBatch, SequenceSpan
-from omni.models.adapters import NO_ADAPTER, AdaptedRows
+from omni.models.adapters import AdaptedRows
 from omni.models.interface import Model
 from omni.models.multimodal.batch import can_replay, embed
 from omni.program.computation import Computation, ComputationTable
@@ -77,12 +77,8 @@ class ForwardPass:
         return Forwarded(token_ids, final, store, adapted, edits)
 
     def _adapted_rows(self, plan: Plan, computations: Mapping[int, Computation]) -> AdaptedRows | None:
-        by_span = {index: each.adapter for index, each in computations.items() if each.adapter}
-        if not by_span:
-            return None
-        adapters, indices = list(dict.fromkeys(by_span.values())), np.full(len(plan.batch.slots), NO_ADAPTER)
-        indices[list(by_span)] = list(map(adapters.index, by_span.values()))
-        return AdaptedRows(adapters, indices.repeat(plan.batch.num_rows), self._device.upload)
+        by_span = {index: each.adapter for index, each in computations.items()}
+        return AdaptedRows.of(by_span, plan.batch.num_rows, self._device.upload) if by_span else None
 
     def _inputs(self, plan: Plan, computations: np.ndarray, graph: Graph | None) -> tuple[Tensor, PagedBatch]:
         rows, counts, tables = (plan.token_ids, plan.positions), plan.batch.num_rows, plan.block_tables

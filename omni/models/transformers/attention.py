@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedConfig
 
+from omni.kernels import differentiable
 from omni.kernels.callbacks import in_python
 from omni.kernels.cpu.pages import MAX_HEAD_DIM
 from omni.kernels.gathered import GatheredAttention, GatheredSpec, Locality
@@ -158,6 +159,17 @@ class PagedAttention:
                 read = partial(self._kernels.read_cache if call.fused else gathered.read_cache, call.pages)
                 output[rows] = gathered.both_ways(query[0].to(dtype), rows, read, call.spec)
             return output[None]
+
+        return setting(_attend, attend)
+
+    def rerunning(self, batch: PagedBatch) -> contextlib.AbstractContextManager[None]:
+        """As `serving`, for whole sequences under autograd."""
+        runs = batch.bidirectional if isinstance(batch, MediaBatch) else ()
+
+        def attend(module: nn.Module, *args: Any, **_: Any) -> Tensor:
+            heads = [each[0].transpose(0, 1).to(self._kernels.dtype) for each in args[:3]]
+            own_runs = runs if module in self._bidirectional else ()
+            return differentiable.attention(heads, batch.spans, self.specs[module], own_runs)[None]
 
         return setting(_attend, attend)
 

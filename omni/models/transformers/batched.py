@@ -97,3 +97,9 @@ class BatchedDecoder(GenericDecoder):
         with self._attention.serving(batch):
             rows = batch.token_ids, inputs, coordinates_of(batch)
             return self._model.run(*rows, site_hook(visitor, batch), visitor.sites, **self._options)[0]
+
+    def rerun(self, inputs: Tensor, batch: PagedBatch, visitor: Visitor, first_layer: int, **options: Any) -> Tensor:
+        """A recurrent module runs its own code, on one sequence and with no cache."""
+        self._cache.positions = batch.positions
+        with self._attention.rerunning(batch), self._mixers.as_written():
+            return super().rerun(inputs, batch, visitor, first_layer, **{} if self.recurrent else self._options)

@@ -16,11 +16,11 @@ from omni.kernels.callbacks import in_python
 from omni.kernels.interface import PagedBatch, SequenceSpan
 from omni.kernels.upload import upload
 from omni.models.config import UnsupportedError
-from omni.models.interface import MediaBatch, Visitor
+from omni.models.interface import MediaBatch, Visitor, coordinates_of
 from omni.models.live_weights import LiveProduct, LiveWeights
 from omni.models.transformers.points import Point, input_of, with_input
 from omni.models.transformers.routing import RoutingPoint
-from omni.program.sites import SiteTable, layer_site
+from omni.program.sites import Reruns, SiteTable, layer_site
 from omni.runtime.scopes import replacing
 
 SiteHook = Callable[[str, Tensor], Tensor]  # gets a site's `[rows, width]`, and gives the rows to go on from
@@ -88,6 +88,8 @@ class HookedModel:
         self._stream = torch.empty(0)  # the rows that entered the running block
         self._hook: SiteHook = lambda _, rows: rows
         self._num_entered = 0
+        self._is_skipping = False
+        self._num_outputs: dict[nn.Module, int] = {}  # of each block that gives a tuple
         self._inputs: Tensor | None = None
         self._final: Tensor | None = None
 
@@ -140,8 +142,18 @@ class HookedModel:
             (output,) = returned.args
             return hook(layer_site(self.num_layers + 1), output[0][0]), output
         finally:
-            self._inputs, self.is_in_blocks = None, False
+            self._inputs, self.is_in_blocks, self._is_skipping = None, False, False
         raise UnsupportedError("its forward pass doesn't go through the module that holds its blocks")
+
+    def skipping_to(self, first_layer: int, hook: SiteHook) -> SiteHook:
+        """A hook for `run`, under which the blocks before this layer pass their input on, and nothing sees them."""
+        edges = layer_site(0), layer_site(first_layer)
+
+        def skip(site: str, rows: Tensor) -> Tensor:
+            self._is_skipping = site != edges[1] if site in edges else self._is_skipping
+            return rows if self._is_skipping else hook(site, rows)
+
+        return skip
 
     def logits(self, final: Tensor) -> Tensor:
         """The model with its body skipped. Each row is a sequence of its own, so no mask is large."""
@@ -174,7 +186,12 @@ class HookedModel:
         self._num_entered += 1
         self._last_block = block if self.num_layers == 0 else self._last_block
         args, kwargs = with_input(args, kwargs, self._visit(layer, input_of(args, kwargs)))
-        return forward(*args, **kwargs)
+        if self._is_skipping:
+            stream, count = input_of(args, kwargs), self._num_outputs.get(block)
+            return stream if count is None else (stream, *[None] * (count - 1))
+        if not isinstance(output := forward(*args, **kwargs), Tensor):
+            self._num_outputs[block] = len(output)
+        return output
 
     def _leave_block(self, _block: nn.Module, _args: Any, output: Any) -> Any:
         if self._num_entered != self.num_layers:
@@ -205,6 +222,7 @@ class GenericDecoder:
         one_row = torch.zeros(1, self.final_size, dtype=model.model.dtype, device=model.model.device)
         self.vocab_size = self.logits(one_row).shape[1]
         self.sites = SiteTable()  # until they have been checked on this implementation
+        self.reruns: Reruns | None = None  # likewise
         self._model = model
 
     def allocate_cache(self, num_blocks: int) -> None:
@@ -212,6 +230,12 @@ class GenericDecoder:
 
     def expect(self, batch: PagedBatch) -> None:
         """Only the batched one is replayed."""
+
+    def rerun(self, inputs: Tensor, batch: PagedBatch, visitor: Visitor, first_layer: int, **options: Any) -> Tensor:
+        assert batch.token_ids is not None
+        self._model.long_rope.expect(batch.spans)
+        hook, options = self._model.skipping_to(first_layer, site_hook(visitor, batch)), {"use_cache": False} | options
+        return self._model.run(batch.token_ids, inputs, coordinates_of(batch), hook, visitor.sites, **options)[0]
 
 
 def site_hook(visitor: Visitor, batch: PagedBatch, first_row: int = 0) -> SiteHook:

@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
-from functools import partial
+from functools import partial, wraps
 from itertools import groupby
 from typing import Any, NamedTuple
 
@@ -16,8 +16,8 @@ from omni.kernels.interface import PagedBatch
 from omni.kernels.upload import upload
 from omni.models.config import UnsupportedError
 from omni.models.live_weights import LiveWeights
-from omni.models.transformers.hooked import replace_forward
 from omni.models.transformers.packed_scans import PackedScans
+from omni.runtime.scopes import replacing
 
 TRIAL_ROWS = 23  # a length that no other axis is likely to have, so that it shows which axis is the positions'
 _GROUP_BYTES = 32 << 20  # of one state, over a group. A module's temporaries take several times as much
@@ -61,6 +61,7 @@ class Mixers:
         self._scans = PackedScans(live)
         self._packed: list[int] = []  # the states that those kernels update
         self._has_groups = False
+        self._own_forwards: dict[nn.Module, Callable[..., Any]] = {}  # of the modules that were given another
 
     @contextlib.contextmanager
     def trial(self, body: nn.Module, cache: Cache) -> Iterator[None]:
@@ -102,12 +103,23 @@ class Mixers:
         for module, mixer in self._calls.items():
             shapes = [(self._states[index].is_convolution, self._pools[index].shape[1:]) for index in mixer.states]
             if packs and self._scans.can_run(module, shapes):
-                self._scans.install(module, paths, patches)
+                replacements = self._scans.forwards_for(module, paths)
                 self._packed += mixer.states
             else:
-                patches.callback(setattr, module, "forward", module.forward)
-                replace_forward(module, partial(in_python, partial(self._run, mixer)))
+                replacements = {module: wraps(module.forward)(partial(in_python, self._run, mixer, module.forward))}
                 self._has_groups = True
+            for target, forward in replacements.items():
+                self._own_forwards.setdefault(target, target.forward)
+                patches.callback(setattr, target, "forward", target.forward)
+                target.forward = forward
+
+    @contextlib.contextmanager
+    def as_written(self) -> Iterator[None]:
+        """Meanwhile the modules are as `install` found them."""
+        with contextlib.ExitStack() as patches:
+            for module, forward in self._own_forwards.items():
+                patches.enter_context(replacing(module, "forward", forward))
+            yield
 
     def allocate(self, count: int) -> None:
         for size in 1, count:  # to free the old ones first

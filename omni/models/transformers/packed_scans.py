@@ -4,7 +4,6 @@ They know where each sequence begins, as paged attention does. So the rest of su
 one sequence, and its cache holds the whole pool of states.
 """
 
-import contextlib
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from types import MethodType
@@ -43,17 +42,16 @@ class PackedScans:
         is_cpu_float32 = not kernels.is_accelerator and kernels.dtype is torch.float32
         return is_cpu_float32 and all(has_kernel(*each) for each in states)
 
-    def install(self, mixer: nn.Module, paths: Mapping[nn.Module, str], patches: contextlib.ExitStack) -> None:
-        replacements: dict[str, Callable[..., Any]] = {_CONVOLUTION: self._convolve, _MAMBA2: self._mamba2_scan}
-        replacements |= dict.fromkeys(_DELTA_RULES, self._delta_rule)
-        for name, function in _functions_of(mixer).items():
-            if name in replacements:
-                patches.callback(setattr, function, "forward", function.forward)
-                function.forward = MethodType(partial(_without_first, replacements[name]), function)
+    def forwards_for(self, mixer: nn.Module, paths: Mapping[nn.Module, str]) -> dict[nn.Module, Callable[..., Any]]:
+        """What to put in place of the `forward` of each of its replaceable functions."""
+        kernels: dict[str, Callable[..., Any]] = {_CONVOLUTION: self._convolve, _MAMBA2: self._mamba2_scan}
+        kernels |= dict.fromkeys(_DELTA_RULES, self._delta_rule)
         for module in mixer.modules():
             if isinstance(module, nn.Conv1d):
                 source = Source(f"{paths[module]}.weight", module.weight, lambda weight: weight[:, 0].T.contiguous())
                 self._taps[module] = self._live.tensor(source)
+        replaced = ((function, kernels[name]) for name, function in _functions_of(mixer).items() if name in kernels)
+        return {function: MethodType(partial(_without_first, kernel), function) for function, kernel in replaced}
 
     def expect(self, batch: PagedBatch) -> None:
         self._spans = batch.spans

@@ -72,6 +72,12 @@ class Trials:
                     return [site for site in whole if site not in sites or site in steady - (cached - edited)]
         return list(map(layer_site, range(decoder.num_layers + 1)))
 
+    def layers(self, decoder: Decoder, lengths: tuple[int, int]) -> tuple[Tensor, list[Tensor]]:
+        """The packed token ids of two prompts, and their rows at every layer."""
+        step = range(lengths[0]), range(lengths[1])
+        ((_, layers, _),) = self._run(decoder, self._token_ids, [step])
+        return _pack(self._token_ids, step).int(), list(layers.values())
+
     def products_that_follow_rows(self, decoder: Decoder, live: LiveWeights) -> dict[Any, bool]:
         """An adapter can tell whose rows it has only in those. An expert's, for one, come sorted."""
         fits: dict[Any, bool] = {}

@@ -53,6 +53,11 @@ class PlainDecoder(GenericDecoder):
                 self._run_span(span, inputs, batch, visitor, final)
         return final
 
+    def rerun(self, inputs: Tensor, batch: PagedBatch, visitor: Visitor, first_layer: int, **options: Any) -> Tensor:
+        if isinstance(batch, MediaBatch) and batch.cross:
+            options |= _cross_attention(batch.cross[0], batch.spans[0], batch.positions, inputs.dtype)
+        return super().rerun(inputs, batch, visitor, first_layer, **options)
+
     def _run_span(self, span: SequenceSpan, inputs: Tensor, batch: PagedBatch, visitor: Visitor, final: Tensor) -> None:
         rows, caches, visit = span.rows, self.recurrent.by_index, site_hook(visitor, batch, span.offset)
         if self._is_updated_in_place and caches[span.recurrent_index] is None:

@@ -2,7 +2,7 @@
 
 import contextlib
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any, Literal, NamedTuple
 
@@ -26,6 +26,7 @@ class Point(NamedTuple):
     part: Literal["input", "output", "product", "stream", "q", "k", "value"]
     axis: int  # the positions', in that tensor
     scale: float = 1.0  # what the block multiplies that tensor by, to add it to the stream
+    sharers: tuple[nn.Module, ...] = ()  # of keys or values: the later attention modules that read them too
 
     def hook(self, visit: Visit, num_rows: int, stream: Callable[[], Tensor]) -> contextlib.AbstractContextManager[Any]:
         """Has `visit` called while it is entered. `stream` gives the rows that entered the running block."""
@@ -41,15 +42,9 @@ class Point(NamedTuple):
                 return tensor
             if seen is not rows:  # as a difference, so that the rows that no one edits stay exactly as they are
                 edited = rows + (edited - seen) / self.scale
-            target = tensor.clone() if target is None else target
+            target = tensor.clone() if target is None or edited.requires_grad else target
             target.movedim(self.axis, 0).copy_(edited.reshape(moved.shape))
             return target
-
-        def change_heads(attend: Callable[..., Any], module: nn.Module, *args: Any, **kwargs: Any) -> Any:
-            # In place, since a model's own cache holds these keys and values, after those of earlier steps.
-            heads = args[ATTENTION_INPUTS.index(self.part)][:, :, -num_rows:]
-            change(heads, heads)
-            return attend(module, *args, **kwargs)
 
         if self.part == "input":
             return self.module.register_forward_pre_hook(
@@ -58,10 +53,29 @@ class Point(NamedTuple):
         if self.part == "product":
             return replacing(self.module, "forward", partial(_with_first_product, self.module.forward, change))
         if self.part in ATTENTION_INPUTS:
-            return diverting_attention(self.module, change_heads)
+            return self._changing_heads(change, num_rows)
         return self.module.register_forward_hook(
             lambda _, __, output: change(output) if isinstance(output, Tensor) else (change(output[0]), *output[1:])
         )
+
+    @contextlib.contextmanager
+    def _changing_heads(self, change: Callable[[Tensor, Tensor], Tensor], num_rows: int) -> Iterator[None]:
+        """In place, since a model's own cache holds these keys and values, after those of earlier steps.
+
+        Autograd allows no such change, so there each module that reads them is given the changed copy.
+        """
+        index, copies = ATTENTION_INPUTS.index(self.part), list[Tensor]()
+
+        def attend_to_changed(attend: Callable[..., Any], module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+            if module is self.module:
+                heads = args[index][:, :, -num_rows:]
+                copies[:] = [] if (changed := change(heads, heads)) is heads else [changed]
+            return attend(module, *args[:index], *copies, *args[index + len(copies) :], **kwargs)
+
+        with contextlib.ExitStack() as diversions:
+            for module in self.module, *self.sharers:
+                diversions.enter_context(diverting_attention(module, attend_to_changed))
+            yield
 
 
 def input_of(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

@@ -235,6 +235,8 @@ def _replace_norm(path: str, module: Any, live: LiveWeights) -> None:
 
 
 def _normed(kernels: Kernels, scales: Tensor, eps: float, hidden_states: Tensor) -> Tensor:
+    if hidden_states.requires_grad:
+        return nn.functional.rms_norm(hidden_states, scales.shape, scales, eps)
     rows = hidden_states.reshape(-1, len(scales)).contiguous()
     return kernels.add_rms_norm(rows, None, scales, eps).view(hidden_states.shape)
 
@@ -248,7 +250,7 @@ def _group_experts(path: str, module: Any, live: LiveWeights) -> None:
     def stack(name: str) -> Stack:
         product = live.product("linear", [Source(f"{path}.{name}", getattr(module, name), by_output)]).product
         biases = getattr(module, f"{name}_bias").detach() if module.has_bias else None
-        return Stack(product.grouped, biases)
+        return Stack.of(product, biases)
 
     first, second = map(stack, _expert_weights(module))
     activate = module._apply_gate if module.has_gate else module.act_fn

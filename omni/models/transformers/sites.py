@@ -142,6 +142,9 @@ class _Finder:
                 self._table.add(self._name(kind), heads.shape[1] * heads.shape[3], heads.shape[1])
                 if kind != "value" and _is_as_projected(heads, calls[0]):  # as TransformerLens's hook_q and hook_k are
                     self._table.aliases[f"blocks.{self._block}.attn.hook_{kind}"] = self._name(kind)
+            for name in (owner, owner.replace("k", "value")) if owner else ():
+                if isinstance(point := self._points.get(name), Point):
+                    self._points[name] = point._replace(sharers=(*point.sharers, module))
             if (spec := self._specs.get(module)) and (layout := _layout(spec, owner or self._name("k"), *seen)):
                 self._table.attention[self._block] = layout
         if branch is not None and (calls or type(module).__name__.endswith("Attention")):

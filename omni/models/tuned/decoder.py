@@ -4,18 +4,23 @@ from collections.abc import Callable
 from functools import partial
 from typing import Literal, NamedTuple
 
+import torch
+import torch.nn.functional as F
 from torch import Tensor
 from transformers import PreTrainedConfig
 
+from omni.kernels import differentiable
+from omni.kernels.gathered import GatheredSpec
 from omni.kernels.interface import AttentionSpec, KVCache, Linear, PagedBatch, Rotary
+from omni.kernels.plain import split_heads
 from omni.models.adapters import InputTable
 from omni.models.config import LLAMA_LINE, unknown_fields
 from omni.models.interface import MediaBatch, Visitor, block_visitor
 from omni.models.tuned.experts import Mlp, load_dense
 from omni.models.tuned.parts import PartLoader
-from omni.models.tuned.rotary import interleaved_axes, rope_table, rotate
+from omni.models.tuned.rotary import interleaved_axes, rope_table, rotate, rotated_heads
 from omni.program.attention import AttentionLayout
-from omni.program.sites import SiteTable, layer_site, residual_sites, usual_place
+from omni.program.sites import Reruns, SiteTable, layer_site, residual_sites, usual_place
 
 LoadMlp = Callable[[PreTrainedConfig, PartLoader], Mlp]
 
@@ -42,6 +47,7 @@ class Block(NamedTuple):
 
 class TunedDecoder:
     recurrent = None
+    is_causal = True
 
     @staticmethod
     def supports(config: PreTrainedConfig) -> bool:
@@ -96,6 +102,7 @@ class TunedDecoder:
             for layer in range(self.num_layers)
         ]
         self.sites = _sites_of(self._blocks, self.hidden_size)
+        self.reruns: Reruns | None = reruns_of(self.sites, self.num_layers)
 
     def allocate_cache(self, num_blocks: int) -> None:
         self._caches = []  # free the old pages first
@@ -148,6 +155,38 @@ class TunedDecoder:
         final = enter(self.num_layers, update, self._final_norm)
         return visitor.visit(layer_site(self.num_layers + 1), final)
 
+    def rerun(self, inputs: Tensor, batch: PagedBatch, visitor: Visitor, first_layer: int) -> Tensor:
+        stream, visit, angles = inputs, block_visitor(visitor), self._cos_sin.index_select(0, batch.positions)
+        runs = [] if self.is_causal else [span.rows for span in batch.spans]
+
+        def norm(rows: Tensor, weight: Tensor) -> Tensor:
+            run = partial(F.rms_norm, rows, weight.shape, weight, self._eps)
+            return self._live.normed(weight, run(), run)
+
+        def attend(layer: int, block: Block, qkv: Tensor) -> Tensor:
+            spec, rotary = block.spec, block.rotary
+            queries, keys, values = split_heads(qkv, spec)
+
+            def rotated() -> Tensor:
+                pairs = (queries, rotary.query_norm), (keys, rotary.key_norm)
+                return torch.cat([rotated_heads(*pair, rotary.eps, angles).flatten(1) for pair in pairs], dim=1)
+
+            both = rotated() if rotary.query_norm is None else self._live.normed(rotary.query_norm, rotated(), rotated)
+            named = zip(("q", "k", "value"), (*both.split(_qkv_widths(spec)[:2], 1), values.flatten(1)), strict=True)
+            heads = [visit(kind, layer, rows).unflatten(1, (-1, spec.head_dim)) for kind, rows in named]
+            return differentiable.attention(heads, batch.spans, GatheredSpec.of(spec), runs).flatten(1)
+
+        for layer, block in enumerate(self._blocks[first_layer:], first_layer):
+            stream = visitor.visit(layer_site(layer), stream)
+            qkv = block.qkv(visit("attn_in", layer, norm(stream, block.attention_norm)))
+            update = visit("attn_out", layer, block.attention_out(visit("z", layer, attend(layer, block, qkv))))
+            stream = visit("resid_mid", layer, stream + visit("attn_out_post", layer, update))
+            rows = visit("mlp_in", layer, norm(stream, block.mlp_norm))
+            update = block.mlp.second(rows, visit(block.mlp.site, layer, block.mlp.first(rows)))
+            stream = stream + visit("mlp_out_post", layer, visit("mlp_out", layer, update))
+        stream = visitor.visit(layer_site(self.num_layers), stream)
+        return visitor.visit(layer_site(self.num_layers + 1), norm(stream, self._final_norm))
+
     def final_norm(self, rows: Tensor) -> Tensor:
         return self._add_rms_norm(rows.contiguous(), None, self._final_norm)
 
@@ -191,6 +230,12 @@ def _sites_of(blocks: list[Block], width: int) -> SiteTable:
         table.attention[layer] = AttentionLayout(f"k.{layer}", spec.scale, window=spec.window)
     table.sort(usual_place)
     return table
+
+
+def reruns_of(sites: SiteTable, num_layers: int) -> Reruns:
+    """For our own code, where each block reads only the stream. Autograd holds a few copies of each of its sites."""
+    num_values = sum(sites.widths.values()) // num_layers
+    return Reruns(list(range(num_layers + 2)), row_bytes=3 * 4 * num_values)
 
 
 def head_dim_of(config: PreTrainedConfig) -> int:

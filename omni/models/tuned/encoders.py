@@ -1,5 +1,6 @@
 """Models whose rows see their whole prompt. Every sequence comes whole, so nothing is cached."""
 
+from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from functools import partial
 from typing import NamedTuple
@@ -12,15 +13,16 @@ from transformers import PreTrainedConfig
 from transformers.activations import ACT2FN
 
 from omni.kernels.interface import AttentionSpec, Linear, PagedBatch, Rotary
+from omni.kernels.plain import split_heads
 from omni.models.adapters import InputTable
 from omni.models.config import LLAMA_LINE, UnsupportedError, context_length, unknown_fields
 from omni.models.interface import Decoder, Visitor, block_visitor
 from omni.models.pooling import Pooling
-from omni.models.tuned.decoder import TunedDecoder
+from omni.models.tuned.decoder import TunedDecoder, reruns_of
 from omni.models.tuned.parts import PartLoader
 from omni.models.tuned.rotary import rotate
 from omni.program.attention import AttentionLayout
-from omni.program.sites import SiteTable, layer_site, residual_sites, usual_place
+from omni.program.sites import Reruns, SiteTable, layer_site, residual_sites, usual_place
 
 _DEFAULT_POSITIONS = 8192  # a step holds a whole prompt, and the Llama line states limits of 32,768 or more
 _WORDS = "embeddings.word_embeddings.weight"
@@ -129,6 +131,7 @@ class BertEncoder:
             self.sites.aliases |= {f"blocks.{layer}.attn.hook_{kind}": f"{kind}.{layer}" for kind in "qk"}  # no RoPE
             self.sites.attention[layer] = AttentionLayout(f"k.{layer}", self._spec.scale, False)
         self.sites.sort(usual_place)
+        self.reruns: Reruns | None = reruns_of(self.sites, self.num_layers)
 
     def allocate_cache(self, num_blocks: int) -> None:
         """There is none."""
@@ -139,20 +142,20 @@ class BertEncoder:
     def expect(self, batch: PagedBatch) -> None:
         """It is never replayed."""
 
-    def forward(self, inputs: Tensor, batch: PagedBatch, visitor: Visitor) -> Tensor:
+    def forward(self, inputs: Tensor, batch: PagedBatch, visitor: Visitor, first_layer: int = 0) -> Tensor:
         lengths, visit = batch.query_starts.diff().tolist(), block_visitor(visitor)
         rows = self._input_norm(inputs + self._token_type + self._positions.index_select(0, batch.positions))
-        for layer, block in enumerate(self._blocks):
-            visitor.visit(layer_site(layer), rows)
-            qkv = block.qkv(rows)
-            for kind, heads in zip(("q", "k", "value"), qkv.chunk(3, dim=1), strict=True):
-                visit(kind, layer, heads)
-            update = block.attention_out(visit("z", layer, _attend(qkv, lengths, self._spec)))
+        for layer, block in enumerate(self._blocks[first_layer:], first_layer):
+            rows = visitor.visit(layer_site(layer), rows)
+            named = zip(("q", "k", "value"), block.qkv(rows).chunk(3, dim=1), strict=True)
+            heads = [visit(kind, layer, own).unflatten(1, (-1, self._spec.head_dim)) for kind, own in named]
+            update = block.attention_out(visit("z", layer, _attend(heads, lengths, self._spec)))
             rows = block.attention_norm(visit("attn_out", layer, update).add_(rows))
             update = block.down(visit("mlp_act", layer, self._activation(block.up(rows))))
             rows = block.mlp_norm(visit("mlp_out", layer, update).add_(rows))
-        visitor.visit(layer_site(self.num_layers), rows)
-        return visitor.visit(layer_site(self.num_layers + 1), rows)
+        return visitor.visit(layer_site(self.num_layers + 1), visitor.visit(layer_site(self.num_layers), rows))
+
+    rerun = forward
 
     def final_norm(self, rows: Tensor) -> Tensor:
         return rows
@@ -165,6 +168,8 @@ class BertEncoder:
 
 class BidirectionalEncoder(TunedDecoder):
     """A model of the Llama line, as some embedding models are."""
+
+    is_causal = False
 
     def __init__(self, config: PreTrainedConfig, parts: PartLoader, max_positions: int) -> None:
         if not self.supports(config) or getattr(config, "sliding_window", None):
@@ -184,14 +189,11 @@ class BidirectionalEncoder(TunedDecoder):
     ) -> Tensor:
         if rotary is not None:
             rotate(qkv, rotary.cos_sin.index_select(0, batch.positions), spec, rotary)
-        return _attend(qkv, batch.query_starts.diff().tolist(), spec)
+        return _attend(split_heads(qkv, spec), batch.query_starts.diff().tolist(), spec)
 
 
-def _attend(qkv: Tensor, lengths: list[int], spec: AttentionSpec) -> Tensor:
-    """A sequence at a time: padding to the longest would cost more than the calls do."""
-    heads = qkv.view(1, qkv.shape[0], -1, spec.head_dim).transpose(1, 2)
-    counts, attended = (spec.num_heads, spec.num_kv_heads, spec.num_kv_heads), []
-    for prompt in heads.split_with_sizes(lengths, dim=2):
-        queries, keys, values = prompt.split_with_sizes(counts, dim=1)
-        attended.append(F.scaled_dot_product_attention(queries, keys, values, scale=spec.scale, enable_gqa=True))
-    return torch.cat([each.transpose(1, 2) for each in attended], dim=1).reshape(qkv.shape[0], -1)
+def _attend(heads: Sequence[Tensor], lengths: list[int], spec: AttentionSpec) -> Tensor:
+    """Queries, keys and values, a sequence at a time: padding to the longest would cost more than the calls do."""
+    prompts = zip(*(each[None].transpose(1, 2).split_with_sizes(lengths, dim=2) for each in heads), strict=True)
+    attend = partial(F.scaled_dot_product_attention, scale=spec.scale, enable_gqa=True)
+    return torch.cat([attend(*prompt).transpose(1, 2) for prompt in prompts], dim=1).reshape(sum(lengths), -1)

@@ -3,14 +3,14 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor
 from transformers import PreTrainedConfig
 
-from omni.kernels.interface import AcceleratorKernels, Kernels, Linear, Routing
-from omni.kernels.plain import silu_mul
+from omni.kernels import differentiable, plain
+from omni.kernels.interface import AcceleratorKernels, Kernels, Linear, Product, Routing
 from omni.kernels.quantized import QuantizedWeight, widened
 from omni.models.tuned.parts import PartLoader
 
@@ -62,7 +62,7 @@ def _load_routed(experts: Sequence[PartLoader], hidden: int, inner: int) -> Rout
         if gate_up is not None and down is not None:
             first = Stack(lambda rows, starts: kernels.grouped_product(rows, gate_up, starts))
             second = Stack(lambda rows, starts: kernels.grouped_product(rows, down, starts))
-            return GroupedExperts(kernels, len(experts), first, silu_mul, second)
+            return GroupedExperts(kernels, len(experts), first, plain.silu_mul, second)
     return partial(_apply_in_turn, kernels, [load_gated_mlp(parts, hidden, inner).run for parts in experts])
 
 
@@ -93,6 +93,15 @@ class Stack(NamedTuple):
     multiply: Callable[[Tensor, Tensor], Tensor]  # as `Product.grouped`
     biases: Tensor | None = None
 
+    @classmethod
+    def of(cls, product: Product, biases: Tensor | None) -> Self:
+        def multiply(rows: Tensor, starts: Tensor) -> Tensor:
+            if rows.requires_grad:
+                return differentiable.multiply_groups(product, rows, starts)
+            return product.grouped(rows, starts)
+
+        return cls(multiply, biases)
+
     def __call__(self, rows: Tensor, routing: Routing, chosen: Tensor) -> Tensor:
         out = self.multiply(rows, routing.starts)
         if self.biases is None:
@@ -111,7 +120,7 @@ class GroupedExperts:
     second: Stack
 
     def __call__(self, rows: Tensor, chosen: Tensor, shares: Tensor) -> Tensor:
-        dtype = self.kernels.dtype
-        routing = self.kernels.route(rows.to(dtype), chosen, self.num_experts)
+        dtype, kernels = self.kernels.dtype, plain if rows.requires_grad or shares.requires_grad else self.kernels
+        routing = kernels.route(rows.to(dtype), chosen, self.num_experts)
         outputs = self.second(self.activate(self.first(routing.rows, routing, chosen)).to(dtype), routing, chosen)
-        return self.kernels.mix(outputs.to(rows.dtype), routing, shares.to(rows.dtype))
+        return kernels.mix(outputs.to(rows.dtype), routing, shares.to(rows.dtype))

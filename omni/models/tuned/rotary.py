@@ -10,6 +10,7 @@ from transformers import PreTrainedConfig
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from omni.kernels.interface import AttentionSpec, Rotary
+from omni.kernels.plain import split_heads
 
 
 def rope_table(config: PreTrainedConfig, head_dim: int, num_positions: int) -> Tensor:
@@ -48,9 +49,12 @@ def interleaved_axes(sections: Sequence[int], head_dim: int) -> Tensor:
 
 def rotate(qkv: Tensor, cos_sin: Tensor, spec: AttentionSpec, rotary: Rotary) -> None:
     """In place, what the attention kernel does with `rotary`, but with one row of `cos_sin` for each row."""
-    cos, sin = cos_sin[:, None].chunk(2, dim=-1)
-    queries, keys, _ = qkv.view(len(qkv), -1, spec.head_dim).split([spec.num_heads, *[spec.num_kv_heads] * 2], dim=1)
+    queries, keys, _ = split_heads(qkv, spec)
     for heads, norm in (queries, rotary.query_norm), (keys, rotary.key_norm):
-        normed = heads if norm is None else F.rms_norm(heads, norm.shape, norm, rotary.eps)
-        first, second = normed.chunk(2, dim=-1)
-        heads.copy_(torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1))
+        heads.copy_(rotated_heads(heads, norm, rotary.eps, cos_sin))
+
+
+def rotated_heads(heads: Tensor, norm: Tensor | None, eps: float, cos_sin: Tensor) -> Tensor:
+    cos, sin = cos_sin[:, None].chunk(2, dim=-1)
+    first, second = (heads if norm is None else F.rms_norm(heads, norm.shape, norm, eps)).chunk(2, dim=-1)
+    return torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1).to(heads.dtype)
