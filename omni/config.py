@@ -28,6 +28,7 @@ _BACKENDS_OF = {
     **dict.fromkeys(("tp", "capture_layers", "sglang_arg"), ("sglang",)),
     **dict.fromkeys(("static_decode", "encoder_cache_mb", "implementation", "snapshot_cache_mb"), ("native",)),
     **dict.fromkeys(("quantize", "int8_activations", "draft", "graph_sites", "kv_cache_dtype"), ("native",)),
+    "gradient_memory_mb": ("native",),
     "draft_tokens": ("native", "fake"),
     **dict.fromkeys(("device", "dtype", "load_format", "features", "lora", "allow_load"), ("native", "sglang")),
     **dict.fromkeys(("generation_config", "gpu_memory_utilization"), ("native", "sglang")),
@@ -89,6 +90,7 @@ class ServerConfig(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fie
     kv_cache_dtype: Annotated[Literal["auto", "float16"], "float16: half the memory and traffic, on a CPU."] = "auto"
     state_cache_mb: Annotated[NonNegative | None, "Memory for the rows of cached prefixes."] = None
     snapshot_cache_mb: Annotated[NonNegative | None, "Memory for the recurrent states of cached prefixes."] = None
+    gradient_memory_mb: Annotated[Positive, "Memory for the requests that have gradients."] = 2048.0
     gpu_memory_utilization: Annotated[float, Meta(gt=0, le=1), "Share of the GPU's memory to fill."] = 0.9
     overlap: Annotated[bool | None, "Launch a step before the last is collected. Default: on a GPU."] = None
     draft: Annotated[str | None, "Speculative decoding: ngram, or an EAGLE-3 model in speculators' format."] = None

@@ -25,6 +25,9 @@ class Capture(msgspec.Struct, forbid_unknown_fields=True, omit_defaults=True):
     In a model of L blocks, layer k is the residual stream entering block k, layer L leaves the last block, and "final"
     follows the final norm. `layers` may also name sites, such as "mlp_out.3". `positions` chooses the tokens. `pool`,
     `project`, `lens`, `heads` and `features` have the server reduce the states before it sends them.
+
+    `gradient_of` names a site of width 1 that the request's program makes. Each state then comes with the gradient of
+    that site's sum over the program's positions.
     """
 
     layers: Sequence[Layer] | Layer
@@ -37,6 +40,7 @@ class Capture(msgspec.Struct, forbid_unknown_fields=True, omit_defaults=True):
     heads: Sequence[int] | None = None  # only their columns, of the sites that have heads
     features: str | None = None  # in place of each row: this autoencoder's `top_k` strongest ids, then their values
     top_k: int | None = None
+    gradient_of: str | None = None
 
     def __post_init__(self) -> None:
         plain = map(as_plain, (self.layers, self.positions, self.heads, self.top_k))
@@ -68,6 +72,8 @@ class Capture(msgspec.Struct, forbid_unknown_fields=True, omit_defaults=True):
             raise ValueError("features gives ids and values, so it doesn't go with pool, project or lens")
         if self.features is not None and self.dtype not in (None, "float32"):
             raise ValueError("features gives ids in float32, so it doesn't go with dtype")
+        if self.gradient_of is not None and (self.lens or self.features is not None):
+            raise ValueError("lens and features give ids, which have no gradient: compute the values in the program")
         if self.top_k is not None and (self.features is None or self.top_k < 1):
             raise ValueError(f"top_k is {self.top_k}: it counts a capture's features, and must be at least 1")
         if self.project is not None:
@@ -99,7 +105,7 @@ class Capture(msgspec.Struct, forbid_unknown_fields=True, omit_defaults=True):
         self.check_order(prompt_length)
         if self.part is not None:
             raise ValueError(f"the positions {self.part!r} are a server's work, since it reads the reply's text")
-        for name in ("dtype", "lens", "heads", "features"):
+        for name in ("dtype", "lens", "heads", "features", "gradient_of"):
             if getattr(self, name) is not None:
                 raise ValueError(f"{name} is a server's work: here, rows come as the result holds them")
 

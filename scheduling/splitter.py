@@ -14,7 +14,7 @@ from scheduling.plan import Spans
 from scheduling.request import GateRows, RequestState, RequestTable
 from scheduling.table import as_lists, indices_of, starts_of
 
-_OVERFLOW = 'a state overflows float16, whose largest value is 65504: ask for "bfloat16" or "float32"'
+OVERFLOW = 'a state overflows float16, whose largest value is 65504: ask for "bfloat16" or "float32"'
 _NAN = "the program gave NaN at position {}, in a captured site or in an edit before it"
 
 
@@ -190,7 +190,7 @@ class OutputSplitter:
                 formats.append(reader.format)
             is_sent[index] = reader.complete(chunks, index, details)
             self._readers.is_plain[reader.slot] = reader.is_plain
-        faults = {index: OverflowError(_OVERFLOW) for index in _convert(chunks, formats)} | _find_nan(chunks, formats)
+        faults = {index: OverflowError(OVERFLOW) for index in _convert(chunks, formats)} | _find_nan(chunks, formats)
         failures = {index: fault for index, fault in faults.items() if is_open[index]} | failures
 
         errors = [(readers[index], error) for index, error in failures.items()]

@@ -85,6 +85,7 @@ def wait_until_idle(client):
 
     def is_idle():
         stats = client.stats()
-        return (stats.running, stats.waiting, stats.parked, stats.kv_tokens_used, stats.buffered_bytes) == (0,) * 5
+        held = stats.kv_tokens_used, stats.buffered_bytes, stats.gradient_bytes
+        return not any((stats.running, stats.waiting, stats.parked, *held))
 
     wait_until(is_idle)

@@ -90,6 +90,8 @@ class FakeRunner(Runner):
         for name in ("steer", "guide", "prompt_embeds"):
             if getattr(options, name) is not None:
                 raise ValueError(f"{name} needs a real model, and this server runs the fake backend")
+        if options.capture and options.capture.gradient_of is not None:
+            raise ValueError("gradient_of needs a real model, and this server runs the fake backend")
         if options.edited_sites:
             raise ValueError("a program that edits needs a real model, and this server runs the fake backend")
         if readout.uses_head:

@@ -66,7 +66,7 @@ class Backend(Protocol):
         """`request` is what to deliver, and `computation` is what to run."""
 
     def finish(self, request: RequestState, reason: str, error: str | None = None) -> None:
-        """End an unfinished request now, and publish its last outputs."""
+        """End a request now, and publish its last outputs. Harmless if it has ended."""
 
     def step(self) -> bool:
         """Do some work. False means that there is none until a message comes or `wake` is called.

@@ -106,6 +106,7 @@ def load(context: BackendContext) -> StepLoop:
         attention=decoder.sites.attention,
         aliases=decoder.sites.aliases,
         altered=decoder.sites.altered,
+        reruns=decoder.reruns,
     )
     graphs = GraphSettings(config, model, sites)
     if model.causal:

@@ -1,17 +1,20 @@
 """The backend made of our own scheduler and any runner."""
 
 import logging
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
 import msgspec
 import numpy as np
 
+from omni.backends.gradient_queue import GradientQueue
 from omni.backends.interface import BackendContext, PromptShape
+from omni.config import MB
 from omni.errors import RequestError
 from omni.loadables.lora import Lora
 from omni.program.computation import Computation, ComputationTable, InputRows
+from omni.program.gradient_rows import GradientRows
 from omni.program.operations import Constant
 from omni.program.readout import Readout
 from omni.tokenizer import Tokenizer
@@ -23,7 +26,7 @@ from scheduling.core.running import SchedulerConfig
 from scheduling.core.scheduler import Scheduler
 from scheduling.plan import Plan
 from scheduling.request import RequestState
-from scheduling.splitter import OutputSplitter
+from scheduling.splitter import OutputSplitter, StepOutput
 
 if TYPE_CHECKING:
     from omni.runner.versions import WeightVersions
@@ -72,6 +75,10 @@ class Runner(Protocol):
     def collect(self, launched: Any) -> StepResult:
         """Wait for the step's tokens and taps."""
 
+    def go_back(self, requests: Sequence[GradientRows], weights_version: int) -> Iterator[float]:
+        """The backward pass, if its `Info` has `reruns`. It yields each slice's cost, in rows, before it does it."""
+        raise ValueError("this backend has no backward pass")
+
     def offer_guesses(self, launched: Any, result: StepResult) -> np.ndarray | None:
         """How many guesses each span of the batch may have next, if that changes."""
         return None
@@ -118,21 +125,34 @@ class StepLoop:
         self.scheduler = Scheduler(config, context.outbox.credit)
         self.table = self.scheduler.table
         self._splitter = OutputSplitter(self.table)
-        self._publish = context.publish
+        self._publish_to_clients = context.publish
         self._runner = runner
         self.encode_media, self.load_adapter, self.hold = runner.encode_media, runner.load_adapter, runner.hold
         self._overlap = overlap
         self._versions = runner.versions
         self._oldest_version = 0
         self._previous: _StepInFlight | None = None
+        self.go_back = runner.go_back
+        self._gradients = GradientQueue(
+            self,
+            context.outbox,
+            context.publish,
+            max_bytes=int(context.config.gradient_memory_mb * MB),
+            max_rows=config.max_num_batched_tokens,
+            num_layers=info.num_layers,
+            is_packed=info.reruns is not None and info.reruns.is_packed,
+        )
+        self._spent = 0.0  # of the last step's budget, on backward passes
 
     def step(self) -> bool:
         if self._oldest_version < self.info.weights_version:
             self._drop_unused_versions()
-        if (step := self.scheduler.next_step()) is None:
-            if self._previous is None and not len(self.table):
+        # Backward passes have the first claim on every other step's budget, so neither they nor prompts can starve.
+        is_busy, self._spent = self._gradients.advance(has_turn=not self._spent) if self._gradients else (False, 0)
+        if (step := self.scheduler.next_step(self._spent)) is None:
+            if self._previous is None and not (len(self.table) or is_busy):
                 self._runner.use_idle_time()
-            return self._publish_previous_step()
+            return self._publish_previous_step() or is_busy or self._spent > 0
         flight = _StepInFlight(step)
         flight.launched = flight.attempt(self._runner.launch, step.plan)
         self._publish_previous_step()  # on the host, while the device runs this one
@@ -168,30 +188,42 @@ class StepLoop:
         return commit
 
     def add(self, request: RequestState, computation: Computation) -> None:
+        if computation.gradient is None:
+            self.start(request, computation)
+        else:
+            self._gradients.add(request, computation, computation.gradient)
+
+    def finish(self, request: RequestState, reason: str, error: str | None = None) -> None:
+        self.stop(request, reason, error)
+        self._gradients.end(request, reason, error)
+
+    def start(self, request: RequestState, computation: Computation) -> None:
         request.extra_keys = [*request.extra_keys, *computation.cache_keys()]
         request.row_cost, request.scoring_cost = self._runner.row_costs(request, computation)
         self.scheduler.add(request)
         self._runner.computations.add(request.slot, computation)
 
-    def finish(self, request: RequestState, reason: str, error: str | None = None) -> None:
-        output = self._splitter.end(request, reason, error)
-        self.scheduler.remove(request)
-        self._runner.computations.remove(request.slot)
-        self._publish(output)
+    def stop(self, request: RequestState, reason: str, error: str | None = None) -> None:
+        if not request.finished:
+            output = self._splitter.end(request, reason, error)
+            self.scheduler.remove(request)
+            self._runner.computations.remove(request.slot)
+            self._publish(output)
 
     @property
     def num_waiting(self) -> int:
-        return len(self.scheduler.waiting)
+        return len(self.scheduler.waiting) + self._gradients.num_waiting
 
     def stats(self) -> Stats:
         running, block_size = self.scheduler.running, self.scheduler.config.block_size
         return Stats(
-            running=len(running),
+            running=len(running) + self._gradients.num_past_forward,
             waiting=self.num_waiting,
             parked=self.scheduler.num_parked,
             kv_tokens_used=running.kv_blocks.num_held * block_size,
             state_cache_bytes=running.state_blocks.num_filled * self.scheduler.config.state_block_bytes,
             snapshot_bytes=running.snapshots.used_bytes if running.snapshots else 0,
+            gradient_bytes=self._gradients.num_bytes,
             preemptions=running.num_preemptions,
             computed_tokens=self.scheduler.num_computed_tokens,
             drafted_tokens=self.scheduler.num_guesses,
@@ -207,9 +239,13 @@ class StepLoop:
         assert self._versions is not None
         in_use = (request.weights_version for request in self.scheduler.running.prefixes)
         # The oldest comes first, since requests are listed as they arrived.
-        if (oldest := next(in_use, self.info.weights_version)) > self._oldest_version:
+        oldest = min(next(in_use, self.info.weights_version), self._gradients.oldest_version)
+        if oldest > self._oldest_version:
             self._versions.drop_before(oldest)
             self._oldest_version = oldest
+
+    def _publish(self, output: StepOutput) -> None:
+        self._publish_to_clients(self._gradients.intercept(output))
 
     def _publish_previous_step(self) -> bool:
         flight, self._previous = self._previous, None
@@ -225,8 +261,7 @@ class StepLoop:
             self._ask_for_guesses(flight, result)
         else:
             for request in step.requests:
-                if not request.finished:
-                    self.finish(request, "error", flight.fault)
+                self.stop(request, "error", flight.fault)
             self._runner.check_device()
         return True
 

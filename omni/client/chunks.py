@@ -16,9 +16,10 @@ from scheduling.capture import Capture, Layer
 from scheduling.delivery.chunks import FILTERED, ChunkBatch, Details, MediaGrid, MediaPlace, ToolCall
 
 Name = TypeVar("Name")
+LayerSplitter = Callable[[np.ndarray], tuple[dict[Layer, np.ndarray], dict[Layer, np.ndarray]]]
 
 _UNCOPIED_BYTES = 1 << 16
-_FIELD_OF = {"watched_id": "request_id", "named_hidden": "hidden"}
+_FIELD_OF = {"watched_id": "request_id", "named_hidden": "hidden", "named_gradients": "gradients"}
 _DETAIL_NAMES = [name for name in Details.__annotations__ if name not in (*_FIELD_OF, "widths")]
 # A result takes each of these from the first chunk that has it.
 _GIVEN_ONCE = (
@@ -31,8 +32,8 @@ _GIVEN_ONCE = (
 class Chunk:
     """One piece of a request's output: the new tokens, their text, and the new rows of hidden states.
 
-    `hidden` maps each captured layer to an array `[rows, width]`, and `positions` has the position of each row. Only
-    the last chunk of a request has a `finish_reason`.
+    `hidden` maps each captured layer to an array `[rows, width]`, and `positions` has the position of each row. If the
+    capture has `gradient_of`, `gradients` is shaped like `hidden`. Only a request's last chunk has a `finish_reason`.
     """
 
     request_id: str = ""
@@ -42,6 +43,7 @@ class Chunk:
     tool_calls: list[ToolCall] = field(default_factory=list)
     positions: np.ndarray = field(default_factory=lambda: np.empty(0, np.int64))
     hidden: dict[Layer, np.ndarray] = field(default_factory=dict)
+    gradients: dict[Layer, np.ndarray] = field(default_factory=dict)
     heads: Sequence[int] | None = None  # the capture's: those that `hidden` holds at q, k, value and z, in its order
     logprobs: list[Logprobs] = field(default_factory=list)
     prompt_logprobs: list[Logprobs | None] = field(default_factory=list)
@@ -108,10 +110,9 @@ def own_rows(chunks: ChunkBatch, index: int) -> np.ndarray | None:
     return rows
 
 
-def layer_splitter(
-    capture: Capture, depth: int, widths: list[int] | None
-) -> Callable[[np.ndarray], dict[Layer, np.ndarray]]:
-    """What turns a request's rows, as they travel, into its `hidden`. A stream makes it once, for all its chunks."""
+def layer_splitter(capture: Capture, depth: int, widths: list[int] | None) -> LayerSplitter:
+    """What turns a request's rows, as they travel, into its `hidden` and `gradients`. A stream makes it only once."""
+    depth = depth if capture.gradient_of is None else depth // 2
     dtype, numbered = DTYPES[capture.dtype or "float32"], list(enumerate(capture.layer_names(depth - 1)))
 
     def by_layer(rows: np.ndarray) -> dict[Layer, np.ndarray]:
@@ -121,13 +122,16 @@ def layer_splitter(
         sites = np.split(rows[0], np.cumsum(widths[:-1]), axis=1)
         return {name: np.ascontiguousarray(sites[index]) for index, name in numbered}
 
-    return by_layer
+    if capture.gradient_of is None:
+        return lambda rows: (by_layer(rows), {})
+    return lambda rows: (by_layer(rows[:depth]), by_layer(rows[depth:]))
 
 
 def batch_of(chunk: Chunk) -> ChunkBatch:
     """A stage's chunk, in the form that travels."""
     details: Any = {name: getattr(chunk, name) for name in _DETAIL_NAMES}
     details["named_hidden"] = {layer: np.asarray(rows) for layer, rows in chunk.hidden.items()}
+    details["named_gradients"] = {layer: np.asarray(rows) for layer, rows in chunk.gradients.items()}
     details["data"] = {name: np.atleast_1d(array) for name, array in chunk.data.items()}
     kept = ("prompt_token_ids", "metadata", "prompt")  # they say something even when empty
     details = {name: value for name, value in details.items() if value is not None and (name in kept or value)}
@@ -172,10 +176,10 @@ class ResultBuilder:
 
         firsts: dict[str, Any] = {"prompt_token_ids": [], "metadata": {}}
         firsts |= {name: values[0] for name in _GIVEN_ONCE if (values := every(name))}
-        hidden = _join_arrays(every("named_hidden"))
+        hidden, gradients = _join_arrays(every("named_hidden")), _join_arrays(every("named_gradients"))
         if capture is not None and self._rows:
             rows = np.concatenate(self._rows, axis=1)
-            hidden = layer_splitter(capture, len(rows), next(iter(every("widths")), None))(rows)
+            hidden, gradients = layer_splitter(capture, len(rows), next(iter(every("widths")), None))(rows)
         return Result(
             request_id=request_id,
             token_ids=self._token_ids,
@@ -184,6 +188,7 @@ class ResultBuilder:
             tool_calls=_join_calls(piece for pieces in every("tool_calls") for piece in pieces),
             positions=np.array(self._positions, np.int64),
             hidden=hidden,
+            gradients=gradients,
             heads=None if capture is None else capture.heads,
             logprobs=[entry for entries in every("logprobs") for entry in entries],
             prompt_logprobs=[entry for entries in every("prompt_logprobs") for entry in entries],
@@ -212,12 +217,10 @@ def check_not_filtered(results: Iterable[Chunk]) -> None:
 
 def _owned(details: Details) -> Details:
     """With copies of its arrays, which come as views of a message."""
-    owned = details.copy()
-    if "named_hidden" in details:
-        owned["named_hidden"] = {layer: rows.copy() for layer, rows in details["named_hidden"].items()}
-    if "data" in details:
-        owned["data"] = {name: array.copy() for name, array in details["data"].items()}
-    return owned
+    owned: Any = details.copy()
+    for name in owned.keys() & {"named_hidden", "named_gradients", "data"}:
+        owned[name] = {key: array.copy() for key, array in owned[name].items()}
+    return cast(Details, owned)
 
 
 def _join_calls(pieces: Iterable[ToolCall]) -> list[ToolCall]:

@@ -90,6 +90,6 @@ class MapWindow:
             names = [own_name(name, self._info.aliases) for name in capture.layer_names(self._info.num_layers)]
             widths = self._widths(options.get("program"))
             width = sum(capture.width(widths.get(str(name), self._info.hidden_size)) for name in names)
-            return min(num_rows, self._info.max_model_len) * width * 4
+            return min(num_rows, self._info.max_model_len) * width * (4 if capture.gradient_of is None else 8)
         except (TypeError, LookupError, ValueError):
             return 0  # the server will refuse it, and say why

@@ -3,17 +3,14 @@
 import asyncio
 import contextlib
 from collections import deque
-from collections.abc import Callable, Generator
+from collections.abc import Generator
 from functools import partial
 from typing import Any, Self
 from weakref import WeakValueDictionary
 
-import numpy as np
-
-from omni.client.chunks import Chunk, layer_splitter
+from omni.client.chunks import Chunk, LayerSplitter, layer_splitter
 from omni.client.exchange import Queued, QueueEntry
 from omni.errors import OmniError
-from scheduling.capture import Layer
 
 
 class _BaseStream:
@@ -22,7 +19,7 @@ class _BaseStream:
         self._is_watch = is_watch
         self._started = False
         self._over = False
-        self._by_layer: Callable[[np.ndarray], dict[Layer, np.ndarray]] | None = None
+        self._by_layer: LayerSplitter | None = None
 
     @property
     def request_id(self) -> str:
@@ -55,7 +52,7 @@ class _BaseStream:
             chunk.heads = capture.heads
             if item.rows is not None:
                 self._by_layer = self._by_layer or layer_splitter(capture, len(item.rows), self._exchange.widths)
-                chunk.hidden = self._by_layer(item.rows)
+                chunk.hidden, chunk.gradients = self._by_layer(item.rows)
         self._started = True
         self._exchange.note_consumed()
         # A watch's own first and last chunks only mark its start and end.

@@ -44,8 +44,9 @@ class BoundProgram:
         self._bound = [self._bind(index, each) for index, each in enumerate(program.operations)]
 
         self._num_run = 0
-        self._edits = {site: self._edit_formula(site, index) for site, index in self._edited.items()}
         new = {str(name): index for name, index in self._writes.items() if is_new_name(name)}
+        self._named = {name: program.operations[index].inputs[0] for name, index in new.items()}
+        self._edits = {site: self._edit_formula(site, index) for site, index in self._edited.items()}
         self._readable = {name: self._read_formula(index) for name, index in new.items()}
         self.widths = {name: formula.width for name, formula in self._readable.items()}  # of its new sites
         _check_cost(sum(each.cost for each in self.formulas))
@@ -118,8 +119,6 @@ class BoundProgram:
     def _check_names(self) -> None:
         if not self._writes:
             raise ValueError("the program assigns to no site, so it would do nothing")
-        if self.program.positions != "all" and not self.program.edited:
-            raise ValueError("a program's positions are those of its edits, and it has none: give them to the capture")
         for name in self.program.edited:
             for other, site in self._sites.items():
                 if site == self._sites[name] and other != name:
@@ -139,9 +138,8 @@ class BoundProgram:
 
     def _edit_formula(self, site: Site, index: int) -> Formula:
         with self._blaming(index):
-            formula = self._checked(
-                Formula.of(self._bound, index, {index: _same_value(self.program.operations[index])})
-            )
+            value = {index: _same_value(self.program.operations[index])}
+            formula = self._checked(Formula.of(self._bound, index, value, self._named))
             if formula.scans:
                 raise ValueError("an edit can't mix positions: what runs along them may feed only new sites")
             for source in formula.sites:
@@ -154,8 +152,10 @@ class BoundProgram:
         final = self._model.site(FINAL)
         head: list[Operation] = [Rows((), (final,)), Unembed((0,), self._model.vocab_size)]
         operations = head + [_after(each, len(head)) for each in self._bound]
+        logits = self._edited.get(self._model.site(LOGITS), -1)  # as the program leaves them, or else the head's
+        named = {name: at + len(head) for name, at in {**self._named, LOGITS: logits}.items()}
         with self._blaming(index):
-            formula = Formula.of(operations, index + len(head))
+            formula = Formula.of(operations, index + len(head), named=named)
             return self._checked(formula) if counts else formula
 
     def _checked(self, formula: Formula) -> Formula:

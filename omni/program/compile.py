@@ -85,6 +85,8 @@ def compile_scores(model: ModelSites, program: BoundProgram) -> Readout:
     """A monitor's program's scores, which stay in the server."""
     if edited := program.program.edited:
         raise ValueError(f"a monitor only reads, and its program edits {edited[0]!r}")
+    if program.program.positions != "all":
+        raise ValueError("its program has positions of its own: give them to the monitor")
     if program.widths.get(SCORE) != 1:
         raise ValueError(f"its program must have a site {SCORE!r} of width 1, and has these widths: {program.widths}")
     formula = program.formula_for(Site(SCORE, 1, 0), "all")

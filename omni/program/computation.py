@@ -20,6 +20,7 @@ from scheduling.table import indices_of
 if TYPE_CHECKING:
     from omni.guided.constraint import Constraint
     from omni.models.adapters import DeviceAdapter
+    from omni.program.gradient import GradientQuery
 
 NO_TOKEN = -1  # the id at a position that was given as a row
 _SEEDS = random.Random()  # our own, which no model's code can seed
@@ -75,6 +76,7 @@ class Computation:
     constraint: "Constraint | None" = None
     bans: Bans | None = None
     last_layer: int | None = None  # the deepest that is needed, if the rest can be skipped
+    gradient: "GradientQuery | None" = None
     seed: int = field(default_factory=partial(_SEEDS.getrandbits, 63))  # used if `sampling` has none
 
     def __post_init__(self) -> None:

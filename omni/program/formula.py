@@ -36,8 +36,9 @@ ScanStates = dict[int, np.ndarray]  # by each scan's index
 class Formula:
     """Its result is the value of its last operation."""
 
-    def __init__(self, operations: Sequence[Operation]) -> None:
-        self.operations = operations
+    def __init__(self, operations: Sequence[Operation], named: Mapping[str, int] = {}) -> None:
+        """`named` has the values that are a program's new sites, or the logits, whose gradients may be wanted."""
+        self.operations, self.named = operations, named
         self.shapes: list[Shape] = []
         for operation in operations:
             self.shapes.append(operation.shape(*(self.shapes[at] for at in operation.inputs)))
@@ -49,7 +50,13 @@ class Formula:
         self._last_uses = {at: index for index, operation in enumerate(operations) for at in operation.inputs}
 
     @classmethod
-    def of(cls, operations: Sequence[Operation], result: int, replaced: Mapping[int, Operation] = {}) -> Self:
+    def of(
+        cls,
+        operations: Sequence[Operation],
+        result: int,
+        replaced: Mapping[int, Operation] = {},
+        named: Mapping[str, int] = {},
+    ) -> Self:
         """Of only those that the value `result` needs, with some of them `replaced`."""
         needed, pending = {}, [result]
         while pending:
@@ -58,15 +65,16 @@ class Formula:
                 pending += needed[index].inputs
         places = {index: place for place, index in enumerate(sorted(needed))}
         kept = [with_inputs(needed[index], [places[at] for at in needed[index].inputs]) for index in places]
+        named = {name: places[index] for name, index in named.items() if index in places}
         if any(isinstance(each, Scan) for each in kept):  # on the host, only a row's own product is always the same
-            return cls(kept)
+            return cls(kept, named)
         products = {
             index: Product(each.inputs[:1], matrix)
             for index, each in enumerate(kept)
             if isinstance(each, MatMul) and isinstance(matrix := kept[each.inputs[1]], Constant)
             if matrix.values.size > SMALL_CONSTANT
         }
-        return cls.of(kept, len(kept) - 1, products) if products else cls(kept)
+        return cls.of(kept, len(kept) - 1, products, named) if products else cls(kept, named)
 
     @cached_property
     def sites(self) -> list[Site]:

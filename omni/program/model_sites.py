@@ -7,7 +7,7 @@ from typing import NamedTuple, Self
 import msgspec
 
 from omni.program.attention import AttentionLayout
-from omni.program.sites import LOGITS, ROUTED_EXPERTS, Site, is_layer, layer_site, own_name, split_site
+from omni.program.sites import LOGITS, ROUTED_EXPERTS, Reruns, Site, is_layer, layer_site, own_name, split_site
 from scheduling.capture import FINAL, Capture, Layer, layer_index
 
 
@@ -36,6 +36,7 @@ class ModelSites(msgspec.Struct, frozen=True, kw_only=True):
     attention: dict[int, AttentionLayout] = {}  # of each block whose weights can be rebuilt from its sites
     aliases: dict[str, Layer] = {}  # the site that equals each of TransformerLens's hooks that only some models have
     altered: list[str] = []  # the sites attn_out and mlp_out that a norm or a scale changes before they are added
+    reruns: Reruns | None = None  # None if it offers no gradients
 
     def site(self, name: Layer) -> Site:
         """Raises a `ValueError` that says why the model has no such site."""
@@ -95,6 +96,8 @@ class ModelSites(msgspec.Struct, frozen=True, kw_only=True):
                 raise ValueError(f"lens reads the stream and what is added to it, and {site.name!r} is neither")
         if ROUTED_EXPERTS in names and (capture.dtype not in (None, "float32") or capture.lens is not None):
             raise ValueError(f"{ROUTED_EXPERTS!r} holds ids, so it doesn't go with dtype or lens")
+        if ROUTED_EXPERTS in names and capture.gradient_of is not None:
+            raise ValueError(f"{ROUTED_EXPERTS!r} holds ids, which have no gradient: capture router_logits instead")
         widths = sorted({selection.width for selection in selections})
         if len(widths) > 1 and (capture.project is not None or capture.features is not None):
             raise ValueError(f"project and features read one width, and these sites have the widths {widths}")

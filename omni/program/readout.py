@@ -1,6 +1,6 @@
 """What a reader's rows are computed by, after the forward pass, from fresh and cached rows alike."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property, partial
 from hashlib import blake2b
 from typing import Any
@@ -110,6 +110,12 @@ class Readout:
         if self.format.widths or self.scans:
             return device.xp.concatenate([rows for result in results for rows in result], axis=1)[None]
         return device.xp.concatenate(results)  # even of one, which may be a view of wider planes
+
+
+def deepest_layer(readouts: Iterable[Readout], num_layers: int) -> int | None:
+    """That any of them reads, if a request that predicts nothing can skip the blocks after it."""
+    deepest = max((site.depth for readout in readouts for site in readout.sites), default=num_layers)
+    return deepest if deepest < num_layers else None
 
 
 def _filtered(

@@ -5,6 +5,8 @@ from collections.abc import Sequence
 
 from omni.models.interface import Decoder
 from omni.program.computation import Computation
+from omni.program.formula import Formula
+from omni.program.gradient_rows import GradientRows
 from scheduling.capture import ENDLESS
 from scheduling.request import RequestState
 
@@ -13,6 +15,8 @@ _BLOCK_COST = 12  # times the width squared: attention's four matrices, and an M
 _LOGIT_COST = 200  # a softmax and a top k, beside the product
 _LOGPROB_COST = 20_000  # it becomes Python objects, and then bytes
 _CALLS_IN_A_ROW = 256  # Python starts this many operations in the time of a small model's row
+_AUTOGRAD_COST = 1.5  # of a block in either direction, against a step's fused kernels
+_MEMORY_BOUND_ROWS = 32  # fewer take as long, since the weights must be read anyway
 
 # Options that come to less than this share of a step over a whole prompt are not worth making its steps smaller,
 # unless they more than double the cost of each token of the reply.
@@ -22,7 +26,7 @@ _FREE_SHARE = 0.25
 def row_costs(request: RequestState, computation: Computation, model: Decoder, max_rows: int) -> tuple[float, float]:
     """One of the request's rows, against a plain row's 1; and how much more while its prompt is scored."""
     width, options, length = model.hidden_size, computation.sampling, request.num_prompt_tokens
-    plain = _BLOCK_COST * model.num_layers * width**2
+    plain = _plain_cost(model)
     # Planes are charged too, so that sites inside blocks take no more memory than the layers do.
     plane_cost, call_cost = plain // model.num_layers, plain // _CALLS_IN_A_ROW
     # The cost of each row that an option touches, and the positions that it touches.
@@ -47,3 +51,25 @@ def row_costs(request: RequestState, computation: Computation, model: Decoder, m
         return row_cost, 0.0
     num_logprobs = 1 + options.prompt_logprobs + len(options.logprob_token_ids)
     return row_cost, (model.vocab_size * (width + _LOGIT_COST) + _LOGPROB_COST * num_logprobs) / plain
+
+
+def metric_cost(metric: Formula, num_rows: int, model: Decoder) -> float:
+    """In plain rows, there and back."""
+    there = max(num_rows, _MEMORY_BOUND_ROWS) * metric.cost / _plain_cost(model) + metric.num_calls / _CALLS_IN_A_ROW
+    return 2 * _AUTOGRAD_COST * there
+
+
+def segment_cost(requests: Sequence[GradientRows], first_layer: int, last_layer: int, model: Decoder) -> float:
+    """In plain rows, in one direction."""
+    num_rows = max(sum(each.num_positions for each in requests), _MEMORY_BOUND_ROWS)
+    of_edits = sum(
+        edit.formula.cost * bisect_left(edit.positions, each.num_positions)
+        for each in requests
+        for edit in each.query.edits
+        if first_layer < edit.site.depth <= last_layer
+    )
+    return _AUTOGRAD_COST * (num_rows * (last_layer - first_layer) / model.num_layers + of_edits / _plain_cost(model))
+
+
+def _plain_cost(model: Decoder) -> int:
+    return _BLOCK_COST * model.num_layers * model.hidden_size**2

@@ -18,11 +18,14 @@ from omni.models.adapters import AdaptedRows, DeviceAdapter
 from omni.models.interface import Model
 from omni.options.sampling import bad_logits_message
 from omni.program.computation import Computation, ComputationTable, InputRows
+from omni.program.gradient_rows import GradientRows
 from omni.program.operations import Constant
 from omni.program.readout import Readout
 from omni.program.sites import LOGITS
 from omni.program.store import StateCache, Store, readouts_of
 from omni.runner.adapters import load_adapter
+from omni.runner.backward.backward_pass import go_back
+from omni.runner.backward.formulas import AutogradDevice
 from omni.runner.costs import row_costs
 from omni.runner.cpu_device import CpuDevice
 from omni.runner.drafts import Drafter
@@ -102,7 +105,8 @@ class ModelRunner:
             raise ValueError("lens needs an LM head, and this model has none: capture its states instead")
         if not self._model.has_head and (readout.uses_head or LOGITS in options.edited_sites):
             raise ValueError('the site "logits" needs an LM head, and this model has none')
-        for name, value in ("prompt_embeds", options.prompt_embeds), ("lens", lens):
+        metric = options.capture and options.capture.gradient_of
+        for name, value in ("prompt_embeds", options.prompt_embeds), ("lens", lens), ("gradient_of", metric):
             if value is not None and name in self._model.refusals:
                 raise ValueError(f"{name} can't be used, since {self._model.refusals[name]}")
 
@@ -165,6 +169,13 @@ class ModelRunner:
             receive(arrays[start : start + count])
             start += count
         return step.result
+
+    def go_back(self, requests: Sequence[GradientRows], weights_version: int) -> Iterator[float]:
+        kernels = self._model.weights.kernels
+        for cost in go_back(self._model, AutogradDevice(kernels.device, self._decoder, kernels.dtype), requests):
+            yield cost
+            if self.versions is not None:  # a step in between may have run another
+                self.versions.hold(weights_version)
 
     def offer_guesses(self, step: LaunchedStep, result: StepResult) -> np.ndarray | None:
         if self._drafter is None or step.store is None:

@@ -2,7 +2,7 @@
 
 import logging
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from concurrent.futures import Future
 from functools import partial
 from hashlib import blake2b
@@ -16,7 +16,7 @@ from omni.chat.parts import ReplyParts
 from omni.config import ServerConfig
 from omni.errors import RequestError, ServerError, StateOverflowError, UnavailableError
 from omni.program.computation import Computation
-from omni.program.readout import Readout
+from omni.program.readout import Readout, deepest_layer
 from omni.server.intake import Accepted, Intake, PendingRequest
 from omni.server.monitoring import AuditLog, Monitor, Probes, Screening
 from omni.transport.info import Info
@@ -25,7 +25,6 @@ from omni.transport.messages import (
     GetStats,
     GetWeight,
     Load,
-    Options,
     Pause,
     PauseMode,
     Resume,
@@ -113,7 +112,7 @@ class Dispatcher:
     def drop(self, stream: ServerStream) -> None:
         if pending := self._in_intake.pop(stream, None):
             pending.cancel()
-        elif (request := self._requests.pop(stream, None)) and not request.finished:
+        elif request := self._requests.pop(stream, None):
             self._backend.table.close_reader(request, request.readers[0])
             self._backend.finish(request, "error" if stream.failed else "abort")
         elif self.watches.pop(stream, None):
@@ -249,17 +248,19 @@ class Dispatcher:
         parts = ReplyParts(accepted.expected, len(prompt))
         readers, monitors = self._readers_for(stream, accepted, parts), self._monitor_readers(stream, accepted, parts)
         readers |= {reader: monitor.readout for reader, monitor in monitors.items()}
+        predicts = options.max_tokens or options.prompt_logprobs is not None
         computation = Computation(
             name,
             prompt,
             options,
             input_rows=accepted.prompt.input_rows,
             edits=accepted.edits,
-            readouts={readout.format.key: readout for readout in readers.values()},
+            readouts={reader.format.key: readout for reader, readout in readers.items()},
             adapter=accepted.adapter,
             constraint=accepted.constraint,
             bans=accepted.bans,
-            last_layer=self._last_layer(options, readers.values()),
+            last_layer=None if predicts else deepest_layer(readers.values(), self.info.num_layers),
+            gradient=accepted.gradient,
         )
         self._requests[stream] = request = RequestState(
             name,
@@ -296,8 +297,11 @@ class Dispatcher:
             opening["weights_id"] = _with_adapter(self.info.weights_id, accepted.adapter)
         include_last = options.capture is not None and options.capture.include_last
         positions, keeps = accepted.positions(options.capture), parts.filter(options.capture)
-        own = accepted.readout.reader(stream, positions, keeps, include_last=include_last, opening=opening)
-        readers = {own: accepted.readout}
+        own: dict[str, Any] = {"include_last": include_last, "opening": opening}
+        if (query := accepted.gradient) is None:
+            readers = {accepted.readout.reader(stream, positions, keeps, **own): accepted.readout}
+        else:  # its rows come later, with their gradients
+            readers, query.keeps = {Reader(stream, query.format, **own): Readout()}, keeps
         for watcher, (watch, readout) in list(self.watches.items()):
             if watch.topic not in (None, options.topic):
                 continue
@@ -321,13 +325,6 @@ class Dispatcher:
 
     def _note_watches(self) -> None:
         self._intake.watches_want_turns = any(_wants_turns(watch) for watch, _ in self.watches.values())
-
-    def _last_layer(self, options: Options, readouts: Iterable[Readout]) -> int | None:
-        """The deepest that anyone reads, for a request that predicts nothing and so can skip the rest."""
-        num_layers = self.info.num_layers
-        deepest = max((site.depth for readout in readouts for site in readout.sites), default=num_layers)
-        predicts = options.max_tokens or options.prompt_logprobs is not None
-        return None if predicts or deepest >= num_layers else deepest
 
 
 def _with_adapter(weights_id: str, adapter: Any) -> str:

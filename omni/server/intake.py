@@ -16,7 +16,7 @@ from cachetools import LRUCache, cached
 from omni.backends.interface import Backend, PromptShape
 from omni.chat.chat_format import ChatFormat, Expected
 from omni.chat.reader import ReplyReader
-from omni.config import RESTRICTED_OPTIONS, ServerConfig
+from omni.config import MB, RESTRICTED_OPTIONS, ServerConfig
 from omni.errors import LaunchError, PromptTooLongError, RequestError, reraising
 from omni.guided.pool import GrammarPool
 from omni.loadables.lora import Lora
@@ -26,6 +26,7 @@ from omni.options.tools import check_tools_size
 from omni.program.binding import BoundProgram
 from omni.program.compile import compile_capture, compile_steer
 from omni.program.computation import Edit
+from omni.program.gradient import GradientQuery, before
 from omni.program.readout import Readout
 from omni.server.detokenizer import Detokenizer
 from omni.server.loaded import Loaded, Thing
@@ -81,6 +82,7 @@ class Accepted:
     adapter: Any = None
     bans: Bans | None = None
     constraint: "Constraint | None" = None
+    gradient: GradientQuery | None = None
 
     def positions(self, capture: Capture | None) -> Sequence[int]:
         if capture is None:
@@ -105,7 +107,7 @@ class Intake:
         self._backend = backend
         self._is_closed = False
         self._reset_salt: str | None = None  # new at each reset, so that what was cached before is never found
-        self._max_guide_kb = config.max_guide_kb
+        self._max_guide_kb, self._gradient_memory_mb = config.max_guide_kb, config.gradient_memory_mb
         self._info = backend.info
         self._tokenizer = backend.tokenizer
         remembering = cached(LRUCache(_KEPT_READOUTS), key=repr, lock=threading.Lock())
@@ -191,7 +193,13 @@ class Intake:
         feeds_last = options.capture is not None and options.capture.include_last
         num_positions = length + max(0, options.max_tokens - (not feeds_last))
         assistant_positions = self._assistant_positions(submit, length)
-        edits = self._edits(options, program, partial(_reached, prompt, assistant_positions, num_positions), length)
+        reached = partial(_reached, prompt, assistant_positions, num_positions)
+        edits, gradient = self._edits(options, program, reached, length), None
+        if (capture := options.capture) is not None and capture.gradient_of is not None:
+            positions = before(capture.select(length, prompt.media_positions, assistant_positions), num_positions)
+            summed = reached("the program", program.program.positions) if program else ()
+            gradient = GradientQuery(info, capture, readout, program, positions, summed, edits)
+            self._check_memory(gradient, num_positions)
         eos_token_ids = frozenset() if options.ignore_eos else self._tokenizer.eos_token_ids
         stop_token_ids = eos_token_ids.union(options.stop_token_ids)
         bans = Bans.of(
@@ -206,7 +214,16 @@ class Intake:
         if prompt.input_rows:  # last, since it is the slowest
             prompt = prompt._replace(input_rows=self._backend.encode_media(prompt.input_rows, is_wanted))
         reply = stop_token_ids, text, expected, expected.reader()
-        return Accepted(prompt, options, readout, assistant_positions, edits, extra_keys, *reply, adapter, bans)
+        return Accepted(
+            prompt, options, readout, assistant_positions, edits, extra_keys, *reply, adapter, bans, gradient=gradient
+        )
+
+    def _check_memory(self, gradient: GradientQuery, num_positions: int) -> None:
+        if (needed := gradient.memory(num_positions, len(gradient.positions)) / MB) > self._gradient_memory_mb:
+            raise ValueError(
+                f"gradients over {num_positions} positions take {needed:.4g} MB, and the limit is "
+                f"{self._gradient_memory_mb:g} (--gradient-memory-mb): capture less, or use fewer tokens"
+            )
 
     def _assistant_positions(self, submit: Submit, length: int) -> list[int] | None:
         options = submit.options
@@ -284,6 +301,8 @@ class Intake:
         capture, options = watch.capture, Options(max_tokens=1, capture=watch.capture, program=watch.program)
         if capture is not None and capture.include_last:
             raise ValueError("include_last would make the watched request run a step more: watchers only observe")
+        if capture is not None and capture.gradient_of is not None:
+            raise ValueError("gradient_of would make the watched request run a backward pass: watchers only observe")
         if capture is not None:
             capture.check_order(self._info.max_model_len)  # a short prompt must not fail the watch
         self._check_allowed(options)
@@ -332,12 +351,14 @@ class Intake:
         """A loaded one takes the place of its name in the options."""
         if (program := self.loaded.program(options.program)) is not None:
             captured = options.capture.layer_names(self._info.num_layers) if options.capture else ()
+            is_needed = program.program.edited or (options.capture and options.capture.gradient_of is not None)
+            if program.program.positions != "all" and not is_needed:
+                raise ValueError(
+                    "a program's positions are those of its edits and of a gradient's metric, and this request has "
+                    "neither: give them to the capture"
+                )
             # A pipeline's stage may have a loaded one for only some of its requests.
-            if (
-                options.program is program.program
-                and not options.edited_sites
-                and program.widths.keys().isdisjoint(captured)
-            ):
+            if options.program is program.program and not is_needed and program.widths.keys().isdisjoint(captured):
                 raise ValueError(
                     f"the program would do nothing: it edits no site of the model, and the capture names none of its "
                     f"new sites, which are {list(program.widths)[:8]}"

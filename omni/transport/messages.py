@@ -71,6 +71,7 @@ class Stats(msgspec.Struct, frozen=True, kw_only=True):
     kv_tokens_used: int = 0
     state_cache_bytes: int = 0
     snapshot_bytes: int = 0
+    gradient_bytes: int = 0
     buffered_bytes: int = 0
     clients: int = 0
     watchers: int = 0

@@ -76,7 +76,6 @@ class ServerStream(Channel):
         super().__init__(outbox, share)
         self.session = session
         self.request_id = request_id
-        self.ended = False  # nothing more will be sent, though some of it may be unacknowledged
         self.failed = False
         self.inputs: InputQueue | None = None  # of a live request
 

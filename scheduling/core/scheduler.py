@@ -1,6 +1,7 @@
 """Continuous batching. There is no prefill or decode phase: a request has computed n of its m positions, and each
 step hands out a token budget, running requests first."""
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -61,17 +62,19 @@ class Scheduler:
         self.table.remove(request)
         self.running.remove(request)
 
-    def next_step(self) -> Step | None:
-        """None if nothing can run now."""
-        demand = self._demand()
+    def next_step(self, spent: float = 0) -> Step | None:
+        """None if nothing can run now. Other work has `spent` some of its budget, but never a request's one row."""
+        demand, budget = self._demand(), self.config.max_num_batched_tokens
+        if spent:
+            budget = min(budget, max(int(budget - spent), math.ceil(demand.row_costs.sum())))
         if self._grow(demand) and self.waiting:
-            self._admit(self.config.max_num_batched_tokens - demand.num_rows @ demand.row_costs)
+            self._admit(budget - demand.num_rows @ demand.row_costs)
         if self.running.slots is not demand.slots:  # someone was admitted or preempted
             demand = self._demand()
 
         num_rows = np.minimum(demand.num_rows, self._room(demand))
         num_rows *= self._has_next_version(demand.slots, num_rows > 0)
-        num_rows = self._within_budget(num_rows, demand.row_costs)
+        num_rows = self._within_budget(num_rows, demand.row_costs, budget)
         if self.config.max_run_rows:
             self._keep_runs_whole(demand, num_rows)
         if not len(chosen := num_rows.nonzero()[0]):
@@ -158,9 +161,8 @@ class Scheduler:
                 is_current = versions == self._weights_version
         return is_current
 
-    def _within_budget(self, num_rows: np.ndarray, row_costs: np.ndarray) -> np.ndarray:
+    def _within_budget(self, num_rows: np.ndarray, row_costs: np.ndarray, budget: int) -> np.ndarray:
         """One row for each request, and then the rest, both in order of admission."""
-        budget = self.config.max_num_batched_tokens
         if num_rows @ row_costs <= budget:
             return num_rows
         if not self.config.causal:

@@ -40,7 +40,7 @@ class ToolCall(msgspec.Struct, frozen=True):
 
 
 class Details(TypedDict, total=False):
-    """What only some chunks carry. All but `watched_id`, `named_hidden` and `widths` are fields of `Chunk`."""
+    """What only some chunks carry. All but `watched_id`, `widths` and the `named` ones are fields of `Chunk`."""
 
     finish_reason: str
     logprobs: list[Logprobs]
@@ -61,6 +61,7 @@ class Details(TypedDict, total=False):
     dropped: int
     # From pipelines. A stage chooses its own layers, so its rows come named.
     named_hidden: dict[Layer, np.ndarray]
+    named_gradients: dict[Layer, np.ndarray]
     data: dict[str, np.ndarray]
     stage: str
     sample_rate: int
@@ -154,12 +155,12 @@ def count_logprobs(details: Details) -> int:
 
 
 def _size_of(details: Details) -> int:
-    arrays = (*details.get("named_hidden", {}).values(), *details.get("data", {}).values())
+    named = details.get("named_hidden", {}), details.get("named_gradients", {}), details.get("data", {})
     return (
         LOGPROB_BYTES * count_logprobs(details)
         + POSITION_BYTES * len(details.get("prompt_token_ids", ()))
         + POSITION_BYTES * sum(len(each.positions) for each in details.get("media", ()))
         + sum(map(len, details.get("metadata", {}).values()))
-        + sum(array.nbytes for array in arrays)
+        + sum(array.nbytes for arrays in named for array in arrays.values())
         + (len(msgspec.msgpack.encode(details["prompt"])) if "prompt" in details else 0)
     )

@@ -30,6 +30,7 @@ class Channel:
         self.slot = self.window.slot
         outbox.credit.charged[self.slot] = self.slot, share.slot, self.total.slot
         self.next_seq = 0
+        self.ended = False  # nothing more will be sent, though some of it may be unacknowledged
         self.unacknowledged: list[int] = []  # the size of each such chunk
         self.idle_since = outbox.clock()  # when it was last acknowledged, or last had nothing to acknowledge
         self.blocked_since: float | None = None  # when it began to hold a request back
@@ -83,8 +84,14 @@ class Channel:
 class Outbox:
     """Every open channel, under one total."""
 
-    def __init__(self, window_bytes: int, total_bytes: int, clock: Callable[[], float] = time.monotonic) -> None:
-        self.credit = CreditTable()
+    def __init__(
+        self,
+        window_bytes: int,
+        total_bytes: int,
+        clock: Callable[[], float] = time.monotonic,
+        credit: CreditTable | None = None,
+    ) -> None:
+        self.credit = CreditTable() if credit is None else credit
         self.window_bytes = window_bytes
         self.total = ByteLimit(self.credit, total_bytes)
         self.share_bytes = total_bytes // 2  # so that no client can exhaust the total alone

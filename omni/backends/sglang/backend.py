@@ -110,9 +110,10 @@ class SGLangBackend:
         self._enqueue(request)
 
     def finish(self, request: RequestState, reason: str, error: str | None = None) -> None:
-        output = self._splitter.end(request, reason, error)
-        self._forget(request)
-        self._publish(output)
+        if not request.finished:
+            output = self._splitter.end(request, reason, error)
+            self._forget(request)
+            self._publish(output)
 
     def step(self) -> bool:
         news: dict[Progress, None] = {}

@@ -29,6 +29,7 @@ def check_options(options: Options, prompt: PromptShape, limits: Limits) -> None
     include_last = capture is not None and capture.include_last and options.max_tokens > 0
     refusals = (
         (options.prompt_embeds is not None, "prompt_embeds", "its own loses a reply's tokens when it is retracted"),
+        (capture and capture.gradient_of is not None, "gradient_of", "its kernels have no backward pass"),
         (has_media and options.prompt_logprobs is not None, "prompt_logprobs with media", "SGLang replaces its ids"),
         (options.repetition_penalty != 1, "repetition_penalty", "SGLang's leaves out the prompt's tokens"),
         (options.bad_words, "bad_words", "its ranks sample a token before they know the one before it"),

@@ -1,0 +1,1 @@
+"""The backward pass: autograd through the served weights, a block at a time."""
