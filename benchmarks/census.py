@@ -22,7 +22,7 @@ from tests.same_bits import ways_that_differ
 from tests.servers import serve_in_thread
 
 SERVED = "tuned", "batched", "plain"
-SITE_KINDS = (*KINDS, "routed_experts", "attention", "hook_embed", "hook_q", "hook_k", "hook_pre")
+SITE_KINDS = (*KINDS, "routed_experts", "attention", "hook_embed", "hook_q", "hook_k", "hook_pre", "gradients")
 
 
 def try_type(root: Path, has_media: bool, compares_bits: bool, model_type: str) -> tuple[str, str]:

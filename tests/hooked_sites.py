@@ -73,6 +73,10 @@ def _is_matrix(module):
     return getattr(getattr(module, "weight", None), "ndim", 0) == 2
 
 
+def _same(tensor):
+    return tensor
+
+
 def _blocks_of(model):
     lists = [each for path, each in model.named_modules() if path.rpartition(".")[2] in _BLOCK_LISTS.split()]
     return [block for each in lists if isinstance(each, nn.ModuleList) for block in each]
@@ -85,7 +89,31 @@ def run_hooked(model, token_ids, edits=None, paths=()):
     A block's attention weights are under "attention.K". It patches the family's attention, so a server in this process
     must be idle meanwhile.
     """
-    seen, edits, count = {}, edits or {}, len(token_ids)
+    seen, logits = _run_hooked(model, token_ids, edits or {}, paths, {})
+    return {site: rows.numpy() for site, rows in seen.items()}, logits
+
+
+def autograd_gradients(model, token_ids, metric, edits=None, paths=()):
+    """Every site's gradient of `metric`, which gets the sites' rows and "logits", and gives a number."""
+    gradients = {}
+    seen, logits = _run_hooked(model.requires_grad_(False), token_ids, edits or {}, paths, gradients)
+    logits.register_hook(lambda gradient: gradients.update(logits=gradient.numpy()))
+    metric(seen | {"logits": logits}).backward()
+    return {site: gradients.get(site, np.zeros(rows.shape)) for site, rows in (seen | {"logits": logits}).items()}
+
+
+def is_like_autograd(actual, expected):
+    """Each row within 1e-3 of its own norm, or of a tenth of the root mean square of them all, if that is more.
+
+    Some rows are what rounding leaves of terms that cancel, as for a query that sees only one key.
+    """
+    norms = np.linalg.norm(expected, axis=-1)
+    allowed = 1e-3 * np.maximum(norms, np.sqrt(np.mean(norms**2)) / 10)
+    return actual.shape == expected.shape and bool((np.linalg.norm(actual - expected, axis=-1) <= allowed).all())
+
+
+def _run_hooked(model, token_ids, edits, paths, gradients):
+    seen, count = {}, len(token_ids)
     entered = []  # a model may run a block twice, so blocks are numbered as they run
 
     def visit(name, tensor, scale=1):
@@ -94,12 +122,19 @@ def run_hooked(model, token_ids, edits=None, paths=()):
         site = name if name in paths else f"{name}.{len(entered) - 1}"
         moved = tensor.movedim(axis := tensor.shape.index(count), 0)
         rows = moved.reshape(count, -1) * scale
-        if site in edits:
-            rows = edits[site](rows)
+        # The block goes on with these very tensors, whatever a hook returns.
+        is_shared, is_probed = name in ("resid_mid", "k", "value"), torch.is_grad_enabled()
+        if site in edits or (is_probed and not is_shared):
+            rows = edits.get(site, _same)(rows) + torch.zeros((), requires_grad=is_probed)
             edited = (rows / scale).reshape(moved.shape).movedim(0, axis)
-            # The block goes on with these very tensors, whatever a hook returns.
-            tensor = tensor.copy_(edited) if name in ("resid_mid", "k", "value") else edited
-        seen[site] = rows.numpy().copy()
+            tensor = tensor.copy_(edited) if is_shared else edited
+        if is_probed and is_shared:
+            rows = tensor.movedim(axis, 0).reshape(count, -1)
+            tensor.register_hook(lambda own: gradients.update({site: own.movedim(axis, 0).reshape(count, -1).numpy()}))
+        elif is_probed:
+            rows.register_hook(lambda own: gradients.update({site: own.numpy().copy()}))
+            tensor = tensor.clone()
+        seen[site] = rows.clone()
         return tensor
 
     def on_input(name, _, args, kwargs):
@@ -113,13 +148,18 @@ def run_hooked(model, token_ids, edits=None, paths=()):
         first = visit(name, output[0], scale)
         return [first, *output[1:]] if isinstance(output, list) else (first, *output[1:])
 
-    def on_router(router, args):
-        visit("router_logits", nn.functional.linear(args[0], router.weight, getattr(router, "bias", None)))
+    def route(forward, *args, **kwargs):
+        """Most routers go on to choose the experts, so the logits are the result of their first product."""
+        linear, visits = nn.functional.linear, [partial(visit, "router_logits")]
+        with mock.patch.object(
+            nn.functional, "linear", lambda *own, **more: (visits.pop() if visits else _same)(linear(*own, **more))
+        ):
+            return forward(*args, **kwargs)
 
     def attend(eager, module, queries, keys, values, *args, **kwargs):
         heads = visit("q", queries), visit("k", keys), visit("value", values)
         output, weights = eager(module, *heads, *args, **kwargs)
-        seen[f"attention.{len(entered) - 1}"] = weights[0].numpy()
+        seen[f"attention.{len(entered) - 1}"] = weights[0]
         return output, weights
 
     with contextlib.ExitStack() as hooks:
@@ -148,7 +188,7 @@ def run_hooked(model, token_ids, edits=None, paths=()):
             for kind, place in _places(block).items():
                 hook(kind, *place, scale if kind.endswith("_post") else 1)
             if router := _router(block):
-                hooks.enter_context(router.register_forward_pre_hook(on_router))
+                hooks.enter_context(mock.patch.object(router, "forward", partial(route, router.forward)))
             hook("resid_post", block, "output")
         logits = model(torch.tensor([token_ids]), use_cache=False).logits[0]
     return seen, logits

@@ -16,9 +16,16 @@ from transformers import CONFIG_MAPPING, AutoConfig, AutoModelForCausalLM, Gener
 from transformers.modeling_layers import GradientCheckpointingLayer
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, MODEL_FOR_MASKED_LM_MAPPING_NAMES
 
-from omni import Capture
+from omni import Capture, Program
 from omni.program.sites import split_site
-from tests.hooked_sites import by_block, routing_of, run_hooked, run_transformer_lens
+from tests.hooked_sites import (
+    autograd_gradients,
+    by_block,
+    is_like_autograd,
+    routing_of,
+    run_hooked,
+    run_transformer_lens,
+)
 from tests.servers import serve_in_thread
 from tests.tiny_models import assert_rows_match, byte_tokenizer
 
@@ -185,6 +192,9 @@ def try_in_server(folder, serve=serve_in_thread, **settings):
         for result in results:
             assert_like_transformers(result, reference)
         site_kinds = check_sites(client, reference, prompts[0])
+        if info.reruns is not None:
+            check_gradients(client, reference, prompts[:3])
+            site_kinds.add("gradients")
         check_updates(client, folder, prompts[0])
     return Trial(info.implementation, stats.preemptions, stats.cached_tokens, site_kinds)
 
@@ -225,6 +235,26 @@ def check_sites(client, model, prompt):
             assert_rows_match(sum(terms[:-1]), terms[-1])
     kinds = {parts[0] for parts in map(split_site, info.sites) if parts} | info.sites.keys() & {"routed_experts"}
     return kinds | {hook.rpartition(".")[2] for hook in info.aliases} | ({"attention"} if info.attention else set())
+
+
+def _logit_difference(sites):
+    sites["metric"] = sites["logits"][:, 7:8] - sites["logits"][:, 9:10]
+
+
+def check_gradients(client, model, prompts):
+    """Every site's must be autograd's, for requests that run together: cold, cached, and with a reply or none."""
+    sites = [site for site in client.info().sites if site != "routed_experts"]
+    asked = {"program": Program(_logit_difference), "capture": Capture(sites, gradient_of="metric"), "ignore_eos": True}
+    for max_tokens in 0, 3:
+        for result in client.map(prompts, max_tokens=max_tokens, cache_salt="gradients", **asked):
+            expected = autograd_gradients(
+                model,
+                result.prompt_token_ids + result.token_ids[:-1],
+                lambda seen: (seen["logits"][:, 7] - seen["logits"][:, 9]).sum(),
+                paths=set(sites) & dict(model.named_modules()).keys(),
+            )
+            wrong = [site for site in sites if not is_like_autograd(result.gradients[site], expected[site])]
+            assert not wrong, f"these sites' gradients are not autograd's: {' '.join(wrong)}"
 
 
 def _is_close(actual, expected):
