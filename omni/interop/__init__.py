@@ -1,0 +1,1 @@
+"""Other libraries' interfaces and files, over a client of our server."""
