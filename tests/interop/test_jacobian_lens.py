@@ -1,5 +1,7 @@
 """Our Jacobian lens, against TransformerLens's."""
 
+import re
+
 import numpy as np
 import pytest
 import torch
@@ -7,6 +9,7 @@ from transformer_lens.tools.analysis import JacobianLens as TheirLens
 
 from omni import Capture
 from omni.interop.jacobian_lens import JacobianLens
+from tests.servers import ROOT
 from tests.tiny_models import assert_rows_match
 
 TEXTS = ["The quick brown fox jumps over the lazy dog.", "Pack my box.", "Hi"]
@@ -147,3 +150,12 @@ def test_the_fit_equals_transformer_lenses(tiny, local_llama, theirs, tmp_path):
 def test_a_fit_that_has_nothing_to_average_is_refused(tiny, settings, named):
     with pytest.raises(ValueError, match=named):
         JacobianLens.fit(tiny, ["Too short"], corpus="none", **settings)
+
+
+def test_the_pages_example_runs(tiny, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    page, names = (ROOT / "docs/transformer-lens.md").read_text().partition("## The Jacobian lens")[2], {}
+    (code,) = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
+    exec(code.replace("tcp://127.0.0.1:5555", tiny.address).replace("8", "2"), names)  # the tiny model has no block 8
+    names["client"].close()
+    assert names["rows"].shape == (1, 11)

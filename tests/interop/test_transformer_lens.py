@@ -9,7 +9,7 @@ from transformer_lens.model_bridge.driver_protocol import validate_driver
 from transformer_lens.model_bridge.sources.vllm.intervention_specs import SUPPORTED_OPS
 
 from omni.interop.transformer_lens import boot
-from tests.servers import serve_in_thread
+from tests.servers import ROOT, serve_in_thread
 from tests.tiny_models import assert_rows_match, save_tiny_model
 
 GPT2 = "openai-community/gpt2"
@@ -259,3 +259,13 @@ def test_a_server_that_renames_its_model_needs_the_checkpoint(tiny_llama, local_
             boot(server.address, checkpoint=save_tiny_model("llama", tmp_path, num_hidden_layers=2))
         with boot(server.address, checkpoint=tiny_llama) as bridge:
             assert_rows_match(bridge(TOKENS), local_llama(TOKENS))
+
+
+def test_the_page_prints_what_it_shows(gpt2, capsys):
+    page, names = (ROOT / "docs/transformer-lens.md").read_text().partition("## The Jacobian lens")[0], {}
+    examples = re.findall(r"```python\n(.*?)```\n\n```text\n(.*?)```", page, re.DOTALL)
+    assert len(examples) == page.count("```python") > 0
+    for code, shown in examples:
+        exec(code.replace("tcp://127.0.0.1:5555", gpt2[2]), names)
+        assert capsys.readouterr().out == shown
+    names["model"].close()
