@@ -194,7 +194,7 @@ class Dispatcher:
 
     def _set_pause(self, call: Pause | Resume, reply: Future[None]) -> None:
         try:
-            self._intake.check_may_load()
+            self._intake.calls.check_may_load()
         except RequestError as refusal:
             return reply.set_exception(refusal)
         logger.info("resumed" if isinstance(call, Resume) else f"paused, with the mode {call.mode}")

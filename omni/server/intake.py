@@ -1,6 +1,5 @@
 """Checks and tokenizes requests on threads of its own, so that a bad or a long one never reaches the step loop."""
 
-import secrets
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, InvalidStateError, ThreadPoolExecutor
@@ -19,32 +18,22 @@ from omni.chat.reader import ReplyReader
 from omni.config import MB, RESTRICTED_OPTIONS, ServerConfig
 from omni.errors import LaunchError, PromptTooLongError, RequestError, reraising
 from omni.guided.pool import GrammarPool
-from omni.loadables.lora import Lora
 from omni.options.bans import Bans
-from omni.options.sampling import check_token_ids
 from omni.options.tools import check_tools_size
 from omni.program.binding import BoundProgram
 from omni.program.compile import compile_capture, compile_steer
 from omni.program.computation import Edit
 from omni.program.gradient import GradientQuery, before
 from omni.program.readout import Readout
+from omni.server.calls import Answerable, Calls, Privileged
 from omni.server.detokenizer import Detokenizer
-from omni.server.loaded import Loaded, Thing
+from omni.server.loaded import Thing
 from omni.server.prompts import Encoded, PromptEncoder
-from omni.server.updates import Updates
 from omni.transport.messages import (
     PIPELINE_OPTIONS,
-    Detokenize,
-    GetWeight,
-    ListAdapters,
-    Load,
     Options,
-    ResetPrefixCache,
     Submit,
-    TokenBytes,
     Tokenize,
-    Unload,
-    UpdateWeights,
     Watch,
 )
 from scheduling.capture import PARTS, Capture, check_positions, select_positions
@@ -54,14 +43,11 @@ if TYPE_CHECKING:
     from omni.guided.constraint import Compiled, Constraint
 
 Value = TypeVar("Value")
-_Privileged = Load | Unload | UpdateWeights | GetWeight | ResetPrefixCache
-_Call = Tokenize | Detokenize | TokenBytes | ListAdapters | _Privileged
 
 MAX_STOP_STRINGS = 256
 MAX_STOP_CHARS = 1024
 MAX_STEERS = 256
 _refusing = partial(reraising, ValueError, RequestError)
-_CHANGES_THE_SERVER = "loading, unloading, updating, pausing and resetting change the server for everyone"
 _DEFAULTS = Options()
 _NO_READOUT = Readout()
 _KEPT_READOUTS = 64  # since most requests capture as others have
@@ -101,12 +87,10 @@ class Intake:
         self.watches_want_turns = False  # whether a watch has the positions "assistant"
         self._monitors_want_turns = any(monitor.positions == "assistant" for monitor in config.monitors)
         self._denied = config.denied(generates=backend.info.generates)
-        self._allows_load = config.allow_load
-        self.loaded = Loaded(backend, things)
-        self.updates = Updates(backend)
+        self.calls = Calls(config, backend, things)
+        self.loaded = self.calls.loaded
         self._backend = backend
         self._is_closed = False
-        self._reset_salt: str | None = None  # new at each reset, so that what was cached before is never found
         self._max_guide_kb, self._gradient_memory_mb = config.max_guide_kb, config.gradient_memory_mb
         self._info = backend.info
         self._tokenizer = backend.tokenizer
@@ -127,15 +111,14 @@ class Intake:
         self._pool_for(submit).submit(self._prepare, submit, pending)
         return pending
 
-    def answer(self, call: _Call) -> Future[Any]:
-        return self._pool_for(call).submit(_refusing()(self._answer), call)
+    def answer(self, call: Tokenize | Answerable) -> Future[Any]:
+        def answer() -> Any:
+            return self._encode(call).token_ids if isinstance(call, Tokenize) else self.calls.answer(call)
+
+        return self._pool_for(call).submit(_refusing()(answer))
 
     def accept_watch(self, watch: Watch) -> Future[Readout]:
         return self._pool.submit(_refusing()(self._check_watch), watch)
-
-    def check_may_load(self, reason: str = _CHANGES_THE_SERVER) -> None:
-        if not self._allows_load:
-            raise RequestError(f"{reason}: launch it with --allow-load")
 
     def close(self) -> None:
         self._is_closed = True
@@ -145,7 +128,7 @@ class Intake:
 
     def _pool_for(self, message: Any) -> ThreadPoolExecutor:
         has_media = isinstance(message, Submit | Tokenize) and self._prompts.has_media(message.prompt)
-        return self._media_pool if has_media or isinstance(message, _Privileged) else self._pool
+        return self._media_pool if has_media or isinstance(message, Privileged) else self._pool
 
     def _prepare(self, submit: Submit, pending: PendingRequest) -> None:
         def constrain(compiled: "Future[Compiled]") -> None:
@@ -174,8 +157,8 @@ class Intake:
         for name, value in self._info.sampling_defaults.items():
             if name not in submit.given and getattr(options, name) == getattr(_DEFAULTS, name):
                 setattr(options, name, value)
-        if self._reset_salt is not None:
-            options.cache_salt = f"{self._reset_salt} {options.cache_salt!r}"
+        if self.calls.reset_salt is not None:
+            options.cache_salt = f"{self.calls.reset_salt} {options.cache_salt!r}"
         options.logprobs_mode = options.logprobs_mode or self._info.logprobs_mode
         self._check_options(options)
         program, adapter = self._program(options), self.loaded.adapter(options.lora)
@@ -239,12 +222,8 @@ class Intake:
     def _check_allowed(self, options: Options) -> None:
         for name in (*RESTRICTED_OPTIONS, "program"):
             value = getattr(options, name)
-            if value if isinstance(value, list) else value is not None:
-                self._check_not_denied(name)
-
-    def _check_not_denied(self, name: str) -> None:
-        if name in self._denied:
-            raise ValueError(f"{name} is denied on this server: {self._denied[name]}")
+            if name in self._denied and (value if isinstance(value, list) else value is not None):
+                raise ValueError(f"{name} is denied on this server: {self._denied[name]}")
 
     def _check_options(self, options: Options) -> None:
         self._check_allowed(options)
@@ -266,36 +245,6 @@ class Intake:
             )
         if len(options.steer or ()) > MAX_STEERS:
             raise ValueError(f"steer has {len(options.steer or ())} entries: the limit is {MAX_STEERS}")
-
-    def _answer(self, call: _Call) -> Any:
-        if isinstance(call, Tokenize):
-            return self._encode(call).token_ids
-        if isinstance(call, ListAdapters):
-            return self.loaded.names(Lora)
-        if isinstance(call, _Privileged):
-            return self._answer_privileged(call)
-        check_token_ids("ids", call.token_ids, self._info.vocab_size)
-        if isinstance(call, TokenBytes):
-            return [self._tokenizer.token_bytes(token_id) for token_id in call.token_ids]
-        return self._tokenizer.decode(call.token_ids, call.skip_special_tokens)
-
-    def _answer_privileged(self, call: _Privileged) -> Callable[[], Any] | None:
-        """Gives what must still be done between steps."""
-        self.check_may_load("weights gives the model away" if isinstance(call, GetWeight) else _CHANGES_THE_SERVER)
-        if isinstance(call, GetWeight):
-            return partial(_refusing()(self._backend.read_weight), call.name)
-        if isinstance(call, UpdateWeights):
-            self._check_not_denied("update_weights")
-            return self.updates.take(call)
-        if isinstance(call, ResetPrefixCache):
-            self._reset_salt = secrets.token_hex(16)
-        elif isinstance(call, Unload):
-            self.loaded.unload(call.name)
-        elif len(things := [each for each in (call.features, call.lora, call.program) if each is not None]) != 1:
-            raise ValueError("load takes either features or lora, or a program")
-        else:
-            self.loaded.load(call.name, things[0])
-        return None
 
     def _check_watch(self, watch: Watch) -> Readout:
         capture, options = watch.capture, Options(max_tokens=1, capture=watch.capture, program=watch.program)

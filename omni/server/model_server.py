@@ -63,5 +63,5 @@ class ModelServer(Lifetime):
                 next_tick = time.monotonic() + TICK_SECONDS
                 server.streams.evict_stalled()
                 self.dispatcher.fail_stalled_watches()
-                self._intake.updates.forget_stalled()
+                self._intake.calls.updates.forget_stalled()
                 on_tick()
