@@ -132,7 +132,6 @@ class StepLoop:
         self._versions = runner.versions
         self._oldest_version = 0
         self._previous: _StepInFlight | None = None
-        self.go_back = runner.go_back
         self._gradients = GradientQueue(
             self,
             context.outbox,
@@ -209,6 +208,9 @@ class StepLoop:
             self.scheduler.remove(request)
             self._runner.computations.remove(request.slot)
             self._publish(output)
+
+    def go_back(self, requests: Sequence[GradientRows], weights_version: int) -> Iterator[float]:
+        return self._runner.go_back(requests, weights_version)
 
     @property
     def num_waiting(self) -> int:

@@ -14,7 +14,7 @@ from omni.program.device import DTYPES
 from omni.program.formula import Formula
 from omni.program.model_operations import Rows
 from omni.program.model_sites import ModelSites
-from omni.program.operations import Constant
+from omni.program.operations import Constant, Reshape
 from omni.program.readout import Filter, Readout
 from omni.program.sites import LOGITS, ROUTED_EXPERTS, Site, split_site
 from scheduling.capture import Capture
@@ -23,6 +23,7 @@ from scheduling.delivery.reader import RowFormat
 EMBEDDINGS = -1  # as the start of a segment: what comes before layer 0
 
 _MASK_BYTES = 8  # for each pair of positions
+_METRIC_VALUES = 2**22  # that are computed at once
 
 
 class GradientQuery:
@@ -70,13 +71,22 @@ class GradientQuery:
     def memory(self, num_positions: int, num_captured: int) -> int:
         """The most bytes that it takes, from the start of its forward pass until its last row is sent."""
         num_saved = sum(site.width for readout in self.saved for site in readout.sites)
-        formulas = [*(edit.formula for edit in self.edits), *[self.metric] * self.metric.scans]
-        num_values = num_saved + self._num_read + 3 * self._hidden_size + 2 * sum(map(_num_computed, formulas))
+        of_edits = sum(_num_computed(edit.formula) for edit in self.edits)
+        num_values = num_saved + self._num_read + 3 * self._hidden_size + 2 * of_edits
+        of_metric = 2 * _num_computed(self.metric) * max(map(len, self.metric_parts(num_positions)), default=0)
         row_bytes, pair_bytes = 4 * num_values + self._reruns.row_bytes, self._reruns.pair_bytes + _MASK_BYTES
         assert self.format.no_rows is not None
         depth, _, width = self.format.no_rows.shape
         num_sent = min(1, num_captured) if self.pools else num_captured
-        return num_positions * (row_bytes + num_positions * pair_bytes) + 4 * depth * num_sent * width
+        return num_positions * (row_bytes + num_positions * pair_bytes) + 4 * (of_metric + depth * num_sent * width)
+
+    def metric_parts(self, num_positions: int) -> list[Sequence[int]]:
+        """The positions that the metric is computed at, in parts that can each be done alone."""
+        summed = before(self.metric_positions, num_positions)
+        if self.metric.scans and summed:
+            return [range(summed[-1] + 1)]
+        size = max(1, _METRIC_VALUES // _num_computed(self.metric))
+        return [summed[start : start + size] for start in range(0, len(summed), size)]
 
     def reach(self, site: Site) -> tuple[int, int]:
         """The layers between which the model comes to a site. A module's path may lie anywhere."""
@@ -123,4 +133,4 @@ def _paired(states: RowFormat, dtype: np.dtype) -> RowFormat:
 
 def _num_computed(formula: Formula) -> int:
     pairs = zip(formula.operations, formula.shapes, strict=True)
-    return sum(math.prod(shape) for operation, shape in pairs if not isinstance(operation, Constant))
+    return sum(math.prod(shape) for operation, shape in pairs if not isinstance(operation, Constant | Reshape))

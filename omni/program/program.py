@@ -33,7 +33,7 @@ class Program(msgspec.Struct, eq=False, dict=True, omit_defaults=True, forbid_un
 
     `function` gets the model's sites, as a dict of `[rows, width]` arrays. To assign to one edits the model, and to
     assign to a new name makes a site that a `Capture` can read. The function is traced here, once, and only its
-    operations and arrays travel. `positions` says where its edits apply.
+    operations and arrays travel. `positions` says where its edits apply, and where a gradient's metric is summed.
     """
 
     function: _Function = None

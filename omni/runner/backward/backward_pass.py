@@ -50,7 +50,7 @@ def go_back(model: Model, device: AutogradDevice, requests: Sequence[GradientRow
     for sequence in sequences:
         adapter = sequence.rows.computation.adapter
         adapted = None if adapter is None else AdaptedRows([adapter], None, device.upload)
-        for positions in sequence.metric_parts():
+        for positions in sequence.rows.query.metric_parts(sequence.rows.num_positions):
             yield metric_cost(sequence.rows.query.metric, len(positions), decoder)
             with differentiating(), model.weights.adapting(adapted):
                 sequence.add_metric(graph := Graph(), positions)

@@ -52,16 +52,8 @@ class BackwardSequence:
         self._live: dict[str, Tensor] = {}  # the stages that the running segment has computed, for its later edits
         self._visited: set[str] = set()
 
-    def metric_parts(self) -> list[np.ndarray]:
-        """The positions that it is computed at, in parts that can each be done alone."""
-        metric, summed = self._query.metric, _array(before(self._query.metric_positions, len(self._positions)))
-        if metric.scans and len(summed):
-            return [self._positions[: summed[-1] + 1]]
-        size = self._device.rows_at_once(metric.num_held)
-        return [summed[start : start + size] for start in range(0, len(summed), size)]
-
-    def add_metric(self, graph: Graph, positions: np.ndarray) -> None:
-        metric = self._query.metric
+    def add_metric(self, graph: Graph, part: Sequence[int]) -> None:
+        metric, positions = self._query.metric, _array(part)
         given = {index: self.saved(graph, read.sites[0].name, positions) for index, read in metric.reads.items()}
         values = evaluate(metric, self._device, given, partial(self._probed, graph, positions))
         is_summed = np.isin(positions, before(self._query.metric_positions, len(self._positions)))
