@@ -102,13 +102,13 @@ def autograd_gradients(model, token_ids, metric, edits=None, paths=()):
     return {site: gradients.get(site, np.zeros(rows.shape)) for site, rows in (seen | {"logits": logits}).items()}
 
 
-def is_like_autograd(actual, expected):
+def is_like_autograd(actual, expected, positions=slice(None)):
     """Each row within 1e-3 of its own norm, or of a tenth of the root mean square of them all, if that is more.
 
     Some rows are what rounding leaves of terms that cancel, as for a query that sees only one key.
     """
     norms = np.linalg.norm(expected, axis=-1)
-    allowed = 1e-3 * np.maximum(norms, np.sqrt(np.mean(norms**2)) / 10)
+    allowed, expected = 1e-3 * np.maximum(norms, np.sqrt(np.mean(norms**2)) / 10)[positions], expected[positions]
     return actual.shape == expected.shape and bool((np.linalg.norm(actual - expected, axis=-1) <= allowed).all())
 
 

@@ -17,14 +17,15 @@ from transformers.models.auto.image_processing_auto import IMAGE_PROCESSOR_MAPPI
 from transformers.models.auto.processing_auto import PROCESSOR_MAPPING_NAMES
 from transformers.video_utils import VideoMetadata
 
-from omni import Capture
+from omni import Capture, Program
 from omni.checkpoint import Checkpoint
 from omni.config import ServerConfig
 from omni.media.video import decode_frames
 from omni.models.multimodal.processor import VoxtralForTemplates, load_processor
 from omni.models.transformers.pretrained import MODEL_CLASSES
+from tests.hooked_sites import is_like_autograd
 from tests.media.files import audio_file, chat, part, picture, video_file
-from tests.model_types import small_fields
+from tests.model_types import logit_difference, small_fields
 from tests.servers import serve_in_thread
 from tests.tiny_models import assert_rows_match, byte_tokenizer
 
@@ -265,8 +266,7 @@ def most_pieces(model, processor, kind):
     return 1
 
 
-@torch.no_grad()
-def forward(model, processor, messages, reply):
+def forward(model, processor, messages, reply, has_gradients=False):
     """transformers' own output for the whole chat at once, and the prompt's ids."""
     text = processor.tokenizer.apply_chat_template(messages, chat_template=processor.chat_template, tokenize=False)
     kind = messages[0]["content"][1]["type"]
@@ -289,7 +289,8 @@ def forward(model, processor, messages, reply):
             inputs[name] = torch.cat([value, value.new_tensor([more])], dim=1)
         elif name == "cross_attention_mask":
             inputs[name] = torch.cat([value, *[value[:, -1:]] * len(reply)], dim=1)
-    return model(**inputs, use_cache=False, output_hidden_states=True), prompt
+    with torch.set_grad_enabled(has_gradients):
+        return model(**inputs, use_cache=False, output_hidden_states=True), prompt
 
 
 class MediaTrial(NamedTuple):
@@ -328,6 +329,13 @@ def try_media_in_server(folder, serve=serve_in_thread, **settings):
             assert client.stats().cached_tokens > before
             for result, (_, decoded) in zip(results, 2 * chats, strict=True):
                 assert_like_reference(result, *forward(model, processor, decoded, result.token_ids[:-1]))
+            if client.info().reruns is not None:
+                asked = {"program": Program(logit_difference), "capture": Capture([1], gradient_of="metric")}
+                result = client.generate(chats[0][0], **options | asked)
+                output, _ = forward(model, processor, chats[0][1], result.token_ids[:-1], has_gradients=True)
+                metric = (output.logits[..., 7] - output.logits[..., 9]).sum()
+                (expected,) = torch.autograd.grad(metric, output.hidden_states[1])
+                assert is_like_autograd(result.gradients[1], expected[0].numpy()), "its gradients are not autograd's"
             trial.matched.append(kind)
             trial.media[kind] = results[-1].media
     return trial

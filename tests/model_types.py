@@ -1,6 +1,7 @@
 """A tiny checkpoint for any causal model type, made by shrinking its default config, and a trial of it in a server."""
 
 import contextlib
+import copy
 import random
 import re
 import shutil
@@ -237,24 +238,30 @@ def check_sites(client, model, prompt):
     return kinds | {hook.rpartition(".")[2] for hook in info.aliases} | ({"attention"} if info.attention else set())
 
 
-def _logit_difference(sites):
+def logit_difference(sites):
     sites["metric"] = sites["logits"][:, 7:8] - sites["logits"][:, 9:10]
 
 
 def check_gradients(client, model, prompts):
     """Every site's must be autograd's, for requests that run together: cold, cached, and with a reply or none."""
     sites = [site for site in client.info().sites if site != "routed_experts"]
-    asked = {"program": Program(_logit_difference), "capture": Capture(sites, gradient_of="metric"), "ignore_eos": True}
+    asked = {"program": Program(logit_difference), "capture": Capture(sites, gradient_of="metric"), "ignore_eos": True}
     for max_tokens in 0, 3:
         for result in client.map(prompts, max_tokens=max_tokens, cache_salt="gradients", **asked):
-            expected = autograd_gradients(
-                model,
-                result.prompt_token_ids + result.token_ids[:-1],
-                lambda seen: (seen["logits"][:, 7] - seen["logits"][:, 9]).sum(),
-                paths=set(sites) & dict(model.named_modules()).keys(),
-            )
-            wrong = [site for site in sites if not is_like_autograd(result.gradients[site], expected[site])]
+            wrong = _unlike_autograd(result, model, sites)
+            if wrong:  # where attention is saturated, transformers' own rounding may be what differs
+                wrong = _unlike_autograd(result, copy.deepcopy(model).double(), wrong)
             assert not wrong, f"these sites' gradients are not autograd's: {' '.join(wrong)}"
+
+
+def _unlike_autograd(result, model, sites):
+    expected = autograd_gradients(
+        model,
+        result.prompt_token_ids + result.token_ids[:-1],
+        lambda seen: (seen["logits"][:, 7] - seen["logits"][:, 9]).sum(),
+        paths=set(sites) & dict(model.named_modules()).keys(),
+    )
+    return [site for site in sites if not is_like_autograd(result.gradients[site], expected[site])]
 
 
 def _is_close(actual, expected):

@@ -1,11 +1,13 @@
 """The server on a GPU. These need no network."""
 
+from contextlib import nullcontext
+
 import numpy as np
 import pytest
 import torch
 
 from benchmarks.gpu_models import capture_rows, error_ratio, save_config
-from omni import Capture
+from omni import Capture, Steer
 from omni.backends import native
 from omni.models.live_weights import Rounding
 from omni.models.transformers.products import round_weights
@@ -13,8 +15,10 @@ from omni.runner.graphs import Graphs
 from omni.runner.runner import ModelRunner
 from tests.e2e.test_parity import PRESSURE, assert_parity_under_pressure
 from tests.e2e.test_steering import STEERS, assert_steered_like_transformers
+from tests.gradients.support import asking
 from tests.kernels.reference import ReferenceKernels
-from tests.model_types import assert_like_transformers, load_reference, save_tiny_type
+from tests.model_types import assert_like_transformers, check_gradients, load_reference, save_tiny_type
+from tests.native import simulated_gpu
 from tests.native.simulated_gpu import Rig
 from tests.servers import serve_in_thread
 from tests.tiny_models import ARCHITECTURES, Reference, save_tiny_model
@@ -44,6 +48,21 @@ def replays(monkeypatch):
     seen, replay = [], Graphs.replay
     monkeypatch.setattr(Graphs, "replay", lambda *args: seen.append(args[1].kind.edited) or replay(*args))
     return seen
+
+
+@pytest.mark.parametrize("model_type", ["llama", "qwen3_moe"])
+def test_gradients_equal_autograd(device, model_type, tmp_path, monkeypatch):
+    monkeypatch.setattr(simulated_gpu, "never_waiting", nullcontext)  # a kernel's first use checks it
+    settings, prompts = ON_GPU | {"device": device}, [list(range(40, 49)), list(range(60, 65))]
+    model, gradients = load_reference(save_tiny_type(model_type, tmp_path)), []
+    for dtype in "float32", "bfloat16":
+        with serve_in_thread(model=str(tmp_path), **settings | {"dtype": dtype}) as client:
+            if dtype == "float32":
+                check_gradients(client, model, prompts)
+            asked = asking([0, "k.1", "z.2"]) | {"max_tokens": 0, "steer": Steer(1, np.ones(64))}
+            gradients.append(client.generate(prompts[0], **asked).gradients)
+    for site, exact in gradients[0].items():  # a row may go to another expert
+        assert np.median(np.linalg.norm(gradients[1][site] - exact, axis=1) / np.linalg.norm(exact, axis=1)) < 0.1
 
 
 @pytest.mark.gpu

@@ -28,6 +28,7 @@ def server(sglang_server):
         ({"capture": Capture([2])}, 'layer 2 is not captured.* 0, 1, 3, 4, "final"; add it to --capture-layers'),
         ({"steer": [Steer(2, np.ones(64))]}, "layer 2 is not captured"),
         ({"prompt": None, "prompt_embeds": np.ones((3, 64))}, "prompt_embeds is not supported"),
+        ({"capture": Capture([1], gradient_of="metric")}, "gradient_of is not supported"),
         ({"bad_words": ["a"]}, "bad_words is not supported"),
         ({"repetition_penalty": 1.2}, "repetition_penalty is not supported"),
         ({"seed": 1, "temperature": 1}, "seed is not supported"),

@@ -73,13 +73,16 @@ class Reference:
         encoder, decoder = torch.randn(self.width, 48) / 8, torch.randn(48, self.width) / 8
         return Features(encoder, torch.randn(48) / 4, decoder=decoder)
 
-    def run(self, token_ids, prompt_length, version=0, adapter=None, steers=(), features=None, heads=None):
-        """The rows of every layer and site, and the logits. `heads` has how many each site has."""
+    def model(self, version, adapter):
         if (version, adapter) not in self._models:
             model = self._with(self._versions[version])
             with warnings.catch_warnings(action="ignore"):
                 model = PeftModel.from_pretrained(model, adapter).get_base_model() if adapter else model
             self._models[version, adapter] = model.eval()
+        return self._models[version, adapter]
+
+    def run(self, token_ids, prompt_length, version=0, adapter=None, steers=(), features=None, heads=None):
+        """The rows of every layer and site, and the logits. `heads` has how many each site has."""
         final_norm = next(path for path, _ in self._model.named_modules() if path in _FINAL_NORMS)
         places = {layer: f"resid_pre.{layer}" for layer in range(self.num_layers)}
         places |= {self.num_layers: f"resid_post.{self.num_layers - 1}", "final": final_norm}
@@ -88,7 +91,7 @@ class Reference:
             change = partial(_steered, steer, prompt_length, features, heads)
             changes.setdefault(places.get(steer.layer, steer.layer), []).append(change)
         edits = {site: partial(reduce, lambda rows, change: change(rows), own) for site, own in changes.items()}
-        seen, logits = run_hooked(self._models[version, adapter], token_ids, edits, [final_norm])
+        seen, logits = run_hooked(self.model(version, adapter), token_ids, edits, [final_norm])
         return seen | {layer: seen[place] for layer, place in places.items()}, logits.numpy()
 
     def _with(self, weights):

@@ -8,6 +8,7 @@ from transformers import AutoModel, AutoModelForCausalLM, AutoModelForImageTextT
 
 from omni import Capture, Lora
 from omni.kernels.quantized import quantize, widened
+from tests.gradients.support import asking, assert_like_autograd, expected_for
 from tests.media_types import save_tiny_media_type
 from tests.model_types import CRAMPED, assert_like_transformers, load_reference, save_tiny_type
 from tests.servers import serve_in_thread
@@ -82,13 +83,15 @@ def test_adapters_of_the_ends_and_saved_modules_equal_peft_in_one_batch(model_ty
     with serve_in_thread(model=str(base), lora=loras, **CRAMPED | {"kv_cache_tokens": 640} | settings) as client:
         results = list(client.map(requests, **ASKED))
         last = client.info().num_layers
+        gradients = list(client.map(requests, max_tokens=0, **asking([0, "attn_in.1"])))
         lenses = list(client.map(requests, max_tokens=1, capture=Capture([last], lens=1)))
-    for request, result, lens in zip(requests, results, lenses, strict=True):
+    for request, result, lens, gradient in zip(requests, results, lenses, gradients, strict=True):
         model = adapted(load_reference(base), folders.get(request["lora"]))
         assert_like_peft(result, model)
         likeliest = model(torch.tensor([PROMPT])).logits[0].softmax(1).max(dim=1)
         assert lens.hidden[last][:, 0].tolist() == likeliest.indices.tolist()
         np.testing.assert_allclose(lens.hidden[last][:, 1], likeliest.values.detach(), rtol=1e-3)
+        assert_like_autograd(gradient, expected_for(model.get_base_model() if request["lora"] else model, gradient))
 
 
 @pytest.mark.parametrize("implementation", ["tuned", "batched"])
