@@ -247,7 +247,7 @@ def check_gradients(client, model, prompts):
     sites = [site for site in client.info().sites if site != "routed_experts"]
     asked = {"program": Program(logit_difference), "capture": Capture(sites, gradient_of="metric"), "ignore_eos": True}
     for max_tokens in 0, 3:
-        for result in client.map(prompts, max_tokens=max_tokens, cache_salt="gradients", **asked):
+        for result in list(client.map(prompts, max_tokens=max_tokens, cache_salt="gradients", **asked)):
             wrong = _unlike_autograd(result, model, sites)
             if wrong:  # where attention is saturated, transformers' own rounding may be what differs
                 wrong = _unlike_autograd(result, copy.deepcopy(model).double(), wrong)
