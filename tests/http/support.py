@@ -36,6 +36,19 @@ def array_in(fields):
     return np.frombuffer(base64.b64decode(fields["data"]), fields["dtype"]).reshape(fields["shape"])
 
 
+def arrays_in(content, name):
+    """Each layer's rows under this name, joined over every `hidden_states` of a reply or of its events."""
+    pieces = {}
+
+    def note(fields):
+        for layer, array in fields.get("hidden_states", {}).get(name, {}).items():
+            pieces.setdefault(layer, []).append(array_in(array))
+        return fields
+
+    json.loads(json.dumps(content), object_hook=note)
+    return {layer: np.concatenate(arrays) for layer, arrays in pieces.items()}
+
+
 def array_object(array):
     return {"dtype": array.dtype.name, "shape": array.shape, "data": base64.b64encode(array.tobytes()).decode()}
 

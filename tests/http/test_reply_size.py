@@ -3,6 +3,7 @@ import pytest
 
 from omni import Capture
 from omni.http.core.memory import least_bytes, num_bytes
+from tests.gradients.support import asking
 
 LONG = "a" * 1900
 
@@ -44,3 +45,8 @@ def test_a_reply_that_only_might_be_too_large_is_served(fake_http):
 def test_the_least_size_is_the_size_of_a_reply_that_cannot_end_early(fake_zmq, options):
     options = options | {"max_tokens": 7, "ignore_eos": True}
     assert least_bytes(fake_zmq.info(), options, 5) == num_bytes(fake_zmq.generate("Hello", **options))
+
+
+def test_gradients_count_as_much_as_their_states(tiny):
+    options = asking([1, 2]) | {"max_tokens": 3, "ignore_eos": True}
+    assert least_bytes(tiny.info(), options, 5) == num_bytes(tiny.generate("Hello", **options)) == 2 * (2 * 7 * 64 * 4)

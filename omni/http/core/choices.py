@@ -74,7 +74,7 @@ class Choices:
                         unstarted.remove(index)
                         metrics.time_to_first_token.observe(time.perf_counter() - start)
                     if not captures:  # then a pipeline captured any states for its own stages
-                        chunk.hidden = {}
+                        chunk.hidden, chunk.gradients = {}, {}
                     if chunk.finish_reason is not None:
                         num_unfinished -= 1
                         metrics.finished_choices.labels(chunk.finish_reason).inc()

@@ -31,7 +31,8 @@ _BLOB_GROWTH = 2
 def num_bytes(chunk: Chunk) -> int:
     """The memory that its arrays and log-probabilities take."""
     num_logprobs = sum(map(len, filter(None, (*chunk.logprobs, *chunk.prompt_logprobs))))
-    return _LOGPROB_BYTES * num_logprobs + sum(array.nbytes for array in (*chunk.hidden.values(), *chunk.data.values()))
+    arrays = *chunk.hidden.values(), *chunk.gradients.values(), *chunk.data.values()
+    return _LOGPROB_BYTES * num_logprobs + sum(array.nbytes for array in arrays)
 
 
 class HeldChunks:
@@ -84,7 +85,8 @@ def least_bytes(info: Info, options: Mapping[str, Any], num_prompt_tokens: int) 
 
 def _row_bytes(info: Info, capture: Capture) -> int:
     width = sum(capture.width(site.width) for site in info.sites_of(capture))
-    return width * (4 if capture.dtype in (None, "float32") else 2)
+    num_values = width if capture.gradient_of is None else 2 * width
+    return num_values * (4 if capture.dtype in (None, "float32") else 2)
 
 
 async def num_at_once(prompts: Sequence[Prompt], options: Mapping[str, Any], max_model_len: int) -> int:

@@ -26,6 +26,7 @@ _GAUGES = {
     "parked": ("requests_parked", "Requests held back because their reader is behind."),
     "kv_tokens_used": ("kv_cache_used_tokens", "KV cache held by live requests."),
     "state_cache_bytes": ("state_cache_bytes", "Rows kept for cached prefixes."),
+    "gradient_bytes": ("gradient_bytes", "Held by requests for gradients, of --gradient-memory-mb."),
     "buffered_bytes": ("buffered_bytes", "Sent to ZMQ clients, and not yet acknowledged."),
     "clients": ("clients", "ZMQ clients, the gateway included."),
     "watchers": ("watchers", "Open watches."),

@@ -151,5 +151,8 @@ def hidden_states(chunk: Chunk) -> dict[str, Any]:
     """The field that `capture` adds to a reply, if it was asked for."""
     if not chunk.hidden:
         return {}
-    layers = {str(layer): rows for layer, rows in chunk.hidden.items()}
-    return {"hidden_states": {"positions": chunk.positions.tolist(), "layers": layers}}
+    states: dict[str, Any] = {"positions": chunk.positions.tolist()}
+    for name, arrays in ("layers", chunk.hidden), ("gradients", chunk.gradients):
+        if arrays:
+            states[name] = {str(layer): rows for layer, rows in arrays.items()}
+    return {"hidden_states": states}

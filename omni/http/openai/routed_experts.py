@@ -31,6 +31,8 @@ class RoutedExperts:
     @staticmethod
     def capture(service: Service, own: Capture | None) -> Capture:
         """The request's own capture with the site added. A request has one, so it must be a plain one."""
+        if own is not None and own.gradient_of is not None:
+            raise RequestError("gradient_of doesn't go with return_routed_experts, which gives ids: set that to false")
         with reraising(ValueError, RequestError, "return_routed_experts"):
             service.info.site(ROUTED_EXPERTS)
             layers = [] if own is None else own.layer_names(service.info.num_layers)

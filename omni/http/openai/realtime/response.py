@@ -74,7 +74,8 @@ class Response:
 
     def _hold_states(self, chunk: Chunk) -> None:
         if self.settings.fields.capture is not None and len(chunk.positions):
-            self._states.append(rows := Chunk(positions=chunk.positions, hidden=chunk.hidden))
+            rows = Chunk(positions=chunk.positions, hidden=chunk.hidden, gradients=chunk.gradients)
+            self._states.append(rows)
             self._state_bytes += num_bytes(rows)
             if self._state_bytes > _MAX_STATE_BYTES:
                 self._take_states()
