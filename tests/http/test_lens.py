@@ -6,11 +6,13 @@ import pytest
 import torch
 from playwright.sync_api import expect
 
-from omni import Capture, Client
+from omni import Capture, Client, programs
 from omni.config import ServerConfig
 from omni.http.gateway import Gateway
 from omni.testing import FakeServer
-from tests.http.support import gateway_for
+from tests.gradients.support import asking
+from tests.hooked_sites import autograd_gradients
+from tests.http.support import array_in, array_object, gateway_for
 from tests.media.files import chat, image_file, part, picture
 from tests.media_types import save_tiny_media_type
 from tests.servers import serve_in_thread, wait_until
@@ -77,6 +79,16 @@ def smollm_url(smollm):
 def locked():
     with FakeServer(api_key=KEY) as server:
         yield server
+
+
+@pytest.fixture(scope="module")
+def seeing(tmp_path_factory):
+    """A client and a gateway of a model that reads images, and an image's path."""
+    folder = tmp_path_factory.mktemp("seeing")
+    (path := folder / "photo.png").write_bytes(image_file(picture(0, 96, 64)))
+    model = str(save_tiny_media_type("qwen3_vl", folder / "model"))
+    with serve_in_thread(model=model, device="cpu", gradient_memory_mb=1) as client, gateway_for(client) as http:
+        yield client, http, path
 
 
 def run(page, prompt, max_tokens):
@@ -186,6 +198,18 @@ def test_a_token_that_is_markup_stays_text(page, locked):
     assert page.locator("img").count() == 0
 
 
+def test_markup_stays_text_in_the_attribution_view(screen):
+    begin_fed_run(screen, column(MARKUP), column(MARKUP, generated=False), column(MARKUP, generated=False))
+    stop(screen)
+    reply = {"logprob": -1, "effects": array_object(np.ones((40, 2), np.float32))}
+    screen.evaluate("reply => { window.fetch = async () => Response.json(reply); }", reply)
+    screen.get_by_label("Attribution").check()
+    screen.get_by_label("Explain").select_option(index=1)
+    for selector in "#verdict", "#target", "#where", "#top":
+        expect(screen.locator(selector)).to_contain_text("<img")
+    assert screen.locator("img").count() == 0
+
+
 def test_a_refusal_is_shown_in_the_servers_words(page, locked):
     unlock(page, locked)
     run(page, "a" * 300, 0)
@@ -211,16 +235,90 @@ def test_the_attention_view_draws_a_heads_weights(page, smollm, smollm_url):
     assert np.argmin(shades) == expected[4].argmax()
 
 
-def test_an_images_patches_show_what_the_chosen_layer_predicts_there(page, tmp_path):
-    (path := tmp_path / "photo.png").write_bytes(image_file(picture(0, 96, 64)))
-    with serve_in_thread(model=str(save_tiny_media_type("qwen3_vl", tmp_path / "model")), device="cpu") as client:
-        result = client.generate(chat(part("image", path), "Hm?"), max_tokens=0, capture=Capture(4, "media"))
-        with gateway_for(client, api_key="") as http:
-            page.goto(f"{http.url}/lens")
-            page.get_by_label("Image").set_input_files(path)
-            page.get_by_label("Norm").check()
-            run(page, "Hm?", 0)
-            expect(page.get_by_role("status")).to_contain_text("tokens by 5 layers")
+def expected_effects(reference, token_ids):
+    """The last token's probability, and its logarithm's gradient times each state before it, by autograd."""
+    *prompt, token_id = token_ids
+    logprobs = []
+
+    def logprob(seen):
+        logprobs.append(seen["logits"][-1].log_softmax(dim=-1)[token_id])
+        return logprobs[0]
+
+    gradients, states = autograd_gradients(reference.model, prompt, logprob), reference.states(prompt)
+    sites = [*(f"resid_pre.{block}" for block in range(30)), "resid_post.29"]
+    effects = [(gradients[site] * states[layer]).sum(axis=1) for layer, site in enumerate(sites)]
+    return logprobs[0].exp().item(), np.array(effects)
+
+
+def test_the_attribution_view_shows_autograds_gradient_times_state(screen, smollm, smollm_url, smollm_reference):
+    token_ids = smollm.tokenize("The capital of France is")
+    token_ids += smollm_reference.greedy(token_ids, 2)
+    verdict = screen.locator("#verdict")
+
+    def check(position, name):
+        probability, expected = expected_effects(smollm_reference, token_ids[: position + 1])
+        expect(verdict).to_contain_text(f"gave “{name}” a probability of")
+        assert float(verdict.text_content().split()[-1].strip("%.")) == pytest.approx(100 * probability, rel=0.006)
+        shown, largest = np.array(cells(screen)), np.abs(expected).max()
+        np.testing.assert_allclose(shown[:, :position].astype(float), expected, atol=0.006 * largest)  # three digits
+        assert (shown[:, position:] == "").all()
+        assert float(screen.locator("#high").text_content()) == pytest.approx(largest, rel=0.006)
+        expect(screen.locator("th.target")).to_have_text(name)
+        return expected
+
+    screen.goto(f"{smollm_url}/lens")
+    run(screen, "The capital of France is", 2)
+    expect(screen.get_by_role("status")).to_have_text("7 tokens by 31 layers.")
+    screen.get_by_label("Attribution").check()
+    expected = check(5, "·Paris")
+    hue = "box => getComputedStyle(box).backgroundColor.split(' ')[2]"
+    extremes = (np.unravel_index(index, expected.shape) for index in (expected.argmax(), expected.argmin()))
+    assert [cell(screen, *map(int, place)).evaluate(hue) for place in extremes] == ["255)", "25)"]
+
+    screen.get_by_label("Explain").press("ArrowUp")
+    check(4, "·is")
+    cell(screen, 29, 1).click()
+    screen.keyboard.press("ArrowRight")
+    screen.keyboard.press("Enter")
+    expect(screen.locator("th.target")).to_have_text("·of")
+    screen.locator("thead th", has_text="France").click()
+    expected = check(3, "·France")
+    expect(screen.locator("#where")).to_have_text("Layer 29, at “·of”")
+    assert screen.locator("#top span").first.text_content().startswith(f"{np.abs(expected[29]).argmax()}:")
+    screen.get_by_label("Top token").check()
+    assert cells(screen)[30][4] == "·Paris"
+
+
+def test_a_server_without_gradients_says_so_and_keeps_its_other_views(screen):
+    screen.get_by_label("Attribution").check()
+    run(screen, "ab", 0)
+    expect(screen.locator("#verdict")).to_contain_text("this server offers no gradients")
+    assert set(np.ravel(cells(screen))) == {""}
+    screen.get_by_label("Norm").check()
+    expect(screen.locator("#verdict")).to_be_hidden()
+    assert np.array(cells(screen), float).all()
+
+
+def test_a_refused_attribution_is_shown_in_the_servers_words(page, seeing):
+    _, http, _ = seeing
+    page.goto(f"{http.url}/lens")
+    page.get_by_label("Attribution").check()
+    run(page, "a" * 200, 0)
+    expect(page.locator("#verdict")).to_contain_text("the limit is 1 (--gradient-memory-mb)")
+    page.get_by_label("Explain").select_option("2:a")
+    expect(page.locator("#verdict")).to_contain_text("gave “a” a probability")
+    assert "ids 0 to" in http.refusal("/lens/attribution", {"token_ids": [1, -1]})
+    assert "the lens shows 512" in http.refusal("/lens/attribution", {"token_ids": [1] * 513})
+
+
+def test_an_images_patches_show_what_the_chosen_layer_predicts_there(page, seeing):
+    client, http, path = seeing
+    result = client.generate(chat(part("image", path), "Hm?"), max_tokens=0, capture=Capture(4, "media"))
+    page.goto(f"{http.url}/lens")
+    page.get_by_label("Image").set_input_files(path)
+    page.get_by_label("Norm").check()
+    run(page, "Hm?", 0)
+    expect(page.get_by_role("status")).to_contain_text("tokens by 5 layers")
     patches = page.locator("#patches span")
     np.testing.assert_allclose(
         list(map(float, patches.all_text_contents())), np.linalg.norm(result.hidden[4], axis=1), rtol=0.006
@@ -229,6 +327,35 @@ def test_an_images_patches_show_what_the_chosen_layer_predicts_there(page, tmp_p
     assert fourth["x"] == first["x"] and fourth["y"] > first["y"]  # three to a line
     patches.nth(4).hover()
     expect(page.locator("#about")).to_contain_text(f"Position {result.positions[4]},")
+
+
+def test_an_images_patches_show_what_each_did_for_a_token_of_the_reply(page, seeing):
+    client, http, path = seeing
+    prompt = chat(part("image", path), "Hm?")
+    reply = client.generate(prompt, max_tokens=3)
+    position = len(reply.prompt_token_ids) + 2
+
+    def logprob(sites):
+        sites["metric"] = np.log(programs.softmax(sites["logits"])[:, reply.token_ids[2]])
+
+    result = client.generate(prompt, max_tokens=3, **asking(1, [position - 1], logprob, positions="media"))
+    page.goto(f"{http.url}/lens")
+    page.get_by_label("Image").set_input_files(path)
+    run(page, "Hm?", 3)
+    expect(page.get_by_role("status")).to_contain_text("tokens by 5 layers")
+    page.get_by_label("Prompt").fill("The attribution is of the run, and not of this")
+    page.get_by_label("Attribution").check()
+    expect(page.locator("#verdict")).to_contain_text("a probability of")
+    with page.expect_response("**/lens/attribution") as asked:
+        page.get_by_label("Explain").select_option(index=position - 1)
+    expect(page.locator("#verdict")).to_contain_text("a probability of")
+    cell(page, 1, 0).click()
+    expected, shown = (result.gradients[1] * result.hidden[1]).sum(axis=1), page.locator("#patches span")
+    np.testing.assert_allclose(array_in(asked.value.json()["effects"])[1, result.positions], expected, rtol=1e-3)
+    assert shown.all_text_contents() == [cells(page)[1][at] for at in result.positions]
+    body = asked.value.request.post_data_json
+    body["token_ids"][-2] += 1
+    assert "isn't the one in token_ids" in http.refusal("/lens/attribution", body)
 
 
 def test_nothing_of_the_old_run_remains(screen):

@@ -1,7 +1,7 @@
-"""The routes that feed the page `/lens`, which shows what each layer would predict."""
+"""The routes that feed the page `/lens`, which shows what each layer would predict, and why."""
 
 from collections.abc import AsyncGenerator
-from typing import Annotated, Any
+from typing import Annotated, Any, NamedTuple
 
 import msgspec
 import numpy as np
@@ -12,6 +12,9 @@ from omni.http.core.errors import current_request
 from omni.http.core.replies import Json, event_stream
 from omni.http.core.routing import Body, Router
 from omni.http.core.service import Service
+from omni.program.program import Program
+from omni.program.sites import LOGITS
+from omni.program.tracing import Sites
 from scheduling.capture import FINAL, Capture, Layer
 
 router = Router()
@@ -20,6 +23,7 @@ _TOP_TOKENS = 5
 _MAX_TOKENS = 256  # of a prompt, and of a reply: each is a column, and goes through the LM head once a layer
 _MAX_IMAGE_TOKENS = 1024
 _MAX_CHARS = 256 * _MAX_TOKENS  # a longer text is refused without being tokenized
+_LOGPROB = "logprob"
 
 
 class LensBody(Body):
@@ -33,6 +37,19 @@ class AttentionBody(Body):
     token_ids: Annotated[list[int], msgspec.Meta(min_length=1, max_length=2 * _MAX_TOKENS)]
     block: int
     head: Annotated[int, msgspec.Meta(ge=0)] | None = None  # None is the mean of all
+
+
+class AttributionBody(Body):
+    token_ids: Annotated[list[int], msgspec.Meta(min_length=2)]
+    # These two are those of a run with an image, which its token ids don't hold.
+    prompt: str = ""
+    image: str | None = None
+
+
+class _Prompt(NamedTuple):
+    content: Any
+    options: dict[str, Any]
+    token_ids: list[int]
 
 
 @router.route("POST", "/lens/stream")
@@ -52,28 +69,84 @@ async def attention(service: Service, body: AttentionBody) -> Response:
     return Json({"weights": weights.mean(axis=0) if body.head is None else weights[body.head]})
 
 
+@router.route("POST", "/lens/attribution")
+async def attribution(service: Service, body: AttributionBody) -> Response:
+    """The last token's log-probability, and its gradient times each state before it, as `[layers, T - 1]`."""
+    info, (*earlier, token_id) = service.info, body.token_ids
+    _check_one_model(service)
+    if info.reruns is None:
+        advice = "serve a model that has them, on --backend native"
+        raise RequestError(f"this server offers no gradients, which attribution needs: {advice}")
+    if not info.generates:
+        raise RequestError("attribution explains a token's probability, and this model has no LM head to give one")
+    if not 0 <= token_id < info.vocab_size:
+        raise RequestError(f"the token id {token_id} is out of range: this model has ids 0 to {info.vocab_size - 1}")
+    prompt = _Prompt(earlier, {}, earlier) if body.image is None else await _read(service, body.prompt, body.image)
+    if (length := len(body.token_ids)) > (limit := 2 * _MAX_TOKENS + _MAX_IMAGE_TOKENS * (body.image is not None)):
+        raise RequestError(f"token_ids has {length} tokens, and the lens shows {limit}: shorten it")
+    return Json(await _effects_on(service, prompt, earlier, token_id))
+
+
+async def _effects_on(service: Service, prompt: _Prompt, earlier: list[int], token_id: int) -> dict[str, Any]:
+    """If the prompt is shorter than the `earlier` tokens, the model has to write the rest again."""
+    layers, num_written = range(service.info.num_layers + 1), max(0, len(earlier) - len(prompt.token_ids))
+    options = prompt.options | {
+        "max_tokens": num_written,
+        "temperature": 0,
+        "program": _logprob_of(token_id, len(earlier) - 1),
+        "capture": Capture([*layers, _LOGPROB], range(len(earlier)), num_written > 0, gradient_of=_LOGPROB),
+        "request_id": current_request.get().request_id,
+    }
+    effects, logprobs = np.zeros((len(layers), len(earlier)), np.float32), []
+    token_ids = list(prompt.token_ids)
+    async with service.client.stream(prompt.content, **options) as chunks:
+        async for chunk in chunks:  # one at a time, since all the rows may take hundreds of MB
+            token_ids += chunk.token_ids
+            if len(chunk.positions):
+                logprobs += chunk.hidden[_LOGPROB][:, 0].tolist()
+                effects[:, chunk.positions] = [(chunk.gradients[at] * chunk.hidden[at]).sum(axis=1) for at in layers]
+    if token_ids[: len(earlier)] != earlier:
+        raise RequestError("the model's likeliest reply to this image isn't the one in token_ids: run it again")
+    if len(logprobs) < len(earlier):
+        raise RequestError(f"the request ended with the reason {chunk.finish_reason!r}, before its gradients came")
+    return {"logprob": logprobs[-1], "effects": effects}
+
+
+def _logprob_of(token_id: int, position: int) -> Program:
+    def logprob(sites: Sites) -> None:
+        shifted = sites[LOGITS] - sites[LOGITS].max(-1, keepdims=True)
+        sites[_LOGPROB] = shifted[:, token_id] - np.log(np.exp(shifted).sum(-1))
+
+    return Program(logprob, [position])
+
+
 def _check_one_model(service: Service) -> None:
     if service.info.stages:
         raise RequestError("the lens looks into one model, and this server runs a pipeline")
+
+
+async def _read(service: Service, text: str, image: str | None, *, as_chat: bool = False) -> _Prompt:
+    if len(text) > _MAX_CHARS:
+        raise RequestError(
+            f"the prompt has {len(text)} characters, and the lens shows {_MAX_TOKENS} tokens: shorten it"
+        )
+    content: Any = [{"role": "user", "content": text}] if as_chat else text
+    options: dict[str, Any] = {}
+    if image is not None:
+        parts = [{"type": "image_url", "image_url": {"url": image}}, {"type": "text", "text": text}]
+        content, options = [{"role": "user", "content": parts}], {"media_options": {"split": False}}
+    token_ids = await service.client.tokenize(content, **options)
+    if len(token_ids) > (limit := _MAX_TOKENS + _MAX_IMAGE_TOKENS * (image is not None)):
+        raise RequestError(f"the prompt has {len(token_ids)} tokens, and the lens shows {limit}: shorten it")
+    return _Prompt(content, options, token_ids)
 
 
 async def _events(service: Service, body: LensBody) -> AsyncGenerator[dict[str, Any], None]:
     """First what the map will hold, then a column for each token, then why it ended."""
     info = service.info
     _check_one_model(service)
-    if len(body.prompt) > _MAX_CHARS:
-        raise RequestError(
-            f"the prompt has {len(body.prompt)} characters, and the lens shows {_MAX_TOKENS} tokens: shorten it"
-        )
-    prompt: Any = [{"role": "user", "content": body.prompt}] if body.chat else body.prompt
-    options: dict[str, Any] = {}
-    if body.image is not None:
-        parts = [{"type": "image_url", "image_url": {"url": body.image}}, {"type": "text", "text": body.prompt}]
-        prompt, options = [{"role": "user", "content": parts}], {"media_options": {"split": False}}
-    token_ids = await service.client.tokenize(prompt, **options)
-    prompt_length, limit = len(token_ids), _MAX_TOKENS + _MAX_IMAGE_TOKENS * (body.image is not None)
-    if prompt_length > limit:
-        raise RequestError(f"the prompt has {prompt_length} tokens, and the lens shows {limit}: shorten it")
+    prompt, options, token_ids = await _read(service, body.prompt, body.image, as_chat=body.chat)
+    prompt_length = len(token_ids)
     top = _TOP_TOKENS if info.backend != "fake" and info.generates else None
     listed: list[Layer] = [FINAL if layer > info.num_layers else layer for layer in info.layers or ()]
     capture = Capture(listed or "all", include_last=body.max_tokens > 0, lens=top)
