@@ -20,6 +20,9 @@ Positions = Annotated[
     str,
     typer.Option(help='all, prompt, generated, last_prompt, media, assistant, reasoning, answer, or a list: "0,-1".'),
 ]
+GradientOf = Annotated[
+    str | None, typer.Option(help="A site of width 1 that --program makes. Each state comes with its gradient.")
+]
 Connect = Annotated[list[str] | None, typer.Option(help="A running server's address. Repeat it for replicas.")]
 Keys = Annotated[Path | None, typer.Option(help="Folder of CURVE keys for that server.")]
 ApiKey = Annotated[str | None, typer.Option(help="That server's API key. Default: $OMNI_API_KEY.")]
@@ -44,12 +47,15 @@ def parse_positions(text: str) -> list[int] | str:
     return listed if len(listed) == len(split_list(text)) else text
 
 
-def parse_capture(layers: str | None, positions: str = "all") -> Capture | None:
+def parse_capture(layers: str | None, positions: str = "all", gradient_of: str | None = None) -> Capture | None:
     if layers is None:
         if positions != "all":
             raise typer.BadParameter("--positions needs --layers")
+        if gradient_of is not None:
+            raise typer.BadParameter("--gradient-of needs --layers")
         return None
-    return Capture("all" if layers == "all" else parse_layers(layers), parse_positions(positions))
+    named = "all" if layers == "all" else parse_layers(layers)
+    return Capture(named, parse_positions(positions), gradient_of=gradient_of)
 
 
 def parse_media_options(pairs: list[str] | None) -> dict[str, Any]:

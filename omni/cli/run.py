@@ -10,6 +10,7 @@ import typer
 from omni.cli import options
 from omni.client.chunks import Chunk, Result, join_chunks
 from omni.errors import OmniError
+from omni.harvest.formats.interface import captured_tensors
 
 
 def run(
@@ -17,6 +18,7 @@ def run(
     layers: options.Layers = None,
     positions: options.Positions = "all",
     program: options.ProgramName = None,
+    gradient_of: options.GradientOf = None,
     chat: Annotated[bool, typer.Option(help="Send the prompt as a user's turn. Media imply it.")] = False,
     image: Annotated[list[str] | None, typer.Option(help="An image's path or URL. Repeatable.")] = None,
     audio: Annotated[list[str] | None, typer.Option(help="A recording's path or URL. Repeatable.")] = None,
@@ -34,7 +36,7 @@ def run(
     api_key: options.ApiKey = None,
 ) -> None:
     """Run one request, and show its text and each array's shape."""
-    capture, given_program = options.parse_capture(layers, positions), options.read_program(program)
+    capture, given_program = options.parse_capture(layers, positions, gradient_of), options.read_program(program)
     if out is not None and (out.is_dir() or not out.parent.is_dir()):
         raise typer.BadParameter(f"--out {out} must name a file in a folder that exists")
     sources, media_options = {"image": image, "audio": audio, "video": video}, options.parse_media_options(media_option)
@@ -67,6 +69,8 @@ def run(
         typer.echo(f"{place.kind}: {len(place.positions)} positions from {place.positions[0]}, in grids {place.grids}")
     for layer, rows in result.hidden.items():
         typer.echo(f"layer {layer}: {rows.shape} {rows.dtype}")
+    for layer, rows in result.gradients.items():
+        typer.echo(f"gradient of layer {layer}: {rows.shape} {rows.dtype}")
     for name, array in result.data.items():
         typer.echo(f"{name}: {array.shape} {array.dtype}")
     if out is not None:
@@ -84,7 +88,7 @@ def _wav(result: Result) -> bytes:
 
 def _safetensors(result: Result, model_name: str) -> bytes:
     tensors = {
-        **{f"hidden.{layer}": rows for layer, rows in result.hidden.items()},
+        **captured_tensors(result),
         **{f"data.{name}": array for name, array in result.data.items()},
         "positions": result.positions,
         "prompt_token_ids": np.array(result.prompt_token_ids, np.int64),

@@ -136,9 +136,10 @@ class Collector:
             raise HarvestError(
                 f"the server's weights were updated before row {row.number}: a harvest has one model's states"
             )
-        for layer, states in outcome.hidden.items():
-            if not np.isfinite(states).all():
-                return RowFailure(row.number, f"layer {layer} holds NaN or infinity in {states.dtype}")
+        for subject, arrays in ("layer", outcome.hidden), ("the gradient of layer", outcome.gradients):
+            for layer, rows in arrays.items():
+                if not np.isfinite(rows).all():
+                    return RowFailure(row.number, f"{subject} {layer} holds NaN or infinity in {rows.dtype}")
         return Sample(row.number, outcome, _whole_mask(row, outcome))
 
 

@@ -30,7 +30,7 @@ class Folder:
         elif others := [each.name for each in path.iterdir() if not each.name.startswith(".")]:
             raise HarvestError(f"{path} holds {min(others)} and no harvest: give --out a new or empty folder")
         else:
-            self._publish(Manifest(**asdict(recipe)))
+            self._publish(Manifest.begun(recipe))
         for leftover in path.rglob(f".*{PARTIAL_SUFFIX}"):
             leftover.unlink()
 

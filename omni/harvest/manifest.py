@@ -1,15 +1,17 @@
 """A harvest's settings, and how far it has come."""
 
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import msgspec
+from msgspec.structs import asdict
 
 from omni.errors import reraising
 from omni.harvest.errors import HarvestError
 from scheduling.capture import Layer
 
 VERSION = 1
+GRADIENTS_VERSION = 2  # only of a folder that has them: a release that reads version 1 would resume it without
 MANIFEST = "manifest.json"
 FAILURES = "failures.jsonl"
 
@@ -21,6 +23,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     layers: list[Layer] | None = None
     positions: list[int] | str = "all"
     pool: str | None = None
+    gradient_of: str | None = None
     dtype: str | None = None
     max_length: int | None = None
     max_tokens: int = 0
@@ -59,6 +62,10 @@ class Manifest(Recipe, frozen=True, kw_only=True):
     failures_bytes: int = 0
     shard_ends: list[int] = []  # shard i has the rows from the end of shard i - 1 up to this one
 
+    @classmethod
+    def begun(cls, recipe: Recipe) -> Self:
+        return cls(**asdict(recipe), version=VERSION if recipe.gradient_of is None else GRADIENTS_VERSION)
+
     @property
     def num_done(self) -> int:
         return self.shard_ends[-1] if self.shard_ends else 0
@@ -77,8 +84,9 @@ def read_manifest(folder: Path) -> Manifest:
     path = folder / MANIFEST
     with reraising((OSError, msgspec.DecodeError), HarvestError, f"{folder} is not a folder that `omni harvest` wrote"):
         contents = path.read_bytes()
-        if (version := msgspec.json.decode(contents, type=_Versioned).version) != VERSION:
-            raise HarvestError(f"{path} has format version {version}, and this omni-serve reads version {VERSION}")
+        if (version := msgspec.json.decode(contents, type=_Versioned).version) not in (VERSION, GRADIENTS_VERSION):
+            known = f"versions {VERSION} and {GRADIENTS_VERSION}"
+            raise HarvestError(f"{path} has format version {version}, and this omni-serve reads {known}")
         return msgspec.json.decode(contents, type=Manifest)
 
 

@@ -62,6 +62,7 @@ def harvest(
         client.tokenize([{"role": "user", "content": "?"}], media_options=recipe.media_options)  # refuses a bad one
     collector = Collector(client, recipe, capture, program)
     state_bytes = sum(map(writer.width_of, writer.stored_layers)) * np.dtype(DTYPES[recipe.dtype]).itemsize
+    state_bytes *= 1 if recipe.gradient_of is None else 2
     with open_folder(out, recipe) as folder:
         if writer.keeps_columns:
             corpus.write_columns(out)

@@ -10,6 +10,8 @@ from typer.testing import CliRunner
 from omni import Engine, LaunchError, Program, __version__
 from omni.cli import app
 from omni.config import read_config_file
+from tests.gradients.support import expected_for, logit_difference
+from tests.hooked_sites import is_like_autograd
 from tests.model_types import save_tiny_type
 from tests.servers import ROOT, launch
 from tests.tiny_models import assert_rows_match
@@ -43,6 +45,17 @@ def test_run_takes_a_programs_file_or_its_name(tmp_path):
             saved = safetensors.numpy.load_file(out)
             assert len(saved["hidden.1"]) == 33 and (saved["hidden.twice"] == 2 * saved["hidden.1"]).all()
             out.unlink()
+
+
+def test_run_saves_gradients_beside_the_states(tiny, tiny_reference, tmp_path):
+    Program(logit_difference).save(program := tmp_path / "metric.safetensors")
+    out = tmp_path / "states.safetensors"
+    flags = ["Hello", "--program", program, "--gradient-of", "metric", "--max-tokens", 2, "--connect", tiny.address]
+    shown = omni("run", *flags, "--layers", 1, "--out", out)
+    assert shown.splitlines()[-1] == "gradient of layer 1: (6, 64) float32"
+    expected = expected_for(tiny_reference.model, tiny.generate("Hello", max_tokens=2))
+    assert is_like_autograd(safetensors.numpy.load_file(out)["gradients.1"], expected[1])
+    assert "--gradient-of needs --layers" in CliRunner().invoke(app, ["run", *map(str, flags)]).output
 
 
 def test_bench_runs_the_five_workloads():

@@ -13,6 +13,8 @@ from omni.harvest.manifest import Recipe, RowFailure, Settings
 from omni.transport.info import Info
 from scheduling.capture import Capture, Layer
 
+_OPTIONAL_SETTINGS = ("positions", "pool", "gradient_of", "context_size")
+
 
 class Sample(NamedTuple):
     row: int
@@ -26,7 +28,7 @@ class Sample(NamedTuple):
 
     @property
     def num_bytes(self) -> int:
-        return sum(states.nbytes for states in self.result.hidden.values())
+        return sum(rows.nbytes for rows in captured_tensors(self.result).values())
 
 
 Shard = Sequence[Sample | RowFailure]
@@ -35,7 +37,7 @@ Shard = Sequence[Sample | RowFailure]
 class Format(ABC):
     """After a kill, the last `write` or `finish` is made again, and must then leave the same files."""
 
-    options: tuple[str, ...] = ()  # which of `positions`, `pool` and `context_size` it can honour
+    options: tuple[str, ...] = ()  # which of `_OPTIONAL_SETTINGS` it can honour
     keeps_columns = False
 
     def __init__(self, folder: Path, recipe: Recipe, info: Info) -> None:
@@ -48,7 +50,7 @@ class Format(ABC):
 
     @classmethod
     def check(cls, settings: Settings) -> None:
-        for name in ("positions", "pool", "context_size"):
+        for name in _OPTIONAL_SETTINGS:
             if name not in cls.options and getattr(settings, name) != getattr(Settings(), name):
                 raise HarvestError(f"--{name.replace('_', '-')} doesn't apply to --format {settings.format}")
         if not (settings.layers or cls.default_layers(0)):
@@ -84,6 +86,12 @@ class Format(ABC):
 
     def finish(self, num_shards: int) -> None:  # noqa: B027 (most formats have nothing to add)
         pass
+
+
+def captured_tensors(result: Result) -> dict[str, np.ndarray]:
+    """Its states and their gradients, by the names that they have in a file."""
+    kinds = {"hidden": result.hidden, "gradients": result.gradients}
+    return {f"{kind}.{layer}": rows for kind, arrays in kinds.items() for layer, rows in arrays.items()}
 
 
 def samples_of(shard: Shard) -> list[Sample]:

@@ -16,28 +16,38 @@ from omni.client.chunks import Result
 from omni.errors import RequestError, reraising
 from omni.harvest.errors import HarvestError
 from omni.harvest.files import save_tensors
-from omni.harvest.formats.interface import Format, Sample, Shard
+from omni.harvest.formats.interface import Format, Sample, Shard, captured_tensors
 from omni.harvest.kept import read_columns
-from omni.harvest.manifest import read_failures, read_manifest
+from omni.harvest.manifest import Recipe, read_failures, read_manifest
 from omni.program.device import DTYPES
 from scheduling.capture import Capture, Layer
 
 
 class Shards(Format):
-    options = ("positions", "pool")
+    options = ("positions", "pool", "gradient_of")
     keeps_columns = True
+
+    @staticmethod
+    def caution(recipe: Recipe) -> str | None:
+        if recipe.gradient_of is None or recipe.dtype != "float16":
+            return None
+        return "float16 rounds small gradients to 0. --dtype bfloat16 keeps them, in the same room."
 
     @property
     def stored_layers(self) -> list[Layer]:
         return list(dict.fromkeys(self.recipe.layers))
 
     def capture(self) -> Capture:
-        return Capture(self.stored_layers, self.recipe.positions, pool=self.recipe.pool, dtype=self.recipe.dtype)
+        recipe = self.recipe
+        return Capture(
+            self.stored_layers, recipe.positions, pool=recipe.pool, dtype=recipe.dtype, gradient_of=recipe.gradient_of
+        )
 
     def write(self, index: int, shard: Shard) -> None:
         dtype = DTYPES[self.recipe.dtype]
         no_states = {layer: np.empty((0, self.width_of(layer)), dtype) for layer in self.stored_layers}
-        blank = Sample(0, Result(hidden=no_states), np.empty(0, bool))
+        no_gradients = {} if self.recipe.gradient_of is None else no_states
+        blank = Sample(0, Result(hidden=no_states, gradients=no_gradients), np.empty(0, bool))
         rows = [_fields(each if isinstance(each, Sample) else blank) for each in shard]
         tensors = {}
         for name in rows[0]:
@@ -52,14 +62,18 @@ def _shard_path(folder: Path, index: int) -> Path:
     return folder / f"shard-{index:05d}.safetensors"
 
 
-def _read_row(path: Path, index: int, layers: list[Layer], dtype: str) -> Result:
-    stored_as = DTYPES[dtype]  # first: safetensors asks numpy for "bfloat16", which it knows only after this
+def _read_row(path: Path, index: int, recipe: Recipe) -> Result:
+    stored_as = DTYPES[recipe.dtype]  # first: safetensors asks numpy for "bfloat16", which it knows only after this
     with safe_open(path, framework="numpy") as shard:
 
         def field(name: str, if_empty: DTypeLike = np.int64) -> np.ndarray:
             start, end = shard.get_tensor(f"{name}.offsets")[index : index + 2].tolist()
             tensor = shard.get_slice(name)
             return tensor[start:end] if start < end else np.empty((0, *tensor.get_shape()[1:]), if_empty)
+
+        def by_layer(kind: str) -> dict[Layer, np.ndarray]:
+            stored = {layer: field(f"{kind}.{layer}", stored_as) for layer in recipe.layers}
+            return {layer: rows.astype(np.float32, copy=False) for layer, rows in stored.items()}
 
         return Result(
             prompt_token_ids=field("prompt_token_ids").tolist(),
@@ -68,7 +82,8 @@ def _read_row(path: Path, index: int, layers: list[Layer], dtype: str) -> Result
             reasoning=bytes(field("reasoning")).decode() if "reasoning" in shard.keys() else "",  # noqa: SIM118
             finish_reason=bytes(field("finish_reason")).decode(),
             positions=field("positions"),
-            hidden={layer: field(f"hidden.{layer}", stored_as).astype(np.float32, copy=False) for layer in layers},
+            hidden=by_layer("hidden"),
+            gradients={} if recipe.gradient_of is None else by_layer("gradients"),
             data={"loss_mask": field("loss_mask")},
             metadata={},
         )
@@ -76,7 +91,7 @@ def _read_row(path: Path, index: int, layers: list[Layer], dtype: str) -> Result
 
 def _fields(sample: Sample) -> dict[str, np.ndarray]:
     result = sample.result
-    return {f"hidden.{layer}": states for layer, states in result.hidden.items()} | {
+    return captured_tensors(result) | {
         "positions": result.positions,
         "prompt_token_ids": np.array(result.prompt_token_ids or (), np.int64),
         "token_ids": np.array(result.token_ids, np.int64),
@@ -136,7 +151,7 @@ class States(Sequence[Result]):
         path = _shard_path(self._folder, shard)
         first_row = manifest.shard_ends[shard - 1] if shard else 0
         with reraising((OSError, SafetensorError), HarvestError, f"can't read row {row} from {path}"):
-            return _read_row(path, row - first_row, manifest.layers, manifest.dtype)
+            return _read_row(path, row - first_row, manifest)
 
 
 def load_states(folder: str | os.PathLike[str]) -> States:
