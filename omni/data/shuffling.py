@@ -37,6 +37,7 @@ class Computed(NamedTuple):
 class StateBatch(NamedTuple):
     """Rows from many prompts. `hidden` maps each captured layer to a tensor `[rows, width]`.
 
+    If the capture has `gradient_of`, `gradients` is shaped like `hidden`. Otherwise it is empty.
     For each row, `prompt_indices` has its prompt's index in the corpus, `positions` its position in that prompt, and
     `token_ids` the token there. `weights_id` names the weights that computed them.
     `worker` and `cursor` are for `StateDataset.advance`.
@@ -49,6 +50,7 @@ class StateBatch(NamedTuple):
     weights_id: str | None
     worker: Worker
     cursor: Cursor
+    gradients: dict[Layer, Tensor]
 
 
 class ShuffleBuffer:
@@ -58,6 +60,7 @@ class ShuffleBuffer:
         self._num_bytes, self._batch_size, self._skip_tokens = num_bytes, batch_size, skip_tokens
         self._seed, self._worker = seed, worker
         self._hidden: dict[Layer, np.ndarray] = {}
+        self._gradients: dict[Layer, np.ndarray] = {}
         self._labels = np.empty((0, 3), np.int64)
         self._weights_id: str | None = None
 
@@ -82,17 +85,22 @@ class ShuffleBuffer:
             self._allocate(result)
         count = min(len(result.positions) - first, len(self._labels) - place)
         source, target = slice(first, first + count), slice(place, place + count)
-        for layer, rows in result.hidden.items():
-            self._hidden[layer][target] = rows[source]
+        for buffers, arrays in (self._hidden, result.hidden), (self._gradients, result.gradients):
+            for layer, buffer in buffers.items():
+                buffer[target] = arrays[layer][source]
         labels, positions = self._labels[target], result.positions[source]
         labels[:, _PROMPT_INDICES], labels[:, _POSITIONS] = index, positions
         labels[:, _TOKEN_IDS] = np.take([*(result.prompt_token_ids or ()), *result.token_ids], positions)
         return count
 
     def _allocate(self, like: Result) -> None:
-        row_bytes = sum(rows[0].nbytes for rows in like.hidden.values()) + self._labels.itemsize * 3
+        kinds = like.hidden, like.gradients
+        row_bytes = sum(rows[0].nbytes for arrays in kinds for rows in arrays.values()) + self._labels.itemsize * 3
         num_rows = max(1, self._num_bytes // (row_bytes * self._batch_size)) * self._batch_size
-        self._hidden = {layer: np.empty((num_rows, rows.shape[1]), rows.dtype) for layer, rows in like.hidden.items()}
+        self._hidden, self._gradients = (
+            {layer: np.empty((num_rows, rows.shape[1]), rows.dtype) for layer, rows in arrays.items()}
+            for arrays in kinds
+        )
         self._labels = np.empty((num_rows, 3), np.int64)
 
     def _shuffled(self, num_rows: int, start: Cursor, following: Cursor | None) -> Iterator[StateBatch]:
@@ -100,12 +108,15 @@ class ShuffleBuffer:
         order = np.random.RandomState([*self._seed, start.num_prompts, start.num_rows]).permutation(num_rows)
         for first in range(start.num_batches * self._batch_size, num_rows, self._batch_size):
             stop = first + self._batch_size
-            hidden = {layer: as_tensor(rows[order[first:stop]]) for layer, rows in self._hidden.items()}
+            hidden, gradients = (
+                {layer: as_tensor(rows[order[first:stop]]) for layer, rows in buffers.items()}
+                for buffers in (self._hidden, self._gradients)
+            )
             indices, positions, token_ids = torch.from_numpy(self._labels[order[first:stop]].T.copy())
             cursor = start._replace(num_batches=stop // self._batch_size)
             if following is not None and stop == num_rows:
                 cursor = following
-            yield StateBatch(hidden, indices, positions, token_ids, self._weights_id, self._worker, cursor)
+            yield StateBatch(hidden, indices, positions, token_ids, self._weights_id, self._worker, cursor, gradients)
 
 
 def same_weights(so_far: str | None, weights_id: str | None) -> str | None:

@@ -13,6 +13,7 @@ from torch.utils.data import DataLoader
 
 from omni import Capture, Engine, PromptTooLongError, UnavailableError
 from omni.data import StateDataset
+from tests.gradients.support import asking
 
 CAPTURE = Capture([1, "final"])
 SMALL = {"batch_size": 16, "buffer_mb": 0.02}  # four batches
@@ -177,3 +178,15 @@ def test_a_corpus_that_cannot_be_served_is_refused_with_the_cause(server):
     with pytest.raises(PromptTooLongError, match=r"prompts\[1\]: 300 prompt tokens .* truncate_prompt_tokens"):
         read(dataset_on(server, ["a", "b" * 300]), num_workers=1)
     assert len(places_in(read(dataset_on(server, ["a", "b" * 300], truncate_prompt_tokens=-1)))) == 201
+
+
+def test_each_row_keeps_its_gradient_through_the_shuffle_and_within_the_buffer(tiny):
+    texts, asked = [text for text in TEXTS if 0 < len(text) <= 30][:12], asking([1, "final"])
+    batches = read(dataset_on(tiny, texts, **asked | {"buffer_mb": 0.04}))
+    expected = list(tiny.map(texts, max_tokens=0, **asked))
+    places = places_in(batches)
+    assert len(places) == sum(map(len, texts))
+    for layer in 1, "final":
+        wanted = [expected[index].gradients[layer][position] for index, position in places]
+        np.testing.assert_array_equal(torch.cat([batch.gradients[layer] for batch in batches]), wanted)
+    assert [batch.cursor.num_batches for batch in batches[:2]] == [1, 0]  # states alone would fill it with four
