@@ -4,7 +4,7 @@ import asyncio
 import inspect
 from collections.abc import AsyncIterator, Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar, TypeVar
 
 import msgspec
@@ -13,6 +13,7 @@ from omni.client.async_client import AsyncClient
 from omni.client.chunks import Chunk
 from omni.errors import RequestError
 from omni.transport.messages import Options, Prompt, Stats
+from scheduling.capture import Layer
 
 Fields = TypeVar("Fields", bound=msgspec.Struct)
 
@@ -129,6 +130,14 @@ class Stage:
 
 def ends_request(chunk: Chunk) -> bool:
     return chunk.finish_reason not in (None, *ORDINARY_ENDS)
+
+
+def only_layers(chunk: Chunk, is_kept: Callable[[Layer], bool]) -> Chunk:
+    """A copy of the chunk, with the states and gradients of only some layers."""
+    hidden = {layer: rows for layer, rows in chunk.hidden.items() if is_kept(layer)}
+    gradients = {layer: rows for layer, rows in chunk.gradients.items() if is_kept(layer)}
+    positions = chunk.positions if hidden or gradients else chunk.positions[:0]
+    return replace(chunk, hidden=hidden, gradients=gradients, positions=positions)
 
 
 async def await_prompt(request: Request, chunks: AsyncIterator[Chunk]) -> Chunk:

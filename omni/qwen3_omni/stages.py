@@ -3,7 +3,6 @@
 import asyncio
 from collections.abc import AsyncIterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
 from typing import Any, Literal
 
 import msgspec
@@ -12,6 +11,7 @@ import numpy as np
 from omni.config import Count
 from omni.errors import LaunchError, RequestError, ServerError, reraising
 from omni.pipeline import Chunk, Request, Stage
+from omni.pipeline.stage import only_layers
 from omni.qwen3_omni.talker_script import Voice
 from omni.transport.messages import Stats
 
@@ -143,8 +143,7 @@ class Talker(_SpeechStage):
         """The thinker's chunk, less the layers that were captured for the talker alone."""
         capture, num_layers = request.options.capture, self._config.thinker_config.text_config.num_hidden_layers
         asked = capture.layer_names(num_layers) if capture else ()
-        hidden = {layer: rows for layer, rows in chunk.hidden.items() if layer in asked or layer not in self._layers}
-        return replace(chunk, hidden=hidden, positions=chunk.positions if hidden else chunk.positions[:0])
+        return only_layers(chunk, lambda layer: layer in asked or layer not in self._layers)
 
 
 class Vocoder(_SpeechStage):

@@ -9,6 +9,7 @@ from omni.pipeline import Pipeline
 from omni.pipeline.config import read_stages
 from omni.pipeline.serving.graph import Graph
 from omni.pipeline.stage import RequestOptions
+from tests.gradients.support import asking
 from tests.http.support import CHAT, array_object, gateway_for
 from tests.pipeline.support import stage
 
@@ -91,6 +92,19 @@ def test_option_is_taken_once_every_guard_allows_it():
             plan(["steer"], **{name: value})
     with pytest.raises(RequestError, match="'guard1'"):
         plan(["steer"], ["prompt_embeds"], steer=STEER)
+
+
+def test_gradients_cannot_hold_back_the_states_that_a_guard_reads():
+    def check(evidence, *allowed, **options):
+        stages = [stage("thinker", "Generate", capture=evidence), stage("guard", "Guard") | {"allow": list(allowed)}]
+        Graph(read_stages(stages)).guards.check(RequestOptions(options))
+
+    for options in asking(1), {"stage_options": {"thinker": {"capture": {"layers": 1, "gradient_of": "metric"}}}}:
+        with pytest.raises(RequestError, match=r"gradient_of.*required stage 'guard'.*`allow: \[steer\]`"):
+            check({"layers": [2]}, "capture", **options)
+        check({"layers": [2]}, "capture", "steer", **options)
+        check({"layers": [2], "gradient_of": "metric"}, "capture", **options)
+        check(None, "capture", **options)
 
 
 def test_the_adapter_that_the_config_names_cannot_be_replaced():

@@ -12,6 +12,7 @@ from omni.pipeline import Chunk, Pipeline, Request
 from omni.pipeline.config import read_stages
 from omni.pipeline.stage import RequestOptions
 from omni.qwen3_omni.stages import Talker
+from tests.gradients.support import asking
 from tests.http.support import gateway_for
 from tests.media.files import audio_file, picture, video_file
 from tests.qwen3_omni.checkpoint import ACCEPT_LAYER, NUM_CODE_GROUPS
@@ -171,6 +172,14 @@ def test_request_gets_the_layers_that_it_asks_for_beside_its_speech(pipeline, om
     for layer, rows in result.hidden.items():
         assert_rows_match(rows, states[layer])
     assert len(result.data["audio"]) > 0
+
+
+def test_request_gets_the_gradients_that_it_asks_for_beside_the_same_speech(pipeline, thinker, expected):
+    asked = asking([2], "last_prompt") | {"max_tokens": MAX_TOKENS}
+    result, alone = (each.generate(CONVERSATIONS["text"], **asked) for each in (pipeline, thinker))
+    assert set(result.gradients) == set(result.hidden) == {2} and alone.gradients[2].any()
+    np.testing.assert_array_equal(result.gradients[2], alone.gradients[2])
+    assert_same_speech(result, expected["text"])
 
 
 @pytest.mark.parametrize("max_tokens", [0, 1])

@@ -10,7 +10,7 @@ from omni.client.chunks import Chunk
 from omni.config import RESTRICTED_OPTIONS, REVEALING_OPTIONS
 from omni.errors import RequestError
 from omni.pipeline.config import StageConfig, hint, import_stage
-from omni.pipeline.stage import Request, RequestOptions
+from omni.pipeline.stage import Request, RequestOptions, only_layers
 from omni.program.program import Program
 from omni.transport.messages import Prompt
 from scheduling.capture import Layer
@@ -134,6 +134,8 @@ class _Guards:
             only_reads = isinstance(program, Program) and not program.edited
             if not only_reads or any("program" in model.options for model in self._models):
                 self._check_allowed("steer", "a program that edits, is named, or replaces the config's")
+        if self._guards and self._delays_states(options):
+            self._check_allowed("steer", "gradient_of, which holds the states back until the reply has ended,")
 
     def check_load(self, name: str) -> None:
         """To replace the adapter, the autoencoder or the program that the config names is to choose one."""
@@ -155,18 +157,22 @@ class _Guards:
                 )
 
     def only_asked(self, options: RequestOptions, chunk: Chunk) -> Chunk:
-        """The chunk, less the states and logprobs that were computed for a stage alone."""
+        """The chunk, less the states, gradients and logprobs that were computed for a stage alone."""
         if not self._guards:
             return chunk
-        hidden = {layer: rows for layer, rows in chunk.hidden.items() if self._is_captured(layer, options)}
         return replace(
-            chunk,
-            hidden=hidden,
-            positions=chunk.positions if hidden else chunk.positions[:0],
+            only_layers(chunk, lambda layer: self._is_captured(layer, options)),
             logprobs=chunk.logprobs if self._asked(options, "logprobs", "logprob_token_ids") else [],
             prompt_logprobs=chunk.prompt_logprobs if self._asked(options, "prompt_logprobs") else [],
             prompt_ranks=chunk.prompt_ranks if self._asked(options, "prompt_logprobs") else [],
         )
+
+    def _delays_states(self, options: RequestOptions) -> bool:
+        """A guard may count on the config's capture giving each token's state with the next token."""
+        configured = (as_capture(model.options.get("capture")) for model in self._models)
+        asked = map(as_capture, self._asked(options, "capture"))
+        come_at_once = any(own is not None and own.gradient_of is None for own in configured)
+        return come_at_once and any(each is not None and each.gradient_of is not None for each in asked)
 
     def _is_captured(self, layer: Layer, options: RequestOptions) -> bool:
         return any(

@@ -62,8 +62,11 @@ class _RequestState:
             forwarding.cancel()
         if self.writer.ended:
             return
-        no_rows = {layer: rows[:0] for layer, rows in self._latest.hidden.items()}
-        closing = self._closing or Chunk(hidden=no_rows, stage=self._latest.stage or self._last[0])
+        latest = self._latest
+        hidden, gradients = (
+            {layer: rows[:0] for layer, rows in arrays.items()} for arrays in (latest.hidden, latest.gradients)
+        )
+        closing = self._closing or Chunk(hidden=hidden, gradients=gradients, stage=latest.stage or self._last[0])
         self._put(closing, self._own_reason or overall_end(self._ends[stage] for stage in self._last))
 
     def close(self) -> None:

@@ -118,15 +118,18 @@ class Generate(Stage):
         return [{"role": "system", "content": self._system}, *(prompt or ())]
 
     async def _capture_for(self, request: Request, asked: Capture | None) -> Capture | None:
-        """A request may add layers to the stage's capture, which is dropped if all its readers are skipped."""
+        """A request may add layers and gradients to the stage's capture, which is dropped if no reader runs."""
         own = self._capture
         if own is None or (request.skipped and not request.readers):
             return asked
         if asked is None:
             return own
+        if own.gradient_of is None:
+            own = msgspec.structs.replace(own, gradient_of=asked.gradient_of)
         for name in Capture.__struct_fields__:
             if name != "layers" and not np.array_equal(getattr(own, name), getattr(asked, name)):
-                raise RequestError(f"capture has another `{name}` than this stage's own: a request may only add layers")
+                advice = "a request may only add layers and gradient_of"
+                raise RequestError(f"capture has another `{name}` than this stage's own: {advice}")
         num_layers = (await self.model.info()).num_layers
         layers = dict.fromkeys(own.layer_names(num_layers) + asked.layer_names(num_layers))
         return msgspec.structs.replace(own, layers=list(layers))
