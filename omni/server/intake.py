@@ -36,7 +36,7 @@ from omni.transport.messages import (
     Tokenize,
     Watch,
 )
-from scheduling.capture import PARTS, Capture, check_positions, select_positions
+from scheduling.capture import PARTS, Capture, Layer, check_positions, select_positions
 from scheduling.request import TextStream
 
 if TYPE_CHECKING:
@@ -300,18 +300,8 @@ class Intake:
         """A loaded one takes the place of its name in the options."""
         if (program := self.loaded.program(options.program)) is not None:
             captured = options.capture.layer_names(self._info.num_layers) if options.capture else ()
-            is_needed = program.program.edited or (options.capture and options.capture.gradient_of is not None)
-            if program.program.positions != "all" and not is_needed:
-                raise ValueError(
-                    "a program's positions are those of its edits and of a gradient's metric, and this request has "
-                    "neither: give them to the capture"
-                )
-            # A pipeline's stage may have a loaded one for only some of its requests.
-            if options.program is program.program and not is_needed and program.widths.keys().isdisjoint(captured):
-                raise ValueError(
-                    f"the program would do nothing: it edits no site of the model, and the capture names none of its "
-                    f"new sites, which are {list(program.widths)[:8]}"
-                )
+            if not (program.program.edited or (options.capture and options.capture.gradient_of is not None)):
+                _check_reading(program, captured, is_loaded=options.program is not program.program)
             options.program = program.program
         if options.edited_sites and (reason := self._denied.get("steer")):
             raise ValueError(f"a program that edits counts as a steer, and steer is denied on this server: {reason}")
@@ -345,6 +335,20 @@ class Intake:
         if len(stops) > MAX_STOP_STRINGS or any(len(stop) > MAX_STOP_CHARS for stop in stops):
             raise ValueError(f"stop may hold {MAX_STOP_STRINGS} strings of {MAX_STOP_CHARS} characters each")
         return Detokenizer(expected.decoder(), stops, options.min_tokens)
+
+
+def _check_reading(program: BoundProgram, captured: Sequence[Layer], *, is_loaded: bool) -> None:
+    """For a program that neither edits nor has a metric. A pipeline's stage may have one for only some requests."""
+    if (is_read := not program.widths.keys().isdisjoint(captured)) and program.program.positions != "all":
+        raise ValueError(
+            "a program's positions are those of its edits and of a gradient's metric, and this request has neither: "
+            "give them to the capture"
+        )
+    if not (is_read or is_loaded):
+        raise ValueError(
+            "the program would do nothing: it edits no site of the model, and the capture names none of its new "
+            f"sites, which are {list(program.widths)[:8]}"
+        )
 
 
 def _reached(
