@@ -1,7 +1,6 @@
 """A tiny checkpoint for any causal model type, made by shrinking its default config, and a trial of it in a server."""
 
 import contextlib
-import copy
 import random
 import re
 import shutil
@@ -149,6 +148,10 @@ def save_tiny_type(name, folder, **overrides):
             weight += 0.2 * torch.randn_like(weight)
         elif weight.is_floating_point():
             weight.normal_(std=weight.shape[-1] ** -0.5)
+    for module in model.modules():
+        # Gemma 4 leaves the scale to this norm. Saturated, transformers' own gradients differ by 1e-3 from float64's.
+        if getattr(module, "scaling", None) == 1 and hasattr(getattr(module, "q_norm", None), "weight"):
+            module.q_norm.weight *= module.head_dim**-0.5
     stored = model.state_dict()
     for path, buffer in model.named_buffers():  # training sets some too, such as Gemma 4's scale of a block's output
         if path in stored and buffer.ndim == 1 and buffer.is_floating_point():
@@ -248,20 +251,14 @@ def check_gradients(client, model, prompts):
     asked = {"program": Program(logit_difference), "capture": Capture(sites, gradient_of="metric"), "ignore_eos": True}
     for max_tokens in 0, 3:
         for result in list(client.map(prompts, max_tokens=max_tokens, cache_salt="gradients", **asked)):
-            wrong = _unlike_autograd(result, model, sites)
-            if wrong:  # where attention is saturated, transformers' own rounding may be what differs
-                wrong = _unlike_autograd(result, copy.deepcopy(model).double(), wrong)
+            expected = autograd_gradients(
+                model,
+                result.prompt_token_ids + result.token_ids[:-1],
+                lambda seen: (seen["logits"][:, 7] - seen["logits"][:, 9]).sum(),
+                paths=set(sites) & dict(model.named_modules()).keys(),
+            )
+            wrong = [site for site in sites if not is_like_autograd(result.gradients[site], expected[site])]
             assert not wrong, f"these sites' gradients are not autograd's: {' '.join(wrong)}"
-
-
-def _unlike_autograd(result, model, sites):
-    expected = autograd_gradients(
-        model,
-        result.prompt_token_ids + result.token_ids[:-1],
-        lambda seen: (seen["logits"][:, 7] - seen["logits"][:, 9]).sum(),
-        paths=set(sites) & dict(model.named_modules()).keys(),
-    )
-    return [site for site in sites if not is_like_autograd(result.gradients[site], expected[site])]
 
 
 def _is_close(actual, expected):
