@@ -83,12 +83,11 @@ class GradientQueue:
         max_bytes: int,
         max_rows: int,
         num_layers: int,
-        is_packed: bool,
     ) -> None:
-        """`max_rows` is a step's budget. If it `is_packed`, requests go back together, up to that many rows."""
+        """`max_rows` is a step's budget. Short requests go back together, up to that many rows."""
         self.num_bytes = 0
         self._loop, self._outbox, self._publish = loop, outbox, publish
-        self._max_bytes, self._max_rows, self._num_layers, self._is_packed = max_bytes, max_rows, num_layers, is_packed
+        self._max_bytes, self._max_rows, self._num_layers = max_bytes, max_rows, num_layers
         unlimited = Outbox(_NO_LIMIT, _NO_LIMIT, credit=outbox.credit)
         self._channel = Channel(unlimited, unlimited.new_share())  # of its own readers
         self._jobs: dict[Reader, _Job] = {}  # by each one's request's own reader, in order of arrival
@@ -158,8 +157,10 @@ class GradientQueue:
     def advance(self, *, has_turn: bool) -> tuple[bool, float]:
         """In its turn, it runs the slices that fit a step, or one. Gives whether it is busy, and their cost."""
         spent, has_admitted = 0.0, self._admit()
+        # No more than these requests' own prompts would take of a step.
+        budget = min(self._max_rows, sum(job.num_positions for job in (*self._going_back, *self._ready)))
         while has_turn and (self._going_back or self._begin_going_back()):
-            if spent and spent + self._next_cost > self._max_rows:
+            if spent and spent + self._next_cost > budget:
                 break
             spent += self._next_cost
             self._run_slice()
@@ -234,9 +235,11 @@ class GradientQueue:
 
     def _begin_going_back(self) -> bool:
         """With the request that has been ready longest, and its like."""
-        room, first = self._max_rows if self._is_packed else 0, next(iter(self._ready), None)
+        room, first = self._max_rows, next(iter(self._ready), None)
         for job in list(self._ready):
-            if job is first or (job.num_positions <= room and _kind(job) == _kind(first)):
+            if job is first or (
+                job.query.reruns.is_packed and job.num_positions <= room and _kind(job) == _kind(first)
+            ):
                 self._ready.remove(job)
                 self._going_back.append(job)
                 room -= job.num_positions

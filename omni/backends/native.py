@@ -106,7 +106,6 @@ def load(context: BackendContext) -> StepLoop:
         attention=decoder.sites.attention,
         aliases=decoder.sites.aliases,
         altered=decoder.sites.altered,
-        reruns=decoder.reruns,
     )
     graphs = GraphSettings(config, model, sites)
     if model.causal:
@@ -115,8 +114,9 @@ def load(context: BackendContext) -> StepLoop:
         runner, scheduling = _prepare_encoder_runner(config, model, sites, max_model_len)
     graph_faults = graphs.record(runner, scheduling, max_model_len)
     in_use, kernel_faults = _finish_self_check(model, kernels)
+    reruns = decoder.reruns and msgspec.structs.replace(decoder.reruns, max_rows=scheduling.max_num_batched_tokens)
     info = Info(
-        **msgspec.structs.asdict(sites),
+        **msgspec.structs.asdict(msgspec.structs.replace(sites, reruns=reruns)),
         model=config.served_model_name or config.model,
         revision="dummy" if config.load_format == "dummy" else checkpoint.revision,
         weights_id=digests.weights_id,

@@ -139,7 +139,6 @@ class StepLoop:
             max_bytes=int(context.config.gradient_memory_mb * MB),
             max_rows=config.max_num_batched_tokens,
             num_layers=info.num_layers,
-            is_packed=info.reruns is not None and info.reruns.is_packed,
         )
         self._spent = 0.0  # of the last step's budget, on backward passes
 

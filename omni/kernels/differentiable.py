@@ -12,6 +12,9 @@ from torch import Tensor
 from omni.kernels.gathered import GatheredSpec
 from omni.kernels.interface import Linear, Product, SequenceSpan
 
+# Gets a batch's keys and its values. If it is a later part of one sequence, this puts the earlier ones first.
+Context = Callable[[Tensor, Tensor], Sequence[Tensor]]
+
 _COPIED_VALUES = 1 << 16
 
 
@@ -64,21 +67,31 @@ def multiply_groups(product: Product, rows: Tensor, starts: Tensor) -> Tensor:
     return _affine(rows, partial(product.grouped, starts=starts), partial(product.transposed, starts=starts))
 
 
+def no_context(*heads: Tensor) -> Sequence[Tensor]:
+    """The `Context` of whole sequences."""
+    return heads
+
+
 def attention(
-    heads: Sequence[Tensor], spans: Sequence[SequenceSpan], spec: GatheredSpec, runs: Sequence[slice] = ()
+    heads: Sequence[Tensor],
+    spans: Sequence[SequenceSpan],
+    spec: GatheredSpec,
+    context: Context,
+    runs: Sequence[slice] = (),
 ) -> Tensor:
-    """From whole sequences' queries, keys and values, each `[rows, heads, width]`, to the same for the output.
+    """From queries, keys and values, each `[rows, heads, width]`, to the same for the output.
 
     The rows of each of the `runs` see one another.
     """
-    outputs, lengths = [], [span.num_rows for span in spans]
-    for span, *own in zip(spans, *(each.split(lengths) for each in heads), strict=True):
+    outputs, ends = [], [span.end_position for span in spans]
+    seen = (each.split(ends) for each in context(*heads[1:]))
+    for span, *own in zip(spans, heads[0].split([span.num_rows for span in spans]), *seen, strict=True):
         queries, keys, values = (each.transpose(0, 1)[None] for each in own)
         inside = [run for run in runs if span.offset <= run.start < span.rows.stop]
         if spec.softcap or spec.sinks is not None:
             output = _attend_by_scores(queries, keys, values, _visible(span, spec, inside, keys.device), spec)
         else:
-            is_causal = not inside and spec.locality.first_visible(span.num_rows - 1) <= 0
+            is_causal = not (inside or span.first_position) and spec.locality.first_visible(span.num_rows - 1) <= 0
             mask = None if is_causal else _visible(span, spec, inside, keys.device)
             options = {"is_causal": is_causal, "scale": spec.scale, "enable_gqa": spec.num_kv_heads < spec.num_heads}
             output = F.scaled_dot_product_attention(queries, keys, values, mask, **options)  # type: ignore[arg-type]
@@ -87,16 +100,17 @@ def attention(
 
 
 def _visible(span: SequenceSpan, spec: GatheredSpec, runs: Sequence[slice], device: torch.device) -> Tensor:
-    positions = torch.arange(span.num_rows, device=device)
-    is_visible = positions <= positions[:, None]
+    keys = torch.arange(span.end_position, device=device)
+    queries = keys[span.first_position :, None]
+    is_visible = keys <= queries
     for run in runs:
-        own = slice(run.start - span.offset, run.stop - span.offset)
-        is_visible[own, own] = True
-    return is_visible & (positions >= spec.locality.first_visible(positions[:, None]))
+        first, stop = run.start - span.offset, run.stop - span.offset
+        is_visible[first:stop, : span.first_position + stop] = True
+    return is_visible & (keys >= spec.locality.first_visible(queries))
 
 
 def _attend_by_scores(queries: Tensor, keys: Tensor, values: Tensor, is_visible: Tensor, spec: GatheredSpec) -> Tensor:
-    """Its memory grows with the square of the length."""
+    """It holds a score for each query, key and head."""
     keys, values = (each.repeat_interleave(spec.num_heads // spec.num_kv_heads, dim=1) for each in (keys, values))
     scores = (queries @ keys.mT).float() * spec.scale
     if spec.softcap:

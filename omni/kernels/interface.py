@@ -63,9 +63,10 @@ class PagedBatch:
         return cls(positions, slots, starts, ends, tables.int(), max(span.num_rows for span in spans), token_ids, spans)
 
     @classmethod
-    def whole(cls, spans: Sequence[SequenceSpan], token_ids: Tensor) -> Self:
-        """Of sequences that each begin at position 0, for a run that uses no cache."""
-        return cls.of(spans, token_ids.new_zeros(len(spans), -(-len(token_ids) // BLOCK_SIZE)), token_ids)
+    def uncached(cls, spans: Sequence[SequenceSpan], token_ids: Tensor) -> Self:
+        """For a run that uses no pages."""
+        num_blocks = -(-max(span.end_position for span in spans) // BLOCK_SIZE)
+        return cls.of(spans, token_ids.new_zeros(len(spans), num_blocks), token_ids)
 
 
 class Addend(NamedTuple):

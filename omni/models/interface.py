@@ -8,6 +8,7 @@ import msgspec
 import numpy as np
 from torch import Tensor
 
+from omni.kernels.differentiable import Context
 from omni.kernels.interface import PagedBatch
 from omni.media.processor import MediaProcessor, Piece
 from omni.models.live_weights import LiveWeights
@@ -111,8 +112,8 @@ class Decoder(Protocol):
     def forward(self, inputs: Tensor, batch: PagedBatch, visitor: Visitor) -> Tensor:
         """Visit layers 0 to L + 1 in order, and return the last. May overwrite `inputs`."""
 
-    def rerun(self, inputs: Tensor, batch: PagedBatch, visitor: Visitor, first_layer: int) -> Tensor:
-        """As `forward`, but for autograd: on whole sequences, with no cache, and from the rows that each visit gives.
+    def rerun(self, inputs: Tensor, batch: PagedBatch, visitor: Visitor, first_layer: int, context: Context) -> Tensor:
+        """As `forward`, but for autograd: with no cache, and from the rows that each visit gives.
 
         It skips the blocks before `first_layer`, so the visitor must supply that layer, unless it is 0.
         """

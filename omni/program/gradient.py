@@ -5,6 +5,7 @@ from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Sequence
 from itertools import pairwise
+from typing import NamedTuple
 
 import numpy as np
 
@@ -24,6 +25,13 @@ EMBEDDINGS = -1  # as the start of a segment: what comes before layer 0
 
 _MASK_BYTES = 8  # for each pair of positions
 _METRIC_VALUES = 2**22  # that are computed at once
+
+
+class Segment(NamedTuple):
+    """The blocks that are computed again together."""
+
+    first_layer: int
+    last_layer: int
 
 
 class GradientQuery:
@@ -49,7 +57,7 @@ class GradientQuery:
         self.selections = model.with_sites(program.widths).sites_of(capture)
         self.edits = [edit for edit in edits if edit.site.name != LOGITS]
         self.format = _paired(readout.format, DTYPES[capture.dtype or "float32"])
-        self._reruns, self._hidden_size, self._last_layer = model.reruns, model.hidden_size, model.num_layers + 1
+        self.reruns, self._hidden_size, self._last_layer = model.reruns, model.hidden_size, model.num_layers + 1
 
         # A program's own values, and the logits, get their gradients in the formulas that compute them.
         self.wanted = {site.name for site, _ in self.selections}
@@ -70,15 +78,16 @@ class GradientQuery:
 
     def memory(self, num_positions: int, num_captured: int) -> int:
         """The most bytes that it takes, from the start of its forward pass until its last row is sent."""
-        num_saved = sum(site.width for readout in self.saved for site in readout.sites)
-        of_edits = sum(_num_computed(edit.formula) for edit in self.edits)
-        num_values = num_saved + self._num_read + 3 * self._hidden_size + 2 * of_edits
-        of_metric = 2 * _num_computed(self.metric) * max(map(len, self.metric_parts(num_positions)), default=0)
-        row_bytes, pair_bytes = 4 * num_values + self._reruns.row_bytes, self._reruns.pair_bytes + _MASK_BYTES
         assert self.format.no_rows is not None
-        depth, _, width = self.format.no_rows.shape
-        num_sent = min(1, num_captured) if self.pools else num_captured
-        return num_positions * (row_bytes + num_positions * pair_bytes) + 4 * (of_metric + depth * num_sent * width)
+        reruns, (depth, _, width) = self.reruns, self.format.no_rows.shape
+        num_saved = sum(site.width for readout in self.saved for site in readout.sites)
+        # Gradients that wait for their segment; the embeddings; and a segment's keys and values, with their gradients.
+        num_passing = self._num_read + (3 + 8 * reruns.num_attentions) * self._hidden_size
+        num_values = num_positions * (num_saved + num_passing) + depth * width * (1 if self.pools else num_captured)
+        num_values += 2 * _num_computed(self.metric) * max(map(len, self.metric_parts(num_positions)), default=0)
+        num_rows = min(num_positions, reruns.max_rows) if reruns.is_packed else num_positions
+        num_values += 2 * sum(_num_computed(edit.formula) for edit in self.edits) * num_rows
+        return 4 * num_values + num_rows * (reruns.row_bytes + num_positions * (reruns.pair_bytes + _MASK_BYTES))
 
     def metric_parts(self, num_positions: int) -> list[Sequence[int]]:
         """The positions that the metric is computed at, in parts that can each be done alone."""
@@ -93,13 +102,13 @@ class GradientQuery:
         is_placed = isinstance(site.label, int) or split_site(site.label)
         return (site.depth - 1, site.depth) if is_placed else (EMBEDDINGS, self._last_layer)
 
-    def _segments_between(self, captured: Sequence[Site], passing: Sequence[Site]) -> list[tuple[int, int]]:
+    def _segments_between(self, captured: Sequence[Site], passing: Sequence[Site]) -> list[Segment]:
         """From the metric back to the first site that is wanted, or whose edit passes through one that is."""
         firsts = [self.reach(site)[0] if site.layer is None else site.layer for site in captured]
         first = min([*firsts, *(self.reach(site)[0] for site in passing)], default=self._last_layer)
         last = max(self.reach(site)[1] for site in self.metric.sites)
-        cuts = [EMBEDDINGS, *self._reruns.cuts]
-        return [(start, end) for start, end in reversed(list(pairwise(cuts))) if first < end and start < last]
+        cuts = [EMBEDDINGS, *self.reruns.cuts]
+        return [Segment(start, end) for start, end in reversed(list(pairwise(cuts))) if first < end and start < last]
 
 
 def before(positions: Sequence[int], end: int) -> Sequence[int]:

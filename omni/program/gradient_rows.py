@@ -1,6 +1,7 @@
 """One request's rows on the host: those that its forward pass saved, and the states and gradients that it is owed."""
 
 from collections.abc import Sequence
+from itertools import pairwise
 
 import numpy as np
 
@@ -26,6 +27,17 @@ class GradientRows:
         widths = query.format.widths
         self._gradients = list(gradients) if widths is None else np.split(gradients[0], np.cumsum(widths[:-1]), axis=1)
 
+    @property
+    def parts(self) -> list[range]:
+        """The positions that go back through a segment together. Those that see one another are never parted."""
+        reruns, edges = self.query.reruns, [0]
+        while edges[-1] < self.num_positions:
+            end = edges[-1] + reruns.max_rows if reruns.is_packed else self.num_positions
+            edges.append(
+                min(next((run.stop for run in self.computation.runs if end in run[1:]), end), self.num_positions)
+            )
+        return [range(*pair) for pair in pairwise(edges)]
+
     def keep(self, readout: Readout, positions: Sequence[int], rows: np.ndarray) -> None:
         """Take what the forward pass read, by the query's own readout or by one of its `saved`."""
         if readout is self.query.readout:
@@ -35,7 +47,7 @@ class GradientRows:
             for site, own in zip(readout.sites, rows, strict=True):
                 self.saved[site.name][positions[0] : positions[-1] + 1] = own
 
-    def add_gradient(self, name: str, positions: np.ndarray, gradient: np.ndarray) -> None:
+    def add_gradient(self, name: str, positions: Sequence[int], gradient: np.ndarray) -> None:
         """One term of a site's gradient. The capture reduces it as it does the site's states."""
         _, which, places = np.intersect1d(positions, self._captured, assume_unique=True, return_indices=True)
         for (site, columns), total in zip(self.query.selections, self._gradients, strict=True):

@@ -131,10 +131,12 @@ class Reruns(msgspec.Struct, frozen=True):
     """How a model runs again under autograd: in segments, each from one of the `cuts` to the next."""
 
     cuts: list[int]  # layers, from 0 to L + 1
-    # What the largest segment takes of memory, for each position and for each pair of a sequence's positions.
+    # What the largest segment takes of memory: for each row of a batch, and for each of a row's keys.
     row_bytes: int
     pair_bytes: int = 0
-    is_packed: bool = True  # whether a batch may have several sequences
+    num_attentions: int = 1  # the most attention calls of a segment
+    is_packed: bool = True  # whether a batch may have several sequences, or a part of one
+    max_rows: int = 0  # of such a batch, once the server has chosen its steps' size
 
 
 def residual_sites(num_layers: int, width: int, layers: Container[int] | None = None) -> dict[str, int]:

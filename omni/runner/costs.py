@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from omni.models.interface import Decoder
 from omni.program.computation import Computation
 from omni.program.formula import Formula
-from omni.program.gradient_rows import GradientRows
+from omni.program.gradient import GradientQuery, Segment
 from scheduling.capture import ENDLESS
 from scheduling.request import RequestState
 
@@ -16,6 +16,7 @@ _LOGIT_COST = 200  # a softmax and a top k, beside the product
 _LOGPROB_COST = 20_000  # it becomes Python objects, and then bytes
 _CALLS_IN_A_ROW = 256  # Python starts this many operations in the time of a small model's row
 _AUTOGRAD_COST = 1.5  # of a block in either direction, against a step's fused kernels
+_ATTENTION_COST = 10  # times the width, for one row and one key, in torch's own attention
 _MEMORY_BOUND_ROWS = 32  # fewer take as long, since the weights must be read anyway
 
 # Options that come to less than this share of a step over a whole prompt are not worth making its steps smaller,
@@ -59,16 +60,14 @@ def metric_cost(metric: Formula, num_rows: int, model: Decoder) -> float:
     return 2 * _AUTOGRAD_COST * there
 
 
-def segment_cost(requests: Sequence[GradientRows], first_layer: int, last_layer: int, model: Decoder) -> float:
-    """In plain rows, in one direction."""
-    num_rows = max(sum(each.num_positions for each in requests), _MEMORY_BOUND_ROWS)
-    of_edits = sum(
-        edit.formula.cost * bisect_left(edit.positions, each.num_positions)
-        for each in requests
-        for edit in each.query.edits
-        if first_layer < edit.site.depth <= last_layer
-    )
-    return _AUTOGRAD_COST * (num_rows * (last_layer - first_layer) / model.num_layers + of_edits / _plain_cost(model))
+def segment_cost(queries: Sequence[GradientQuery], parts: Sequence[range], segment: Segment, model: Decoder) -> float:
+    """In plain rows, for these positions of each request, in one direction."""
+    num_rows, num_blocks = max(sum(map(len, parts)), _MEMORY_BOUND_ROWS), segment.last_layer - segment.first_layer
+    cost = num_blocks * sum(len(part) * part.stop for part in parts) * _ATTENTION_COST * model.hidden_size
+    for query, part in zip(queries, parts, strict=True):
+        inside = (edit for edit in query.edits if segment.first_layer < edit.site.depth <= segment.last_layer)
+        cost += len(part) * sum(edit.formula.cost for edit in inside)
+    return _AUTOGRAD_COST * (num_rows * num_blocks / model.num_layers + cost / _plain_cost(model))
 
 
 def _plain_cost(model: Decoder) -> int:

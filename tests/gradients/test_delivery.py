@@ -17,7 +17,7 @@ from tests.servers import serve_in_thread, wait_until, wait_until_idle
 
 LONG = [3 + index * 7 % 200 for index in range(200)]
 EVERY_LAYER = asking([0, 1, 2, 3, 4]) | {"max_tokens": 0}
-WINDOW_MB, BUDGET_MB = 0.05, 4.2  # a request for LONG takes 3.9 MB, and 0.5 of that is its result
+WINDOW_MB, BUDGET_MB = 0.05, 3  # a request for LONG takes 2.6 MB, and 0.5 of that is its result
 
 
 @pytest.fixture(scope="module")
@@ -75,12 +75,12 @@ def test_a_prompt_is_computed_once_whether_or_not_it_has_a_reply(client):
 def test_requests_wait_for_memory_and_one_that_could_never_fit_is_refused(client, held_back):
     streams = [client.stream(LONG, **EVERY_LAYER) for _ in range(3)]
     wait_until(lambda: held_back.is_holding.is_set() and client.stats().waiting == 2)
-    assert BUDGET_MB / 2 < client.stats().gradient_bytes / 2**20 <= BUDGET_MB
+    assert 2.5 < client.stats().gradient_bytes / 2**20 <= BUDGET_MB
     assert len(client.generate([1, 2], max_tokens=3, ignore_eos=True).token_ids) == 3
     with pytest.raises(
-        RequestError, match=r"over 299 positions take .* MB, and the limit is 4.2 \(--gradient-memory-mb"
+        RequestError, match=r"over 599 positions take .* MB, and the limit is 3 \(--gradient-memory-mb"
     ):
-        client.generate(LONG, **EVERY_LAYER | {"max_tokens": 100})
+        client.generate(LONG, **EVERY_LAYER | {"max_tokens": 400})
     held_back.set()
     assert [len(join_chunks(stream).positions) for stream in streams] == [200] * 3
 

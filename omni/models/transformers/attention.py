@@ -162,14 +162,14 @@ class PagedAttention:
 
         return setting(_attend, attend)
 
-    def rerunning(self, batch: PagedBatch) -> contextlib.AbstractContextManager[None]:
-        """As `serving`, for whole sequences under autograd."""
+    def rerunning(self, batch: PagedBatch, context: differentiable.Context) -> contextlib.AbstractContextManager[None]:
+        """As `serving`, under autograd and with no pages."""
         runs = batch.bidirectional if isinstance(batch, MediaBatch) else ()
 
         def attend(module: nn.Module, *args: Any, **_: Any) -> Tensor:
             heads = [each[0].transpose(0, 1).to(self._kernels.dtype) for each in args[:3]]
             own_runs = runs if module in self._bidirectional else ()
-            return differentiable.attention(heads, batch.spans, self.specs[module], own_runs)[None]
+            return differentiable.attention(heads, batch.spans, self.specs[module], context, own_runs)[None]
 
         return setting(_attend, attend)
 

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from transformers import DynamicCache
 
 from omni.kernels.callbacks import outside_replays
+from omni.kernels.differentiable import Context
 from omni.kernels.interface import PagedBatch
 from omni.models.config import UnsupportedError
 from omni.models.interface import Visitor, coordinates_of
@@ -98,8 +99,12 @@ class BatchedDecoder(GenericDecoder):
             rows = batch.token_ids, inputs, coordinates_of(batch)
             return self._model.run(*rows, site_hook(visitor, batch), visitor.sites, **self._options)[0]
 
-    def rerun(self, inputs: Tensor, batch: PagedBatch, visitor: Visitor, first_layer: int, **options: Any) -> Tensor:
+    def rerun(
+        self, inputs: Tensor, batch: PagedBatch, visitor: Visitor, first_layer: int, context: Context, **options: Any
+    ) -> Tensor:
         """A recurrent module runs its own code, on one sequence and with no cache."""
         self._cache.positions = batch.positions
-        with self._attention.rerunning(batch), self._mixers.as_written():
-            return super().rerun(inputs, batch, visitor, first_layer, **{} if self.recurrent else self._options)
+        with self._attention.rerunning(batch, context), self._mixers.as_written():
+            return super().rerun(
+                inputs, batch, visitor, first_layer, context, **{} if self.recurrent else self._options
+            )

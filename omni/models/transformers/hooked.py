@@ -13,6 +13,7 @@ from torch.utils._pytree import tree_map
 from transformers import PreTrainedModel
 
 from omni.kernels.callbacks import in_python
+from omni.kernels.differentiable import Context
 from omni.kernels.interface import PagedBatch, SequenceSpan
 from omni.kernels.upload import upload
 from omni.models.config import UnsupportedError
@@ -231,7 +232,9 @@ class GenericDecoder:
     def expect(self, batch: PagedBatch) -> None:
         """Only the batched one is replayed."""
 
-    def rerun(self, inputs: Tensor, batch: PagedBatch, visitor: Visitor, first_layer: int, **options: Any) -> Tensor:
+    def rerun(
+        self, inputs: Tensor, batch: PagedBatch, visitor: Visitor, first_layer: int, context: Context, **options: Any
+    ) -> Tensor:
         assert batch.token_ids is not None
         self._model.long_rope.expect(batch.spans)
         hook, options = self._model.skipping_to(first_layer, site_hook(visitor, batch)), {"use_cache": False} | options

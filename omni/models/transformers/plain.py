@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from transformers import DynamicCache
 
+from omni.kernels.differentiable import Context
 from omni.kernels.interface import PagedBatch, SequenceSpan
 from omni.models.config import UnsupportedError
 from omni.models.interface import MediaBatch, Visitor, coordinates_of
@@ -53,10 +54,12 @@ class PlainDecoder(GenericDecoder):
                 self._run_span(span, inputs, batch, visitor, final)
         return final
 
-    def rerun(self, inputs: Tensor, batch: PagedBatch, visitor: Visitor, first_layer: int, **options: Any) -> Tensor:
+    def rerun(
+        self, inputs: Tensor, batch: PagedBatch, visitor: Visitor, first_layer: int, context: Context, **options: Any
+    ) -> Tensor:
         if isinstance(batch, MediaBatch) and batch.cross:
             options |= _cross_attention(batch.cross[0], batch.spans[0], batch.positions, inputs.dtype)
-        return super().rerun(inputs, batch, visitor, first_layer, **options)
+        return super().rerun(inputs, batch, visitor, first_layer, context, **options)
 
     def _run_span(self, span: SequenceSpan, inputs: Tensor, batch: PagedBatch, visitor: Visitor, final: Tensor) -> None:
         rows, caches, visit = span.rows, self.recurrent.by_index, site_hook(visitor, batch, span.offset)

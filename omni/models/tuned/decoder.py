@@ -10,6 +10,7 @@ from torch import Tensor
 from transformers import PreTrainedConfig
 
 from omni.kernels import differentiable
+from omni.kernels.differentiable import Context
 from omni.kernels.gathered import GatheredSpec
 from omni.kernels.interface import AttentionSpec, KVCache, Linear, PagedBatch, Rotary
 from omni.kernels.plain import split_heads
@@ -155,7 +156,7 @@ class TunedDecoder:
         final = enter(self.num_layers, update, self._final_norm)
         return visitor.visit(layer_site(self.num_layers + 1), final)
 
-    def rerun(self, inputs: Tensor, batch: PagedBatch, visitor: Visitor, first_layer: int) -> Tensor:
+    def rerun(self, inputs: Tensor, batch: PagedBatch, visitor: Visitor, first_layer: int, context: Context) -> Tensor:
         stream, visit, angles = inputs, block_visitor(visitor), self._cos_sin.index_select(0, batch.positions)
         runs = [] if self.is_causal else [span.rows for span in batch.spans]
 
@@ -174,7 +175,7 @@ class TunedDecoder:
             both = rotated() if rotary.query_norm is None else self._live.normed(rotary.query_norm, rotated(), rotated)
             named = zip(("q", "k", "value"), (*both.split(_qkv_widths(spec)[:2], 1), values.flatten(1)), strict=True)
             heads = [visit(kind, layer, rows).unflatten(1, (-1, spec.head_dim)) for kind, rows in named]
-            return differentiable.attention(heads, batch.spans, GatheredSpec.of(spec), runs).flatten(1)
+            return differentiable.attention(heads, batch.spans, GatheredSpec.of(spec), context, runs).flatten(1)
 
         for layer, block in enumerate(self._blocks[first_layer:], first_layer):
             stream = visitor.visit(layer_site(layer), stream)

@@ -12,6 +12,7 @@ from torch import Tensor
 from transformers import PreTrainedConfig
 from transformers.activations import ACT2FN
 
+from omni.kernels.differentiable import Context
 from omni.kernels.interface import AttentionSpec, Linear, PagedBatch, Rotary
 from omni.kernels.plain import split_heads
 from omni.models.adapters import InputTable
@@ -155,7 +156,8 @@ class BertEncoder:
             rows = block.mlp_norm(visit("mlp_out", layer, update).add_(rows))
         return visitor.visit(layer_site(self.num_layers + 1), visitor.visit(layer_site(self.num_layers), rows))
 
-    rerun = forward
+    def rerun(self, inputs: Tensor, batch: PagedBatch, visitor: Visitor, first_layer: int, context: Context) -> Tensor:
+        return self.forward(inputs, batch, visitor, first_layer)
 
     def final_norm(self, rows: Tensor) -> Tensor:
         return rows
