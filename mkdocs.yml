@@ -57,6 +57,7 @@ nav:
       - Sites and features: sites.md
       - Steering and the lens: steering.md
       - Programs: programs.md
+      - Gradients: gradients.md
       - TransformerLens: transformer-lens.md
       - Monitors: monitors.md
       - Harvests: harvest.md

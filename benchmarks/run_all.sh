@@ -37,6 +37,7 @@ measure harvest_overhead --rounds 2
 measure site_overhead --rounds 3
 measure program_overhead --rounds 3
 measure patching --rounds 1
+measure gradients
 measure shared_image --rounds 1
 measure repeated_image --rounds 2 --longest-edge 512
 measure qwen3_omni --rounds 2

@@ -51,6 +51,10 @@ def test_the_interpretability_guide_runs(shared_engine, capsys):
     assert capsys.readouterr().out == " Paris\n"
 
 
+def test_the_page_on_gradients_runs(shared_engine):
+    exec(*python_blocks("docs/gradients.md"), {})
+
+
 def test_the_training_guides_data_set_gives_every_row(smollm):
     (code,) = (each for each in python_blocks("docs/guides/training.md") if "StateDataset" in each)
     code = code.replace("tcp://127.0.0.1:5555", smollm.address).replace("range(200)", "range(40)")
