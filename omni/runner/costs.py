@@ -17,7 +17,7 @@ _LOGPROB_COST = 20_000  # it becomes Python objects, and then bytes
 _CALLS_IN_A_ROW = 256  # Python starts this many operations in the time of a small model's row
 _AUTOGRAD_COST = 1.5  # of a block in either direction, against a step's fused kernels
 _ATTENTION_COST = 10  # times the width, for one row and one key, in torch's own attention
-_MEMORY_BOUND_ROWS = 32  # fewer take as long, since the weights must be read anyway
+_SLICE_ROWS = 32  # what any slice takes, to read its weights and start its operations
 
 # Options that come to less than this share of a step over a whole prompt are not worth making its steps smaller,
 # unless they more than double the cost of each token of the reply.
@@ -56,13 +56,13 @@ def row_costs(request: RequestState, computation: Computation, model: Decoder, m
 
 def metric_cost(metric: Formula, num_rows: int, model: Decoder) -> float:
     """In plain rows, there and back."""
-    there = max(num_rows, _MEMORY_BOUND_ROWS) * metric.cost / _plain_cost(model) + metric.num_calls / _CALLS_IN_A_ROW
+    there = (_SLICE_ROWS + num_rows) * metric.cost / _plain_cost(model) + metric.num_calls / _CALLS_IN_A_ROW
     return 2 * _AUTOGRAD_COST * there
 
 
 def segment_cost(queries: Sequence[GradientQuery], parts: Sequence[range], segment: Segment, model: Decoder) -> float:
     """In plain rows, for these positions of each request, in one direction."""
-    num_rows, num_blocks = max(sum(map(len, parts)), _MEMORY_BOUND_ROWS), segment.last_layer - segment.first_layer
+    num_rows, num_blocks = _SLICE_ROWS + sum(map(len, parts)), segment.last_layer - segment.first_layer
     cost = num_blocks * sum(len(part) * part.stop for part in parts) * _ATTENTION_COST * model.hidden_size
     for query, part in zip(queries, parts, strict=True):
         inside = (edit for edit in query.edits if segment.first_layer < edit.site.depth <= segment.last_layer)
