@@ -125,12 +125,9 @@ def nnsight(name: str) -> Iterator[Attribute]:
     yield attribute
 
 
-SYSTEMS = {
-    "omni-serve": omni_serve,
-    "transformers": transformers,
-    "TransformerLens": transformer_lens,
-    "nnsight": nnsight,
-}
+OURS = "omni-serve"
+PEERS = {"transformers": transformers, "TransformerLens": transformer_lens, "nnsight": nnsight}
+SYSTEMS = {OURS: omni_serve, **PEERS}
 _open = ExitStack()
 _attribute: Attribute
 
@@ -207,18 +204,19 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=["speed", "memory", "gaps"], default=["speed", "memory", "gaps"])
     parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
-    parser.add_argument("--systems", nargs="+", choices=SYSTEMS, default=list(SYSTEMS))
+    parser.add_argument("--peers", nargs="*", choices=PEERS, default=list(PEERS))
+    parser.add_argument("--lengths", nargs="+", type=int, default=[8, 32, 128, 1024, 4096], help="for the gaps")
     parser.add_argument("--rounds", type=int, default=3)
     arguments = parser.parse_args()
     for name in map(MODELS.__getitem__, arguments.models):
         print(name)
-        if "speed" in arguments.only:
-            compare(name, arguments.systems, (32, 128), arguments.rounds)
-        for shape in ((1, 1024), (4, 1024)) if "memory" in arguments.only else ():
-            for system in arguments.systems:  # one at a time, since they might not all fit
+        for peer in arguments.peers if "speed" in arguments.only else ():  # each keeps gigabytes between rounds
+            compare(name, [OURS, peer], (32, 128), arguments.rounds)
+        for shape in ((1, 1024), (8, 1024)) if "memory" in arguments.only else ():
+            for system in OURS, *arguments.peers:
                 compare(name, [system], shape, 1)
         if "gaps" in arguments.only:
-            neighbours(name, [32, 128, 256, 1024, 4096], arguments.rounds)
+            neighbours(name, arguments.lengths, arguments.rounds)
 
 
 if __name__ == "__main__":
