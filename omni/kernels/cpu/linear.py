@@ -71,6 +71,7 @@ class Part:
                 widen_for(layout),
                 self._bias.data_ptr(),
                 panels.num_weights == 2,
+                False,
                 amx.tile() if is_amx else tile_for(layout, is_narrow),
                 amx.TILE_ROWS if is_amx else rows_per_tile(layout, is_narrow),
                 0 if is_narrow or layout == FLOAT32 else tile_for(FLOAT32, False),
@@ -86,9 +87,8 @@ class Part:
         least: float = -math.inf,
         starts: int = 0,
         *,
-        is_raw: bool = False,
+        keeps_halves: bool = False,
     ) -> None:
-        """If it `is_raw`, `out` gets every panel's outputs as they lie, with no gating."""
         panels, (num_rows, stride) = self.panels, rows.shape
         if panels.order is not None:
             rows = rows.index_select(1, panels.order)
@@ -104,17 +104,13 @@ class Part:
         head = source, stride, num_rows, out.data_ptr(), out.shape[1], starts, panels.num_groups, addends, column, least
         run = multiply_groups if starts else multiply
         weight = self.fields(is_narrow)
-        weight = weight._replace(gated=0, out_features=out.shape[1]) if is_raw else weight
+        weight = weight._replace(keeps_halves=True) if keeps_halves else weight
         run((*head, *weight), num_rows * panels.depth * panels.out_features)
 
     def unactivated(self, rows: Tensor) -> Tensor:
-        panels = self.panels
-        if panels.num_weights == 1:
-            self.multiply(rows, out := rows.new_empty(len(rows), panels.out_features))
-            return out
-        self.multiply(rows, out := rows.new_empty(len(rows), panels.num_panels * PANEL_WIDTH), is_raw=True)
-        by_weight = out.view(len(rows), panels.num_panels, 2, -1).transpose(1, 2).flatten(2)
-        return by_weight[..., : panels.out_features].flatten(1)
+        out = rows.new_empty(len(rows), self.panels.num_weights * self.panels.out_features)
+        self.multiply(rows, out, keeps_halves=self.panels.num_weights == 2)
+        return out
 
     def transposed(self, gradients: Tensor, starts: int) -> Tensor:
         panels, num_rows = self.panels, len(gradients)

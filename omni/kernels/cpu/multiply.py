@@ -62,6 +62,7 @@ class Weight(NamedTuple):
     widen: int
     bias: Floats
     gated: int
+    keeps_halves: int  # if so, a gate's outputs and then its `up`'s go out as they are
     tile: int
     tile_rows: int
     wide_tile: int  # if many rows should share one widening of the weights
@@ -97,7 +98,9 @@ def _finish(job: Any, sums: Pointer, first_row: int, height: int, panel: int) ->
                     own[half * width + lane] += addend[half * job.out_features + lane]
         for lane in range(0, room, LANES):
             values = load(own + lane)
-            if job.gated:
+            if job.keeps_halves:
+                store_first(out + job.out_features + lane, load(own + width + lane), room - lane)
+            elif job.gated:
                 values = values * load(own + width + lane) / (splat(1.0) + exp2(values * splat(-LOG2_E)))
             else:
                 values = values + load(job.bias + column + lane)
