@@ -4,13 +4,14 @@ from collections.abc import Callable
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import GradientEdge, get_gradient_edge
 
 
 class Graph:
-    """Terms whose sum is differentiated, and leaves that each hand their gradient to whoever made them."""
+    """Rows whose gradients are known, and leaves that each hand their own to whoever made them."""
 
     def __init__(self) -> None:
-        self.terms: list[Tensor] = []
+        self._known: list[tuple[GradientEdge, Tensor]] = []
         self._leaves: list[tuple[Tensor, Callable[[Tensor], object]]] = []
 
     def leaf(self, rows: Tensor, receive: Callable[[Tensor], object]) -> Tensor:
@@ -22,13 +23,15 @@ class Graph:
         return rows + self.leaf(rows.new_zeros(()).expand_as(rows), receive)
 
     def pass_back(self, rows: Tensor, gradient: Tensor) -> None:
-        """Give rows the gradient that an earlier graph found for their saved copy."""
-        self.terms.append((rows * gradient).sum())
+        """Give rows a gradient, as they are now: the model may go on to overwrite them."""
+        if rows.requires_grad:
+            self._known.append((get_gradient_edge(rows), gradient.to(rows.dtype)))
 
     def go_back(self) -> None:
-        if terms := [term for term in self.terms if term.requires_grad]:
+        if self._known:
+            edges, given = zip(*self._known, strict=True)
             leaves, receivers = zip(*self._leaves, strict=True)
-            gradients = torch.autograd.grad(torch.stack(terms).sum(), leaves, allow_unused=True)
+            gradients = torch.autograd.grad(edges, leaves, given, allow_unused=True)
             for gradient, receive in zip(gradients, receivers, strict=True):
                 if gradient is not None:
                     receive(gradient.float())

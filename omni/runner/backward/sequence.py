@@ -7,6 +7,7 @@ from functools import partial
 
 import msgspec
 import numpy as np
+import torch
 from torch import Tensor
 
 from omni.program.computation import Edit
@@ -34,18 +35,20 @@ class BackwardSequence:
         given = {index: self.saved(graph, positions, read.sites[0].name) for index, read in metric.reads.items()}
         values = evaluate(metric, self._device, given, partial(self._probed, graph, positions))
         is_summed = np.isin(positions, before(self._query.metric_positions, self.rows.num_positions))
-        graph.terms.append(self._device.take(values, is_summed.nonzero()[0]).sum())
+        summed = self._device.take(values, is_summed.nonzero()[0])
+        graph.pass_back(summed, torch.ones_like(summed))
 
     def saved(self, graph: Graph, positions: Sequence[int], stage: str) -> Tensor:
         """Rows from the forward pass, whose gradient then waits for the segment that computes them."""
-        indices = np.array(positions)
+        first, stop = positions[0], positions[-1] + 1
+        indices = slice(first, stop) if stop - first == len(positions) else list(positions)
 
         def hold(gradient: Tensor) -> None:
             if stage not in self._pending:
                 self._pending[stage] = gradient.new_zeros(self.rows.num_positions, gradient.shape[1])
-            self._pending[stage].index_add_(0, self._device.upload(indices), gradient)
+            self._pending[stage][indices] += gradient
 
-        return graph.leaf(self._device.upload(self.rows.saved[stage][indices]), hold)
+        return graph.leaf(self._device.upload(self.rows.saved[stage][indices].copy()), hold)
 
     def visit(self, graph: Graph, part: range, site: str, rows: Tensor) -> Tensor:
         """`rows` are those of the positions in `part`."""
