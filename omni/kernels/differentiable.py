@@ -55,16 +55,53 @@ class _Affine(torch.autograd.Function):
         return context.transposed(gradients), None, None
 
 
-_affine: Callable[[Tensor, Linear, Linear], Tensor] = _Affine.apply
+class _RmsNorm(torch.autograd.Function):
+    """Autograd's own way back takes twice as many passes over the rows, as it does for `_SiluMul`."""
+
+    @staticmethod
+    def forward(context: Any, rows: Tensor, weight: Tensor, eps: float) -> Tensor:
+        norms = torch.linalg.vector_norm(rows, dim=-1, keepdim=True, dtype=torch.float32)
+        scales = (norms.square() / len(weight) + eps).rsqrt()
+        context.save_for_backward(rows, weight, scales)
+        return (rows * scales).mul_(weight).to(rows.dtype)  # type: ignore[no-any-return]
+
+    @staticmethod
+    def backward(context: Any, gradients: Tensor) -> tuple[Tensor, None, None]:
+        rows, weight, scales = context.saved_tensors
+        weighted = gradients.float() * weight
+        along = (weighted * rows).mean(dim=-1, keepdim=True) * scales.square()
+        return weighted.addcmul_(rows, along, value=-1).mul_(scales).to(rows.dtype), None, None
+
+
+class _SiluMul(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, gate_up: Tensor) -> Tensor:
+        context.save_for_backward(gate_up)
+        gate, up = gate_up.chunk(2, dim=1)
+        return F.silu(gate).mul_(up)
+
+    @staticmethod
+    def backward(context: Any, gradients: Tensor) -> Tensor:
+        (gate_up,) = context.saved_tensors
+        gate, up = gate_up.chunk(2, dim=1)
+        of_gate, of_up = (both := torch.empty_like(gate_up)).chunk(2, dim=1)
+        torch.ops.aten.silu_backward(torch.mul(gradients, up, out=of_gate), gate, grad_input=of_gate)
+        torch.ops.aten.silu(gate, out=of_up).mul_(gradients)
+        return both
+
+
+affine: Callable[[Tensor, Linear, Linear], Tensor] = _Affine.apply
+rms_norm: Callable[[Tensor, Tensor, float], Tensor] = _RmsNorm.apply
+silu_mul: Linear = _SiluMul.apply
 
 
 def multiply(product: Product, rows: Tensor) -> Tensor:
     """As `Product.unactivated`."""
-    return _affine(rows, product.unactivated, product.transposed)
+    return affine(rows, product.unactivated, product.transposed)
 
 
 def multiply_groups(product: Product, rows: Tensor, starts: Tensor) -> Tensor:
-    return _affine(rows, partial(product.grouped, starts=starts), partial(product.transposed, starts=starts))
+    return affine(rows, partial(product.grouped, starts=starts), partial(product.transposed, starts=starts))
 
 
 def no_context(*heads: Tensor) -> Sequence[Tensor]:

@@ -16,7 +16,6 @@ from torch import Tensor
 from omni.kernels import differentiable
 from omni.kernels.callbacks import in_python
 from omni.kernels.interface import Kernels, Product
-from omni.kernels.plain import silu_mul
 from omni.kernels.quantized import QuantizedWeight, quantize, stored_bytes, widened
 from omni.models.adapters import AdaptedRows, AdapterTrial, InputTable, Norm
 from omni.models.deferred import stored
@@ -84,7 +83,7 @@ class LiveProduct:
                 out = out.index_copy(0, own, differentiable.multiply(replacement(), rows[own]))
             if low_rank is not None:
                 out = out.index_add(0, *low_rank.dense()(rows, own))
-        return silu_mul(out) if self._kind == "gated" else out
+        return differentiable.silu_mul(out) if self._kind == "gated" else out
 
     def _adapted(self, rows: Tensor) -> Tensor:
         assert self._owner.adapted is not None

@@ -15,6 +15,7 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.initialization import no_init_weights
 from transformers.pytorch_utils import Conv1D
 
+from omni.kernels import differentiable
 from omni.kernels.interface import Kernels
 from omni.kernels.quantized import QuantizedWeight, widened
 from omni.models.deferred import DeferredWeight, held, read_lately, resolved, stored
@@ -236,7 +237,7 @@ def _replace_norm(path: str, module: Any, live: LiveWeights) -> None:
 
 def _normed(kernels: Kernels, scales: Tensor, eps: float, hidden_states: Tensor) -> Tensor:
     if hidden_states.requires_grad:
-        return nn.functional.rms_norm(hidden_states, scales.shape, scales, eps)
+        return differentiable.rms_norm(hidden_states, scales, eps)
     rows = hidden_states.reshape(-1, len(scales)).contiguous()
     return kernels.add_rms_norm(rows, None, scales, eps).view(hidden_states.shape)
 

@@ -1,11 +1,10 @@
 """The Llama line (Llama, SmolLM, Mistral, Qwen2, Qwen3) in seven kernel calls a layer."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Literal, NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 from transformers import PreTrainedConfig
 
@@ -19,7 +18,7 @@ from omni.models.config import LLAMA_LINE, unknown_fields
 from omni.models.interface import MediaBatch, Visitor, block_visitor
 from omni.models.tuned.experts import Mlp, load_dense
 from omni.models.tuned.parts import PartLoader
-from omni.models.tuned.rotary import interleaved_axes, rope_table, rotate, rotated_heads
+from omni.models.tuned.rotary import interleaved_axes, rope_table, rotate, rotated
 from omni.program.attention import AttentionLayout
 from omni.program.sites import Reruns, SiteTable, layer_site, residual_sites, usual_place
 
@@ -157,24 +156,23 @@ class TunedDecoder:
         return visitor.visit(layer_site(self.num_layers + 1), final)
 
     def rerun(self, inputs: Tensor, batch: PagedBatch, visitor: Visitor, first_layer: int, context: Context) -> Tensor:
-        stream, visit, angles = inputs, block_visitor(visitor), self._cos_sin.index_select(0, batch.positions)
+        stream, visit = inputs, block_visitor(visitor)
+        rotate_rows = partial(rotated, cos_sin=self._cos_sin.index_select(0, batch.positions))
         runs = [] if self.is_causal else [span.rows for span in batch.spans]
 
         def norm(rows: Tensor, weight: Tensor) -> Tensor:
-            run = partial(F.rms_norm, rows, weight.shape, weight, self._eps)
+            run = partial(differentiable.rms_norm, rows, weight, self._eps)
             return self._live.normed(weight, run(), run)
 
         def attend(layer: int, block: Block, qkv: Tensor) -> Tensor:
             spec, rotary = block.spec, block.rotary
-            queries, keys, values = split_heads(qkv, spec)
-
-            def rotated() -> Tensor:
-                pairs = (queries, rotary.query_norm), (keys, rotary.key_norm)
-                return torch.cat([rotated_heads(*pair, rotary.eps, angles).flatten(1) for pair in pairs], dim=1)
-
-            both = rotated() if rotary.query_norm is None else self._live.normed(rotary.query_norm, rotated(), rotated)
-            named = zip(("q", "k", "value"), (*both.split(_qkv_widths(spec)[:2], 1), values.flatten(1)), strict=True)
-            heads = [visit(kind, layer, rows).unflatten(1, (-1, spec.head_dim)) for kind, rows in named]
+            *both, values = split_heads(qkv, spec)
+            if rotary.query_norm is not None:
+                run = partial(_normed_heads, both, rotary)
+                both = list(self._live.normed(rotary.query_norm, run(), run).split([each.shape[1] for each in both], 1))
+            both = [differentiable.affine(each, rotate_rows, partial(rotate_rows, sense=-1)) for each in both]
+            named = zip(("q", "k", "value"), (*both, values), strict=True)
+            heads = [visit(kind, layer, rows.flatten(1)).view_as(rows) for kind, rows in named]
             return differentiable.attention(heads, batch.spans, GatheredSpec.of(spec), context, runs).flatten(1)
 
         for layer, block in enumerate(self._blocks[first_layer:], first_layer):
@@ -231,6 +229,12 @@ def _sites_of(blocks: list[Block], width: int) -> SiteTable:
         table.attention[layer] = AttentionLayout(f"k.{layer}", spec.scale, window=spec.window)
     table.sort(usual_place)
     return table
+
+
+def _normed_heads(both: Sequence[Tensor], rotary: Rotary) -> Tensor:
+    """Queries and then keys, as one tensor, since an adapter trades their two norms together."""
+    norms = [each for each in (rotary.query_norm, rotary.key_norm) if each is not None]
+    return torch.cat([differentiable.rms_norm(*pair, rotary.eps) for pair in zip(both, norms, strict=True)], dim=1)
 
 
 def reruns_of(sites: SiteTable, num_layers: int) -> Reruns:

@@ -51,10 +51,14 @@ def rotate(qkv: Tensor, cos_sin: Tensor, spec: AttentionSpec, rotary: Rotary) ->
     """In place, what the attention kernel does with `rotary`, but with one row of `cos_sin` for each row."""
     queries, keys, _ = split_heads(qkv, spec)
     for heads, norm in (queries, rotary.query_norm), (keys, rotary.key_norm):
-        heads.copy_(rotated_heads(heads, norm, rotary.eps, cos_sin))
+        heads.copy_(rotated(heads if norm is None else F.rms_norm(heads, norm.shape, norm, rotary.eps), cos_sin))
 
 
-def rotated_heads(heads: Tensor, norm: Tensor | None, eps: float, cos_sin: Tensor) -> Tensor:
+def rotated(heads: Tensor, cos_sin: Tensor, sense: int = 1) -> Tensor:
+    """A `sense` of -1 gives the transpose."""
     cos, sin = cos_sin[:, None].chunk(2, dim=-1)
-    first, second = (heads if norm is None else F.rms_norm(heads, norm.shape, norm, eps)).chunk(2, dim=-1)
-    return torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1).to(heads.dtype)
+    first, second = heads.chunk(2, dim=-1)
+    new_first, new_second = (turned := heads * cos.repeat(1, 1, 2)).chunk(2, dim=-1)
+    new_first.addcmul_(second, sin, value=-sense)
+    new_second.addcmul_(first, sin, value=sense)
+    return turned.to(heads.dtype)
