@@ -139,7 +139,9 @@ class BoundProgram:
     def _edit_formula(self, site: Site, index: int) -> Formula:
         with self._blaming(index):
             value = {index: _same_value(self.program.operations[index])}
-            formula = self._checked(Formula.of(self._bound, index, value, self._named))
+            # A new site that only reads this one back lies after the edit.
+            named = {name: at for name, at in self._named.items() if at != index}
+            formula = self._checked(Formula.of(self._bound, index, value, named))
             if formula.scans:
                 raise ValueError("an edit can't mix positions: what runs along them may feed only new sites")
             for source in formula.sites:
