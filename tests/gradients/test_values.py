@@ -167,6 +167,31 @@ def test_every_operation_has_the_slope_that_numpy_gives_it(tiny, step):
     np.testing.assert_allclose(result.gradients["x"].ravel(), slopes, atol=1e-3 * np.abs(slopes).max())
 
 
+def test_a_new_name_for_an_edited_site_has_its_gradient_once(tiny):
+    weights = np.linspace(-1, 1, tiny.info().hidden_size, dtype=np.float32)
+
+    def renamed(sites):
+        sites[1] = sites[1] + 1
+        sites["after"] = sites[1]
+        sites["metric"] = sites["after"] @ weights[:, None]
+
+    result = tiny.generate(PROMPT, max_tokens=0, **asking(["after"], function=renamed))
+    assert_rows_match(result.gradients["after"], np.tile(weights, (len(PROMPT), 1)))
+
+
+@pytest.mark.parametrize("order", [2, 3])
+def test_a_distance_has_no_gradient_where_it_is_zero(tiny, order):
+    def distance(sites):
+        sites["moved"] = sites[1] * (sites[0][:, :1] > 0)
+        sites["metric"] = np.linalg.norm(sites["moved"], order, axis=1, keepdims=True)
+
+    result = tiny.generate(PROMPT, max_tokens=0, **asking(["moved"], function=distance))
+    moved = torch.tensor(result.hidden["moved"], requires_grad=True)
+    torch.linalg.vector_norm(moved, order, dim=1).sum().backward()
+    assert 0 < moved.any(dim=1).sum() < len(PROMPT)
+    assert_rows_match(result.gradients["moved"], moved.grad)
+
+
 def test_heads_projections_means_and_dtypes_apply_to_gradients_as_to_states(tiny):
     def gradients(layers, **capture):
         result = tiny.generate(PROMPT, max_tokens=3, ignore_eos=True, **asking(layers, **capture))

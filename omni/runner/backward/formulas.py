@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from omni.program.formula import Formula
-from omni.program.operations import Accumulate, Binary, Constant, MovingAverage, Operation, Scan
+from omni.program.operations import Accumulate, Binary, Constant, MovingAverage, Operation, Scan, Unary
 from omni.runner.torch_device import TorchDevice
 
 _ACCUMULATIONS: dict[str, Callable[[Tensor], Tensor]] = {
@@ -47,8 +47,14 @@ def evaluate(
 def _run(operation: Operation, device: AutogradDevice, *inputs: Tensor) -> Tensor:
     if isinstance(operation, Scan):
         return _scanned(operation, *(each.double() for each in inputs)).float()
-    is_step = isinstance(operation, Binary) and operation.function == "floor_divide"  # torch lacks its derivative, 0
-    result: Tensor = operation.run(device, *map(Tensor.detach, inputs) if is_step else inputs)
+    function = operation.function if isinstance(operation, Unary | Binary) else None
+    if function == "floor_divide":  # torch lacks its derivative, 0
+        inputs = tuple(map(Tensor.detach, inputs))
+    elif function in ("sqrt", "float_power"):  # a root's slope at 0 counts as 0, or the norm of zeros would give NaN
+        base, *exponent = inputs
+        is_steep = (base == 0) & (exponent[0] < 1 if exponent else True)
+        inputs = base.where(~is_steep, base.detach()), *exponent
+    result: Tensor = operation.run(device, *inputs)
     return result
 
 
