@@ -77,9 +77,7 @@ def test_requests_wait_for_memory_and_one_that_could_never_fit_is_refused(client
     wait_until(lambda: held_back.is_holding.is_set() and client.stats().waiting == 2)
     assert 2.5 < client.stats().gradient_bytes / 2**20 <= BUDGET_MB
     assert len(client.generate([1, 2], max_tokens=3, ignore_eos=True).token_ids) == 3
-    with pytest.raises(
-        RequestError, match=r"over 599 positions take .* MB, and the limit is 3 \(--gradient-memory-mb"
-    ):
+    with pytest.raises(RequestError, match=r"over 599 positions take .* MB, and the limit is 3 \(--gradient-memory-mb"):
         client.generate(LONG, **EVERY_LAYER | {"max_tokens": 400})
     held_back.set()
     assert [len(join_chunks(stream).positions) for stream in streams] == [200] * 3
@@ -163,14 +161,14 @@ def test_a_watcher_and_prompt_logprobs_get_theirs_once(client):
 
 
 def test_a_gradient_that_is_nan_or_overflows_fails_only_its_own_request(client):
-    def root_of_zero(sites):
-        sites["metric"] = np.sqrt(sites[2][:, 0] * 0)
+    def root_of_a_negative(sites):
+        sites["metric"] = np.sqrt(-abs(sites[2][:, 0]))
 
     def huge(sites):
         sites["metric"] = sites[2][:, 0] * 1e9
 
     requests = [
-        asking([1], function=root_of_zero),
+        asking([1], function=root_of_a_negative),
         asking([1], function=huge, dtype="float16"),
         asking([1], function=huge),
     ]
