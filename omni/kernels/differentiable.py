@@ -63,7 +63,7 @@ class _RmsNorm(torch.autograd.Function):
         norms = torch.linalg.vector_norm(rows, dim=-1, keepdim=True, dtype=torch.float32)
         scales = (norms.square() / len(weight) + eps).rsqrt()
         context.save_for_backward(rows, weight, scales)
-        return (rows * scales).mul_(weight).to(rows.dtype)  # type: ignore[no-any-return]
+        return (rows * scales).mul_(weight).to(rows.dtype)
 
     @staticmethod
     def backward(context: Any, gradients: Tensor) -> tuple[Tensor, None, None]:
