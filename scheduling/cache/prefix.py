@@ -36,8 +36,7 @@ class Prefix:
         self._num_published = 0
         self._pinned: StateBlocks = {}  # hits, until their rows are recalled
         self._filling: StateBlocks = {}  # written to, until the step that fills them has succeeded
-        self._kept_planes: tuple[Plane, ...] = ()
-        self._kept_blocks = range(0)
+        self._kept: dict[Plane, range] = {}  # the blocks whose rows go to the state cache
         if self.state_blocks.num_blocks:
             self._choose_kept_rows()
 
@@ -67,7 +66,7 @@ class Prefix:
         return {plane for reader in readers for plane in reader.format.planes}
 
     def will_keep(self, index: int, planes: set[Plane]) -> bool:
-        return not planes or (index in self._kept_blocks and planes.issubset(self._kept_planes))
+        return all(index in self._kept.get(plane, ()) for plane in planes)
 
     def find(self) -> tuple[list[int], StateBlocks]:
         """The longest run of cached KV blocks from which every cache can resume, and the blocks of its owed rows."""
@@ -116,7 +115,7 @@ class Prefix:
         size, pool = self.block_size, self.state_blocks
         for index in range(first_position // size, -(-end_position // size)):
             start, stop = max(first_position, index * size), min(end_position, (index + 1) * size)
-            for plane in self._kept_planes if index in self._kept_blocks else ():
+            for plane in (plane for plane, blocks in self._kept.items() if index in blocks):
                 if start == index * size and pool.find((self.hash(index), plane)) is None and pool.can_allocate(1):
                     (self._filling[index, plane],) = pool.allocate(1)
                 if (block := self._filling.get((index, plane))) is not None:
@@ -129,7 +128,7 @@ class Prefix:
         num_full = min(num_positions, len(self.request.token_ids)) // self.block_size
         for index in range(self._num_published, num_full):
             self.kv_blocks.publish(int(block_ids[index]), self.hash(index))
-            for plane in self._kept_planes if self._filling else ():
+            for plane in self._kept if self._filling else ():
                 if (block := self._filling.pop((index, plane), None)) is not None:
                     self.state_blocks.publish(block, (self.hash(index), plane))
                     self.state_blocks.release([block])
@@ -149,8 +148,9 @@ class Prefix:
         """Keep the prompt rows that the same request, sent again, would be owed for the blocks that it skips."""
         size, length = self.block_size, self.request.num_prompt_tokens
         stop = min(length // size * size, length - 1)
-        owed = [(each, positions) for each in self.request.readers if (positions := each.positions_in(0, stop))]
-        if owed:
-            self._kept_planes = tuple(dict.fromkeys(plane for reader, _ in owed for plane in reader.format.planes))
-            first, last = min(positions[0] for _, positions in owed), max(positions[-1] for _, positions in owed)
-            self._kept_blocks = range(first // size, last // size + 1)
+        for reader in self.request.readers:
+            if positions := reader.positions_in(0, stop):
+                own = range(positions[0] // size, positions[-1] // size + 1)
+                for plane in reader.format.planes:
+                    others = self._kept.get(plane, own)
+                    self._kept[plane] = range(min(own.start, others.start), max(own.stop, others.stop))
