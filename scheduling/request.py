@@ -66,6 +66,7 @@ class RequestState:
     gate: Gate | None = None
     scores_prompt: bool = False
     runs: Sequence[range] = ()  # of positions that see one another, so that no span may end inside one
+    origin: int = 0  # the positions before it are a run that an encoder reads, and its blocks are of use only together
     # Whatever besides tokens shapes the rows, each from some position on. Block hashes cover them.
     extra_keys: Sequence[tuple[int, bytes]] = ()
     weights_version: int = 0  # it keeps the one that it began on
@@ -77,7 +78,7 @@ class RequestState:
         self.token_ids = list(self.token_ids)
         self.num_prompt_tokens = len(self.token_ids)
         self.slot = self.serial = -1
-        self.num_scored_tokens = 0 if self.scores_prompt else self.num_prompt_tokens
+        self.num_scored_tokens = self.origin if self.scores_prompt else self.num_prompt_tokens
         self.has_prompt_logprobs = False  # whether any have gone out
         self.stopped = False  # by a stop token or string. The last token's own row may still be owed
         self.finished = False

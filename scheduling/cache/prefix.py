@@ -57,7 +57,7 @@ class Prefix:
         request = self.request
         limit = min(len(request.token_ids), int(self.table.end_position[request.slot])) - 1
         if request.num_scored_tokens < request.num_prompt_tokens:
-            limit = max(0, request.num_scored_tokens - 1)
+            limit = max(request.origin, request.num_scored_tokens - 1)
         return limit // self.block_size
 
     def owed_planes(self, index: int) -> set[Plane]:
@@ -86,7 +86,7 @@ class Prefix:
         if self.resume_points:
             blocks = blocks[: self.resume_points.longest(len(blocks))]
             states = {key: block for key, block in states.items() if key[0] < len(blocks)}
-        return blocks, states
+        return (blocks, states) if len(blocks) * self.block_size >= self.request.origin else ([], {})
 
     def take(self, blocks: Sequence[int], states: StateBlocks) -> int:
         """Hold what `find` found. Gives the position to go on from, which is the first to recall if there is one."""

@@ -73,7 +73,7 @@ class Planner:
         plan.cache_writes += self._running.prefixes[request].cache_writes(first, end, offset)
         num_scored = min(end + 1, request.num_prompt_tokens)  # a row scores the token after its own
         if request.num_scored_tokens < num_scored:
-            start = max(0, request.num_scored_tokens - 1)
+            start = max(request.origin, request.num_scored_tokens - 1)
             plan.scored.append(ScoredRows(index, start, num_scored - 1 - start, offset + start - first))
             request.num_scored_tokens = num_scored
             if num_scored == request.num_prompt_tokens:

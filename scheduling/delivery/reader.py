@@ -45,6 +45,7 @@ class Reader:
     format: RowFormat = NO_ROWS
     positions: Sequence[int] = ()  # ascending
     _: KW_ONLY
+    origin: int = 0  # the position that its consumer knows as 0
     include_last: bool = False
     lossless: bool = True
     opening: Details | None = None  # for its first chunk
@@ -65,7 +66,7 @@ class Reader:
     def is_plain(self) -> bool:
         """Whether its next chunk is right as the arrays give it, with no call to the methods below."""
         is_special = self.opening or self.format.pools or self.refine or self.watched_id is not None or self.feeds_gate
-        return self.lossless and not is_special
+        return self.lossless and not (is_special or self.origin)
 
     def is_blocked(self) -> bool:
         return self.lossless and not self.closed and not self.channel.has_room(self.format.row_bytes)
@@ -107,6 +108,8 @@ class Reader:
                 return False
             if not (chunks.token_ids[index] or details):
                 return False
+        if self.origin:
+            chunks.positions[index] = [position - self.origin for position in chunks.positions[index]]
         if self.opening:
             details, self.opening = details | self.opening, None
         if self.watched_id is not None:

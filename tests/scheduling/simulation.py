@@ -105,6 +105,7 @@ class Case:
     salt: int = 0
     is_monitored: bool = False
     runs: tuple = ()  # of positions that must share a step
+    origin: int = 0  # the positions before it stand for an encoder's
     request: RequestState = None
     flags: list = field(default_factory=list)
 
@@ -160,10 +161,12 @@ class Simulation:
             capture = consumer.capture
             readouts.append(compile_capture(MODEL, capture) if capture else Readout())
             consumer.channel = Channel(self.outbox, self.outbox.new_share())
+            is_decoders = capture is not None and capture.positions in ("generated", "last_prompt")
             consumer.reader = Reader(
                 consumer.channel,
                 readouts[-1].format,
                 capture.select(len(case.prompt)) if capture else (),
+                origin=case.origin * is_decoders,
                 include_last=bool(capture and capture.include_last),
                 lossless=consumer.lossless,
             )
@@ -173,9 +176,8 @@ class Simulation:
             readers.append(
                 Reader(readers[0].channel, MONITOR.readout.format, range(999), include_last=True, feeds_gate=True)
             )
-            gate = Screening(
-                {readers[-1]: MONITOR}, len(case.prompt), lambda flag: case.flags.append(flag.position), causal=True
-            )
+            prompt = range(case.origin, len(case.prompt))
+            gate = Screening({readers[-1]: MONITOR}, prompt, lambda flag: case.flags.append(flag.position), causal=True)
         case.request = request = RequestState(
             str(len(self.cases)),
             case.prompt,
@@ -184,6 +186,7 @@ class Simulation:
             gate=gate,
             scores_prompt=case.scores_prompt,
             runs=case.runs,
+            origin=case.origin,
             stop_token_ids=[STOP_TOKEN] if case.stops else [],
             extra_keys=[(run.start, b"%d" % run.stop) for run in case.runs] + [(0, b"%d" % case.salt)],
         )
@@ -206,7 +209,10 @@ class Simulation:
         if step:
             plan, computing = step.plan, step.requests[: len(step.plan.batch.slots)]
             assert plan.num_rows <= self.config.max_num_batched_tokens + self.config.max_run_rows
-            for request, end in zip(computing, plan.batch.end_positions, strict=True):
+            for request, first, end in zip(
+                computing, plan.batch.first_positions, plan.batch.end_positions, strict=True
+            ):
+                assert not 0 < first < request.origin
                 assert not any(run.start < end < run.stop for run in self.cases[request].runs)
             assert len(self.scheduler.running) <= self.config.max_num_seqs
             tables = {request: self.scheduler.running.blocks_of(request).tolist() for request in computing}
@@ -318,7 +324,7 @@ class Simulation:
         for index, reader in enumerate(output.readers):
             received = (
                 chunks.token_ids[index],
-                chunks.positions[index],
+                [reader.origin + position for position in chunks.positions[index]],
                 chunks.rows(index),
                 chunks.details.get(index, {}),
             )
@@ -352,9 +358,8 @@ def _check_consumer(case, consumer):
 
     same(consumer.token_ids, generated)
     scores = [entry for output in consumer.outputs for entry in output.details.get("prompt_logprobs", ())]
-    same(
-        scores, ([None] + [{0: each} for each in contexts[: len(case.prompt) - 1]])[:end] if case.scores_prompt else []
-    )
+    scored = [None] + [{0: each} for each in contexts[case.origin : len(case.prompt) - 1]]
+    same(scores, scored[: None if end is None else max(0, end - case.origin)] if case.scores_prompt else [])
     capture = consumer.capture
     if capture is None:
         assert not consumer.positions

@@ -66,6 +66,8 @@ def run_schedule(seed, overlap):
             case.runs = [
                 run for run in (range(2, 9), range(13, 18)) if config.max_run_rows and run.stop <= len(case.prompt)
             ]
+            if config.max_run_rows and not recurrent and seed % 2 and len(case.prompt) > 8:
+                case.origin, case.runs = 8, [range(8)]
             cases.append(simulation.add(case))
             # A chat's next turn begins with the last reply, and so reads the blocks that its guesses were written to.
             stems[rng.randrange(1, 3)] = (cases[-1].prompt + cases[-1].expected()[0] * (rng.random() < 0.5))[:28]
