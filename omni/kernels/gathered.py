@@ -1,4 +1,4 @@
-"""Paged attention in plain torch, for what fused kernels lack: chunks, and on a GPU sinks and wide or unequal heads.
+"""Paged attention in plain torch, for what fused kernels lack: chunks, biases, and on a GPU sinks and unusual heads.
 
 It gathers each sequence's visible keys and values from their pages, so it moves them twice where a fused kernel reads
 them once.
@@ -44,6 +44,8 @@ class GatheredSpec(NamedTuple):
     locality: Locality
     softcap: float | None = None
     sinks: Tensor | None = None  # [heads]: a logit that takes a share of the softmax, and has no value
+    # Gives `[heads, n]`: what is added to the score of a key that lies 0, 1, ... n - 1 positions back.
+    bias: Callable[[int], Tensor] | None = None
 
     @classmethod
     def of(cls, spec: AttentionSpec) -> Self:
@@ -65,6 +67,7 @@ class _Group(NamedTuple):
     rows: Tensor  # [tiles, height]
     slots: Tensor  # [tiles, width]
     is_hidden: Tensor  # [tiles, 1, height, width]
+    distances: Tensor | None = None  # [tiles, height, width]: from each row back to each key
 
 
 def with_finite_values(keys: Tensor, values: Tensor) -> KVCache:
@@ -147,7 +150,7 @@ class GatheredAttention:
         slots = tables[sequences, written // BLOCK_SIZE] * BLOCK_SIZE + written % BLOCK_SIZE
         key_positions = key_positions[:, None]
         is_hidden = (key_positions > query_positions) | (key_positions < locality.first_visible(query_positions))
-        return _Group(offsets + down, slots, is_hidden[:, None])
+        return _Group(offsets + down, slots, is_hidden[:, None], query_positions - key_positions)
 
 
 def _attend(queries: Tensor, read: Read, group: _Group, spec: GatheredSpec) -> Tensor:
@@ -159,6 +162,9 @@ def _attend(queries: Tensor, read: Read, group: _Group, spec: GatheredSpec) -> T
     scores = (own @ keys.mT).float().mul_(spec.scale).unflatten(2, (-1, height))
     if spec.softcap:
         scores.div_(spec.softcap).tanh_().mul_(spec.softcap)
+    if spec.bias is not None and group.distances is not None:
+        biases = spec.bias(keys.shape[2])[:, group.distances.clamp(min=0)]
+        scores += biases.unflatten(0, (spec.num_kv_heads, -1)).transpose(1, 2)
     scores.masked_fill_(group.is_hidden, -torch.inf)
     weights = scores.softmax(dim=-1)
     if spec.sinks is not None:
