@@ -62,7 +62,7 @@ class CharacterTokenizer:
     def decode(self, token_ids: list[int], skip_special_tokens: bool) -> str:
         return "".join(map(_character, token_ids))
 
-    def decoder(self, skip_special_tokens: bool) -> _Decoder:
+    def decoder(self, skip_special_tokens: bool, begins_text: bool = False) -> _Decoder:
         return _Decoder()
 
     def token_bytes(self, token_id: int) -> bytes:

@@ -39,9 +39,10 @@ class Expected:
     skips_special_tokens: bool
     special_marks: Mapping[int, str]  # the special tokens that its framing has
     for_parts: "Expected | None" = None  # how to find the parts of a reply whose text goes out unread
+    begins_text: bool = False  # as an encoder-decoder's does, unless it is given its first words
 
     def decoder(self) -> TextDecoder:
-        decoder = self.tokenizer.decoder(self.skips_special_tokens)
+        decoder = self.tokenizer.decoder(self.skips_special_tokens, self.begins_text)
         needs_marks = self.special_marks and self.skips_special_tokens
         return _KeepingMarks(decoder, self.special_marks) if needs_marks else decoder
 

@@ -31,7 +31,8 @@ class Tokenizer(Protocol):
 
     def decode(self, token_ids: list[int], skip_special_tokens: bool) -> str: ...
 
-    def decoder(self, skip_special_tokens: bool) -> TextDecoder: ...
+    def decoder(self, skip_special_tokens: bool, begins_text: bool = False) -> TextDecoder:
+        """Unless it `begins_text`, its first word keeps the space before it."""
 
     def token_bytes(self, token_id: int) -> bytes:
         """What the token adds to a text, which may be part of a character."""

@@ -22,12 +22,12 @@ _MAX_CHARACTER_BYTES = 4
 class IncrementalDecoder:
     """Decodes a token at a time."""
 
-    def __init__(self, codec: Tokenizer, lead: list[int], skip_special_tokens: bool) -> None:
+    def __init__(self, codec: Tokenizer, lead: list[int], skip_special_tokens: bool, begins_text: bool) -> None:
         """`lead` is a word to decode after, since some decoders drop the space that a text begins with."""
         self._codec = codec
         self._lead = lead
         self._skip_special_tokens = skip_special_tokens
-        self._stream = DecodeStream(lead, skip_special_tokens)
+        self._stream = DecodeStream([] if begins_text else lead, skip_special_tokens)
         self._held_ids: list[int] = []  # since the stream last gave text
         self._num_early = 0  # characters of those tokens that have gone out already
 
@@ -110,8 +110,8 @@ class PretrainedTokenizer:
     def decode(self, token_ids: list[int], skip_special_tokens: bool) -> str:
         return self._codec.decode_batch([token_ids], skip_special_tokens=skip_special_tokens)[0]
 
-    def decoder(self, skip_special_tokens: bool) -> IncrementalDecoder:
-        return IncrementalDecoder(self._codec, self._lead, skip_special_tokens)
+    def decoder(self, skip_special_tokens: bool, begins_text: bool = False) -> IncrementalDecoder:
+        return IncrementalDecoder(self._codec, self._lead, skip_special_tokens, begins_text)
 
     def token_bytes(self, token_id: int) -> bytes:
         decoder = self.decoder(skip_special_tokens=False)
