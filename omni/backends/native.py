@@ -106,6 +106,7 @@ def load(context: BackendContext) -> StepLoop:
         attention=decoder.sites.attention,
         aliases=decoder.sites.aliases,
         altered=decoder.sites.altered,
+        encoder=model.encoder,
     )
     graphs = GraphSettings(config, model, sites)
     if model.causal:
@@ -175,13 +176,15 @@ def _prepare_runner(
     max_rows = config.max_num_batched_tokens or _STEP_ROWS[device.type]
     max_num_seqs, recurrent = devices.fit_recurrent_states(config, device, decoder.recurrent)
     drafter = load_drafter(config, model, max_num_seqs) if config.draft else None
+    run_rows = _RUN_ROWS if model.processor and model.processor.bidirectional_kinds else 0
+    source_rows = max_model_len + BLOCK_SIZE if model.encoder else 0
     state_block_bytes = BLOCK_SIZE * decoder.hidden_size * dtype.itemsize
     scheduling = SchedulerConfig(
         max_num_seqs=max_num_seqs,
         max_num_batched_tokens=max_rows,
         recurrent=recurrent,
         max_guesses=drafter.max_guesses if drafter else 0,
-        max_run_rows=max(max_rows, _RUN_ROWS) if model.processor and model.processor.bidirectional_kinds else 0,
+        max_run_rows=max(max_rows, run_rows, source_rows) if run_rows or source_rows else 0,
         num_blocks=0,  # until the warm-up has shown what a step takes
         block_size=BLOCK_SIZE,
         num_state_blocks=devices.state_cache_bytes(config, device) // state_block_bytes,
@@ -199,7 +202,7 @@ def _prepare_runner(
     reserved += recurrent.snapshot_bytes + max_num_seqs * recurrent.bytes_per_request * (not on_gpu) if recurrent else 0
     reserved += _MIXER_GRAPH_MB * MB if on_gpu and recurrent and decoder.graph_safe else 0
     token_bytes = decoder.kv_bytes_per_token + (drafter.kv_bytes_per_token if drafter else 0)
-    num_tokens = devices.kv_cache_tokens(config, device, token_bytes, max_model_len, reserved)
+    num_tokens = devices.kv_cache_tokens(config, device, token_bytes, source_rows + max_model_len, reserved)
     num_blocks = -(-num_tokens // BLOCK_SIZE)
     if num_blocks < 1:
         raise LaunchError(f"no memory is left for the KV cache: raise --gpu-memory-utilization, or {_SMALLER_STEPS}")

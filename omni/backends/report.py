@@ -15,7 +15,7 @@ from omni.models.transformers.blocks import find_blocks
 from omni.models.transformers.parity import ParityCheck
 from omni.models.transformers.pretrained import hold_weights, load_pretrained
 from omni.models.transformers.products import round_weights
-from omni.program.sites import KINDS, split_site
+from omni.program.sites import ENCODER, KINDS, is_encoders, is_layer, split_site
 
 
 def report(config: ServerConfig) -> Iterator[tuple[str, str]]:
@@ -25,8 +25,14 @@ def report(config: ServerConfig) -> Iterator[tuple[str, str]]:
     for reason in model.passed_over:
         yield "passed over", reason
     yield "layers", f'0 to {decoder.num_layers}, of width {decoder.hidden_size}, and "final", of {decoder.final_size}'
+    if model.encoder is not None:
+        yield "encoder", f'"encoder.0" to "encoder.{model.encoder.num_layers}", and "encoder.final"'
+        own = {name.removeprefix(ENCODER): width for name, width in decoder.sites.widths.items() if is_encoders(name)}
+        inner = {name: width for name, width in own.items() if not (name.isdigit() or is_layer(name))}
+        yield "encoder's sites", _summary(inner, model.encoder.num_layers)
     yield "weights", f"{model.weights.nbytes / MB:.3g} MB"
-    yield "sites", _summary(decoder.sites.widths, decoder.num_layers)
+    widths = {name: width for name, width in decoder.sites.widths.items() if not is_encoders(name)}
+    yield "sites", _summary(widths, decoder.num_layers)
     if model.processor is not None:
         yield "media", ", ".join(model.processor.placeholders) or "none"
     state = f", and {decoder.recurrent.bytes_per_request / MB:.3g} MB a request" if decoder.recurrent else ""

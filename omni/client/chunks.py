@@ -23,7 +23,7 @@ _FIELD_OF = {"watched_id": "request_id", "named_hidden": "hidden", "named_gradie
 _DETAIL_NAMES = [name for name in Details.__annotations__ if name not in (*_FIELD_OF, "widths")]
 # A result takes each of these from the first chunk that has it.
 _GIVEN_ONCE = (
-    *("prompt_token_ids", "metadata", "media", "media_grids", "weights_version", "weights_id"),
+    *("prompt_token_ids", "encoder_token_ids", "metadata", "media", "media_grids", "weights_version", "weights_id"),
     *("sample_rate", "prompt", "transcripts"),
 )
 
@@ -50,6 +50,8 @@ class Chunk:
     prompt_ranks: list[int | None] = field(default_factory=list)
     finish_reason: str | None = None
     prompt_token_ids: list[int] | None = None
+    # An encoder-decoder's prompt. `prompt_token_ids` are then what its decoder began with.
+    encoder_token_ids: list[int] = field(default_factory=list)
     metadata: dict[str, str] | None = None
     media: list[MediaPlace] = field(default_factory=list)  # these two come with `prompt_token_ids`
     media_grids: list[MediaGrid] = field(default_factory=list)
@@ -62,6 +64,11 @@ class Chunk:
     sample_rate: int | None = None  # of `data["audio"]`
     prompt: Prompt | None = None  # for a later `Generate` to run
     transcripts: list[str] = field(default_factory=list)  # what a stage heard in each of the request's recordings
+
+    @property
+    def num_prompt_tokens(self) -> int:
+        """That the model read, in both halves of an encoder-decoder."""
+        return len(self.prompt_token_ids or ()) + len(self.encoder_token_ids)
 
     def with_data(self, **arrays: ArrayLike) -> Self:
         """A copy of this chunk with these arrays added to its `data`, for a pipeline stage to yield."""

@@ -8,12 +8,15 @@ import numpy as np
 
 from omni.client.chunks import Result, check_not_filtered
 from omni.errors import RequestError, UnavailableError
+from omni.program.sites import ENCODER, is_encoders
 from omni.transport.info import Info
 from scheduling.capture import Capture, Layer, as_plain
 
 
 def embedding_options(info: Info, layer: Layer) -> dict[str, Any]:
-    """An embedding is a capture, pooled as the model's files declare."""
+    """An embedding is a capture, pooled as the model's files declare. An encoder-decoder's is its encoder's."""
+    if info.encoder is not None and not is_encoders(layer):
+        layer = f"{ENCODER}{layer}"
     captures = {
         "mean": Capture([layer], "prompt", pool="mean"),
         "first": Capture([layer], [0]),

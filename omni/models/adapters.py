@@ -103,6 +103,11 @@ class AdaptedRows:
     def take(self, rows: slice | Sequence[int] | np.ndarray) -> Self:
         return self if self.indices is None else type(self)(self.adapters, self.indices[rows], self.upload)
 
+    def like(self, row: int) -> Self | None:
+        """For any number of rows that all have this one's adapter."""
+        index = 0 if self.indices is None else self.indices[row]
+        return None if index == NO_ADAPTER else type(self)([self.adapters[index]], None, self.upload)
+
     def changes(self, product: object, rows: Tensor) -> Iterator[tuple[ProductChange, Tensor]]:
         """Each comes with the indices of its own rows."""
         for adapter, own in self._groups(len(rows)):
@@ -139,19 +144,23 @@ class AdapterTrial:
     """Stands in for `AdaptedRows`, and notes for each product whether it always gets one row for each position."""
 
     fits: dict[Any, bool]
-    num_rows: int = 0
+    num_rows: int | None  # None if any number will do
 
     norms = None  # all of them
 
     def take(self, rows: slice | Sequence[int] | np.ndarray) -> Self:
-        return type(self)(self.fits, len(np.arange(self.num_rows)[rows]))
+        return type(self)(self.fits, len(np.arange(self.num_rows or 0)[rows]))
+
+    def like(self, row: int) -> Self:
+        return type(self)(self.fits, None)
 
     def changes(self, product: object, rows: Tensor) -> Iterator[tuple[ProductChange, Tensor]]:
-        self.fits[product] = self.fits.get(product, True) and len(rows) == self.num_rows
+        self.fits[product] = self.fits.get(product, True) and self.num_rows in (None, len(rows))
         return iter(())
 
     def normed(self, norm: Norm, output: Tensor, run_again: Callable[[], Tensor]) -> Tensor:
-        norm.note_output(output, self.num_rows)
+        if self.num_rows is not None:
+            norm.note_output(output, self.num_rows)
         return output
 
 

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 import transformers
 from transformers import CONFIG_MAPPING, AutoConfig, PreTrainedConfig
+from transformers.models.auto.modeling_auto import MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES as _TEXT_TO_TEXT
 
 from omni.checkpoint import Checkpoint
 from omni.errors import LaunchError, reraising
@@ -25,6 +26,7 @@ _HARMLESS_FIELDS = {
     *("pad_token_id", "bos_token_id", "eos_token_id"),
 }
 _DEFAULT_CONTEXT = 32_768  # for a model that states no limit, as recurrent ones need none
+_DEFAULT_SOURCE = 2048  # an encoder reads its source in one step, which others wait for
 
 
 class UnsupportedError(Exception):
@@ -69,8 +71,10 @@ def read_config(checkpoint: Checkpoint, trust_remote_code: bool, *, checks_forma
                 format_of(checkpoint)
         for each in config, text:  # we read the codes ourselves, and transformers sees plain weights
             vars(each).pop("quantization_config", None)
-        if config.is_encoder_decoder:
-            raise UnsupportedError("it is an encoder-decoder; use a decoder-only model")
+        if config.is_encoder_decoder and (config.model_type not in _TEXT_TO_TEXT or checkpoint.has_processor):
+            raise UnsupportedError("it is an encoder-decoder that reads or writes more than text")
+        if getattr(config, "expert_capacity", None):
+            raise UnsupportedError("its experts drop the rows past their capacity, so a row would depend on its batch")
         if re.search(r"For(\w*Classification|QuestionAnswering)$", architecture(checkpoint)):
             raise UnsupportedError("it is a classifier; use a causal language model or an embedding model")
         is_bidirectional = not is_causal(text) or getattr(text, "use_bidirectional_attention", None) is True
@@ -110,6 +114,8 @@ def is_encoder(config: PreTrainedConfig) -> bool:
 def context_length(config: PreTrainedConfig, max_model_len: int | None, reserved: int = 0) -> int:
     """The longest sequence to serve: `max_model_len`, or else all the positions that the model has not `reserved`."""
     limit = _position_limit(config.get_text_config(), reserved)
+    if max_model_len is None and config.is_encoder_decoder:
+        return min(limit or _DEFAULT_SOURCE, _DEFAULT_SOURCE)
     if max_model_len is None:
         return short_context(config) or limit or _DEFAULT_CONTEXT
     if max_model_len < 1:

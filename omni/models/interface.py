@@ -15,17 +15,19 @@ from omni.models.live_weights import LiveWeights
 from omni.models.pooling import Pooling
 from omni.program.computation import CrossStates, InputRows
 from omni.program.sites import Reruns, SiteTable
+from omni.program.source import EncoderInfo, Source
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class MediaBatch(PagedBatch):
     """A batch whose media needs more than input rows. A model gets one only if its own pieces or encoder ask."""
 
-    coordinates: Tensor | None  # [axes, rows]: for multimodal RoPE, in place of `positions`
+    coordinates: Tensor | None = None  # [axes, rows]: for multimodal RoPE, in place of `positions`
     # By site: rows of the batch, and what is added to them after that site is visited.
     additions: Mapping[str, Sequence[tuple[Tensor, Tensor]]] = field(default_factory=dict)
     bidirectional: Sequence[slice] = ()  # rows that see one another, each within one sequence
     cross: Mapping[int, InputRows] = field(default_factory=dict)  # by a span's offset: media that it attends to
+    sources: Mapping[int, Source] = field(default_factory=dict)  # likewise, for each span of an encoder-decoder
 
 
 def with_media(batch: PagedBatch, **media: Any) -> MediaBatch:
@@ -152,6 +154,7 @@ class Model(NamedTuple):
     pooling: Pooling = Pooling()
     causal: bool = True  # if not, it reads whole prompts
     has_head: bool = True  # if not, it predicts nothing, and no one may ask for its logits
+    encoder: EncoderInfo | None = None  # if it has one, each request has a `Source`
     media_encoder: MediaEncoder | None = None
     processor: MediaProcessor | None = None
     rope_axes: int = 0  # of multimodal RoPE's coordinates, if its media has any

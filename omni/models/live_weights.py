@@ -232,6 +232,10 @@ class LiveWeights:
         """Around a call that gets only these of the rows."""
         return replacing(self, "adapted", self.adapted and self.adapted.take(rows))
 
+    def as_for(self, row: int) -> AbstractContextManager[None]:
+        """Around a call whose rows, however many, all belong to this row's request."""
+        return replacing(self, "adapted", self.adapted and self.adapted.like(row))
+
     def own_name(self, name: str) -> str | None:
         """As `module_name`, but a tied weight has one name only."""
         own = self.module_name(name)

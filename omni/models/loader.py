@@ -62,7 +62,8 @@ def load_model(
                 head = "own"
             decoder = TunedDecoder(config, parts, max_positions, head=head)  # type: ignore[arg-type]
         return Model(decoder, live, pooling, has_head=head != "none")
-    is_composite = built_in and config.get_text_config() is not config  # a language model inside a larger one
+    # A language model inside a larger one.
+    is_composite = built_in and config.get_text_config() is not config and not config.is_encoder_decoder
     if implementation == "tuned" and not is_composite:
         raise LaunchError(f"--implementation tuned: this {architecture(checkpoint)} is not of the Llama line's shape")
 

@@ -18,6 +18,8 @@ from omni.models.live_weights import LiveWeights, Rounding
 from omni.models.notebook import Notebook
 from omni.models.transformers.batched import BatchedDecoder, Scans
 from omni.models.transformers.blocks import find_blocks
+from omni.models.transformers.encoder_decoder import EncoderDecoder
+from omni.models.transformers.encoder_half import EncoderHalf
 from omni.models.transformers.hooked import HookedModel, LongRope
 from omni.models.transformers.parity import ParityCheck, Trials
 from omni.models.transformers.plain import PlainDecoder, UncachedDecoder
@@ -35,7 +37,7 @@ from omni.models.transformers.weight_notes import name_converter, note_adaptable
 from omni.models.tuned.decoder import TunedDecoder
 from omni.models.tuned.parts import PartLoader
 from omni.models.weights import ModuleWeights
-from omni.program.sites import layer_site
+from omni.program.sites import SiteTable, layer_site
 from omni.runtime.tuning import return_freed_memory
 
 if TYPE_CHECKING:
@@ -68,8 +70,9 @@ def load_with_transformers(
     known, media = notebook.recall(Findings) if notebook else None, None
     refusals: dict[Any, str] = {}
     with refusing(checkpoint, "a trial run"), quiet():
-        blocks, body = _prepare(pretrained, live)
-        parity, found = (None, known) if known else _record_reference(pretrained, blocks, body)
+        encoder = EncoderHalf(pretrained) if config.is_encoder_decoder else None
+        blocks, body, stacks = _prepare(pretrained, live, encoder)
+        parity, found = (None, known) if known else _record_reference(pretrained, blocks, body, encoder)
         if is_multimodal(checkpoint, config):
             try:
                 # Here, since a text model needs neither torchvision nor FFmpeg.
@@ -87,10 +90,16 @@ def load_with_transformers(
         elif implementations == ("tuned",):
             raise UnsupportedError("its language model is not of the Llama line's shape, so it can't be \"tuned\"")
         else:
-            replace_products(body, pretrained, live, found, has_encoder=media is not None)
+            replace_products(stacks, pretrained, live, found, has_encoder=media is not None)
+            if encoder is not None:
+                encoder.hook(live)
             head = getattr(pretrained.get_output_embeddings(), "product", None) if found.has_bare_head else None
             hooked = HookedModel(pretrained, blocks, body, live, LongRope(body, short), head)
-            model = _load_hooked(hooked, max_positions, implementations, parity, found, media)
+            if encoder is None:
+                model = _load_hooked(hooked, max_positions, implementations, parity, found, media)
+            else:
+                model = _load_halves(hooked, encoder, max_positions, implementations, parity, found)
+                model = model._replace(encoder=encoder.info(checkpoint))
         if media is not None:
             media.verify(model.decoder)
             refusals = media.processor.refusals
@@ -110,27 +119,33 @@ def _name_of(device: torch.device) -> str:
     return torch.cuda.get_device_name(device) if device.type == "cuda" else torch.backends.cpu.get_cpu_capability()
 
 
-def _prepare(pretrained: PreTrainedModel, live: LiveWeights) -> tuple[list[nn.Module], PreTrainedModel]:
-    """Leaves its weights in memory, as they will be served. Gives its blocks, and the module that holds them."""
+def _prepare(
+    pretrained: PreTrainedModel, live: LiveWeights, encoder: EncoderHalf | None
+) -> tuple[list[nn.Module], PreTrainedModel, nn.Module]:
+    """Leaves its weights in memory, as they will be served.
+
+    Gives its blocks, the module that holds them, and that with any encoder.
+    """
     if not (rounds := live.rounding != Rounding()):
         hold_weights(pretrained)
     with noting_factors(pretrained) as live.factors:
-        blocks, body = find_blocks(pretrained)
-    standardize_linears(body)
+        blocks, body = find_blocks(pretrained, pretrained.get_decoder() if encoder else None)
+    stacks = body if encoder is None else nn.ModuleList([encoder.module, body])
+    standardize_linears(stacks)
     if rounds:
-        live.roundings = round_weights(pretrained, body, live.rounding)
+        live.roundings = round_weights(pretrained, stacks, live.rounding)
         hold_weights(pretrained)
     return_freed_memory()
     live.convert = name_converter(pretrained)
     note_adaptable(pretrained, body, live)
-    return blocks, body
+    return blocks, body, stacks
 
 
 def _record_reference(
-    pretrained: PreTrainedModel, blocks: Sequence[nn.Module], body: nn.Module
+    pretrained: PreTrainedModel, blocks: Sequence[nn.Module], body: nn.Module, encoder: EncoderHalf | None
 ) -> tuple[ParityCheck, Findings]:
     with WeightReads() as reads:
-        parity = ParityCheck(pretrained, blocks, body)
+        parity = ParityCheck(pretrained, blocks, body, encoder.trial if encoder else None)
         reads.note_decoding(pretrained)
     read = {name for name, weight in pretrained.named_parameters() if id(weight) in reads.tensor_ids}
     return parity, Findings(read, parity.has_bare_head)
@@ -168,22 +183,48 @@ def _load_hooked(
         # A block of cross-attention may lie between two others, so what leaves one needn't be the next layer.
         sites = sites.without({f"resid_post.{block}" for block in range(hooked.num_layers - 1)})
     model = _chosen([each for each in candidates if each[0] in implementations], parity, found, live)
-    fits = Trials(hooked.model).products_that_follow_rows(model.decoder, live)
-    for product in live.products:
-        product.takes_adapters &= fits.get(product, False)
-    inner = hooked.points.keys() & sites.widths
+    _try_features(model.decoder, hooked, sites, Trials(hooked.model), parity, found)
     if parity is not None:
-        found.steady_sites = parity.steady_sites(model.decoder, inner)
         try:
             found.reruns = find_reruns(model.decoder, parity, is_packed=model.decoder.recurrent is None)
         except Exception as fault:  # a model's code can raise anything
             found.refusals["gradient_of"] = reason_for(fault, "a trial run under autograd")
             found.is_settled &= not isinstance(fault, torch.OutOfMemoryError)
     model.decoder.reruns = found.reruns
-    ranks = {site: rank for rank, site in enumerate(found.steady_sites)}
-    model.decoder.sites = sites.without(inner - ranks.keys())
-    model.decoder.sites.sort(lambda name: ranks[name if name in inner else _layer_named(name)])
     return model._replace(refusals=found.refusals)
+
+
+def _load_halves(
+    hooked: HookedModel,
+    encoder: EncoderHalf,
+    max_positions: int,
+    implementations: Sequence[str],
+    parity: ParityCheck | None,
+    found: Findings,
+) -> Model:
+    live, sites = hooked.live, find_sites(hooked)
+    build = partial(EncoderDecoder, hooked, encoder, max_positions)
+    model = _chosen([(name, partial(build, name == "batched")) for name in implementations], parity, found, live)
+    _try_features(model.decoder, hooked, sites, Trials(hooked.model, encoder.trial), parity, found)
+    model.decoder.sites = model.decoder.sites.after(encoder.sites)
+    live.input_table = None  # both halves read it, and an adapter's would reach only the decoder
+    refusals = dict.fromkeys(("prompt_embeds", "gradient_of"), "this model is an encoder-decoder")
+    return model._replace(refusals=found.refusals | refusals)
+
+
+def _try_features(
+    decoder: Decoder, hooked: HookedModel, sites: SiteTable, trials: Trials, parity: ParityCheck | None, found: Findings
+) -> None:
+    """Which of its products take adapters, and which of these sites it offers."""
+    fits = trials.products_that_follow_rows(decoder, hooked.live)
+    for product in hooked.live.products:
+        product.takes_adapters &= fits.get(product, False)
+    inner = hooked.points.keys() & sites.widths
+    if parity is not None:
+        found.steady_sites = parity.steady_sites(decoder, inner)
+    ranks = {site: rank for rank, site in enumerate(found.steady_sites)}
+    decoder.sites = sites.without(inner - ranks.keys())
+    decoder.sites.sort(lambda name: ranks[name if name in inner else _layer_named(name)])
 
 
 def _layer_named(name: str) -> str:

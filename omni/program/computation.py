@@ -15,6 +15,7 @@ from omni.options.sampling import SAMPLING_DTYPE, Sampling
 from omni.program.formula import Formula
 from omni.program.readout import Readout
 from omni.program.sites import LOGITS, ROUTED_EXPERTS, Site
+from omni.program.source import Source, are_encoders
 from scheduling.table import indices_of
 
 if TYPE_CHECKING:
@@ -22,7 +23,7 @@ if TYPE_CHECKING:
     from omni.models.adapters import DeviceAdapter
     from omni.program.gradient import GradientQuery
 
-NO_TOKEN = -1  # the id at a position that was given as a row
+NO_TOKEN = -1  # the id at a position that was given as a row, or that is an encoder's
 _SEEDS = random.Random()  # our own, which no model's code can seed
 
 
@@ -58,6 +59,7 @@ class Edit:
     def __post_init__(self) -> None:
         if self.site.visited_as == ROUTED_EXPERTS:
             raise ValueError(f"{ROUTED_EXPERTS!r} can only be read: to change the routing, edit router_logits")
+        are_encoders([self.site, *self.formula.sites])
         # Now, so that the step loop never hashes a large steer.
         self.digest = blake2b(repr((self.site.name, self.positions)).encode() + self.formula.digest).digest()
         self.earlier_sites = {each.name for each in self.formula.sites if each.visited_as != self.site.visited_as}
@@ -70,6 +72,7 @@ class Computation:
     sampling: Sampling
     _: KW_ONLY
     input_rows: Sequence[InputRows] = ()
+    source: Source | None = None
     edits: Sequence[Edit] = ()  # in the order in which those at one site apply
     readouts: Mapping[int, Readout] = field(default_factory=dict)  # by the key of each one's format
     adapter: "DeviceAdapter | None" = None
@@ -90,7 +93,12 @@ class Computation:
     @property
     def runs(self) -> list[range]:
         """Of positions that see one another."""
-        return [run for rows in self.input_rows for run in rows.bidirectional]
+        return [range(self.origin)] if self.source else [run for rows in self.input_rows for run in rows.bidirectional]
+
+    @property
+    def origin(self) -> int:
+        """Where the position lies that its client knows as 0."""
+        return self.source.origin if self.source else 0
 
     def cache_keys(self) -> list[tuple[int, bytes]]:
         """Whatever besides tokens shapes its rows, each from some position on."""
@@ -98,6 +106,8 @@ class Computation:
         # Each with its place in the list, since edits that begin in different blocks may still meet.
         edits = [edit for edit in self.edits if edit.site.name != LOGITS]
         keys += [(edit.positions[0], b"%d " % index + edit.digest) for index, edit in enumerate(edits)]
+        if self.source is not None:
+            keys.append((0, self.source.digest))
         if self.last_layer is not None:
             keys.append((0, b"depth %d" % self.last_layer))
         if self.adapter is not None:
@@ -120,7 +130,8 @@ class ComputationTable:
             self.members, self.sampling, self._is_special = grown
         own = self.members[slot] = replace(computation, token_ids=list(computation.token_ids))
         self.sampling[slot] = own.sampling_record
-        self._is_special[slot] = bool(own.input_rows or own.edits or own.adapter or own.last_layer is not None)
+        has_input = own.input_rows or own.source
+        self._is_special[slot] = bool(has_input or own.edits or own.adapter or own.last_layer is not None)
 
     def remove(self, slot: int) -> None:
         self.members[slot] = None

@@ -7,7 +7,18 @@ from typing import NamedTuple, Self
 import msgspec
 
 from omni.program.attention import AttentionLayout
-from omni.program.sites import LOGITS, ROUTED_EXPERTS, Reruns, Site, is_layer, layer_site, own_name, split_site
+from omni.program.sites import (
+    LOGITS,
+    ROUTED_EXPERTS,
+    Reruns,
+    Site,
+    is_encoders,
+    is_layer,
+    layer_site,
+    own_name,
+    split_site,
+)
+from omni.program.source import EncoderInfo
 from scheduling.capture import FINAL, Capture, Layer, layer_index
 
 
@@ -34,9 +45,10 @@ class ModelSites(msgspec.Struct, frozen=True, kw_only=True):
     sites: dict[str, int] = {}  # each one's width, in the order in which the model reaches them
     heads: dict[str, int] = {}  # how many, for each site that has them
     attention: dict[int, AttentionLayout] = {}  # of each block whose weights can be rebuilt from its sites
-    aliases: dict[str, Layer] = {}  # the site that equals each of TransformerLens's hooks that only some models have
+    aliases: dict[str, Layer] = {}  # other names that only some models have, such as some of TransformerLens's hooks
     altered: list[str] = []  # the sites attn_out and mlp_out that a norm or a scale changes before they are added
     reruns: Reruns | None = None  # None if it offers no gradients
+    encoder: EncoderInfo | None = None  # of an encoder-decoder. The fields above then describe its decoder
 
     def site(self, name: Layer) -> Site:
         """Raises a `ValueError` that says why the model has no such site."""
@@ -120,6 +132,11 @@ class ModelSites(msgspec.Struct, frozen=True, kw_only=True):
         if name == ROUTED_EXPERTS:
             needs = "a mixture of experts whose routing can be verified, with at most 256 in a GPU's bfloat16"
             return f"{start}: it needs --backend native, and {needs}"
+        if is_encoders(name):
+            if self.encoder is None:
+                return f"{start}: it is not an encoder-decoder"
+            layers = f'"encoder.0" to "encoder.{self.encoder.num_layers}" and "encoder.final"'
+            return f"{start}: its encoder has the layers {layers}, and the sites in info().sites"
         if parts := split_site(name):
             if parts[1] >= self.num_layers:
                 return f"{start}: its blocks are 0 to {self.num_layers - 1}"

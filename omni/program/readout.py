@@ -77,14 +77,16 @@ class Readout:
         layers = {site.name for site in self.sites if site.layer is not None}
         return self._num_unsent_planes + sum(name not in layers for name, _ in self.format.planes)
 
-    def reader(self, channel: Channel, positions: Sequence[int], keeps: Filter | None = None, **options: Any) -> Reader:
+    def reader(
+        self, channel: Channel, positions: Sequence[int], keeps: Filter | None = None, origin: int = 0, **options: Any
+    ) -> Reader:
         """A scan needs every position up to the last that is wanted."""
         refine: Refiner | None = None
         if self.scans and positions:
-            refine, positions = _Scanner(self._on_host, self._depth, positions), range(positions[-1] + 1)
+            refine, positions = _Scanner(self._on_host, self._depth, positions), range(origin, positions[-1] + 1)
         if keeps is not None:
             refine = partial(_filtered, keeps, refine)
-        return Reader(channel, self.format, positions, refine=refine, **options)
+        return Reader(channel, self.format, positions, origin=origin, refine=refine, **options)
 
     def run(self, device: Device, planes: Array, sum_indices: np.ndarray | None = None) -> Array:
         """From `[planes, rows, plane width]` to `[depth, rows, width]`."""

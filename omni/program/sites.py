@@ -44,9 +44,10 @@ _NEAREST = {  # for a hook with no exact equal in a model, what comes closest
     "ln2.hook_normalized": "mlp_in.K, which has the norm's weight applied",
 }
 KINDS = (  # in the order in which a block reaches them
-    *("resid_pre", "attn_in", "q", "k", "value", "z", "attn_out", "attn_out_post", "resid_mid"),
+    *("resid_pre", "attn_in", "q", "k", "value", "z", "attn_out", "attn_out_post", "resid_mid", "cross_attn_out"),
     *("mlp_in", "router_logits", "mlp_act", "mlp_out", "mlp_out_post", "resid_post"),
 )
+ENCODER = "encoder."  # begins the names of an encoder-decoder's first half
 LOGITS = "logits"
 ROUTED_EXPERTS = "routed_experts"
 NO_EXPERT = -1  # at that site, in a block that has none
@@ -107,13 +108,18 @@ class SiteTable(msgspec.Struct):
     widths: dict[str, int] = {}  # in the order in which the model reaches them
     heads: dict[str, int] = {}  # of the sites whose columns are heads
     attention: dict[int, AttentionLayout] = {}  # by block
-    aliases: dict[str, Layer] = {}  # TransformerLens's hooks that have an exact equal in only some models
+    aliases: dict[str, Layer] = {}  # other names that only some models have, such as some of TransformerLens's hooks
     altered: list[str] = []  # the sites attn_out and mlp_out that a norm or a scale changes before they are added
 
     def add(self, name: str, width: int, num_heads: int | None = None) -> None:
         self.widths[name] = width
         if num_heads:
             self.heads[name] = num_heads
+
+    def after(self, first: "SiteTable") -> "SiteTable":
+        """Both tables, for a model that reaches all of the other's sites first."""
+        widths, heads, aliases = first.widths | self.widths, first.heads | self.heads, first.aliases | self.aliases
+        return SiteTable(widths, heads, self.attention, aliases, first.altered + self.altered)
 
     def sort(self, key: Callable[[str], Any]) -> None:
         self.widths = {name: self.widths[name] for name in sorted(self.widths, key=key)}
@@ -153,10 +159,15 @@ def is_layer(name: Layer) -> bool:
     return isinstance(name, int) or name in ("embed", FINAL)
 
 
+def is_encoders(name: Layer) -> bool:
+    return str(name).startswith(ENCODER)
+
+
 def is_new_name(name: Layer) -> bool:
     """Whether a program that assigns to this name makes a site of its own, and doesn't edit the model."""
     is_models = is_layer(name) or name in (LOGITS, ROUTED_EXPERTS) or split_site(name)
-    return not (is_models or str(name).startswith(("hook_", "layer."))) and bool(_NEW_NAME.fullmatch(str(name)))
+    is_reserved = str(name).startswith(("hook_", "layer.", ENCODER))
+    return not (is_models or is_reserved) and bool(_NEW_NAME.fullmatch(str(name)))
 
 
 def usual_place(name: Layer) -> tuple[float, int] | None:
@@ -181,11 +192,11 @@ def is_later(name: Layer, than: Layer) -> bool:
 
 
 def own_name(name: Layer, aliases: Mapping[str, Layer] = {}) -> Layer:
-    """Our name for one of TransformerLens's, in a model with these `aliases`. Any other is left as it is."""
+    """Our name for one of TransformerLens's, or of this model's `aliases`. Any other is left as it is."""
     if name == "unembed.hook_in":
         return FINAL
     if isinstance(name, int) or "hook_" not in name:
-        return name
+        return aliases.get(str(name), name)
     if name in aliases:
         return aliases[name]
     found = _HOOK.fullmatch(name)
@@ -198,7 +209,7 @@ def own_name(name: Layer, aliases: Mapping[str, Layer] = {}) -> Layer:
 
 def has_heads(name: Layer) -> bool:
     """Whether a site's columns are attention heads, by our name for it or by TransformerLens's."""
-    if parts := split_site(name):
+    if parts := split_site(str(name).removeprefix(ENCODER)):
         return parts[0] in HEADED_KINDS
     return str(name).endswith(_HEADED_HOOKS)
 

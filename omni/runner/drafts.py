@@ -193,6 +193,8 @@ def load_drafter(config: ServerConfig, model: Model, max_num_seqs: int) -> Draft
         raise LaunchError(f"--draft can't be used: {config.model} {why} can't be rolled back past a wrong guess")
     if config.draft == "ngram":
         return NgramDrafter(config.draft_tokens, max_num_seqs, TorchDevice(model.weights.kernels.device))
+    if model.encoder is not None:
+        raise LaunchError(f"--draft takes only ngram for an encoder-decoder, such as {config.model}")
     checkpoint = Checkpoint.open(str(config.draft))
     if (kind := checkpoint.config.get("speculators_model_type")) != "eagle3":
         what = "is not in speculators' format: convert it with `speculators convert`" if kind is None else f"is {kind}"

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from omni.kernels.interface import PagedBatch, SequenceSpan
 from omni.models.adapters import AdaptedRows
-from omni.models.interface import Model
+from omni.models.interface import Model, with_media
 from omni.models.multimodal.batch import can_replay, embed
 from omni.program.computation import Computation, ComputationTable
 from omni.program.executor import EarlyExit, Executor, StepEdits
@@ -62,6 +62,8 @@ class ForwardPass:
         token_ids, batch = self._inputs(plan, computations, graph)
         self._fill_in_tokens(token_ids, plan, computations, last_sampled)
         embedded, batch = embed(decoder, given, batch, self._device.upload, adapted)
+        if self._model.encoder is not None:
+            batch = with_media(batch, sources={span.offset: special[at].source for at, span in enumerate(batch.spans)})
         if self.graphs is not None and graph is not None:
             store = self.graphs.replay(graph, embedded, batch)
             final = store.rows_of(self.graphs.sites[layer_site(decoder.num_layers + 1)], plan.num_rows)

@@ -249,7 +249,7 @@ class ModelRunner:
                 is_nan, is_kept = is_nan & stands, is_kept & stands
                 step.result.token_ids, step.result.num_accepted = token_ids[stands].tolist(), num_accepted.tolist()
             for row in is_nan.nonzero()[0]:
-                message = bad_logits_message(int(sampled.lengths[row]) - 1)
+                message = bad_logits_message(int(sampled.lengths[row]) - 1 - sampled.computations[row].origin)
                 step.result.errors.setdefault(sampled.computations[row].request_id, message)
             for computation, token_id in zip(sampled.computations[is_kept], token_ids[is_kept].tolist(), strict=True):
                 computation.token_ids.append(token_id)
@@ -285,7 +285,8 @@ class ModelRunner:
         def take_scores(scores: Scores, arrays: list[np.ndarray]) -> None:
             own_ranks, ids, values = arrays
             if len(bad := np.flatnonzero(np.isnan(values[:, 0]))):
-                step.result.errors.setdefault(name, bad_logits_message(first + len(entries) + int(bad[0])))
+                position = first - computation.origin + len(entries) + int(bad[0])
+                step.result.errors.setdefault(name, bad_logits_message(position))
             entries.extend(scores.entries(ids, values))
             ranks.extend(own_ranks.tolist())
 

@@ -15,6 +15,7 @@ from omni.program.compile import compile_capture
 from omni.program.computation import Computation
 from omni.program.model_sites import ModelSites
 from omni.program.sites import KINDS, LOGITS, split_site
+from omni.program.source import Source
 from omni.runner import devices
 from omni.runner.graph_check import GraphCheck
 from omni.runner.graph_tables import AdapterTable
@@ -40,11 +41,13 @@ def warm_up(
     count, most = min(num_sequences, num_rows), max_model_len - 1
     # Each has a row, and the rest of the rows go to the first that have room.
     lengths = [1 + max(0, min(most, num_rows - count - index * most)) for index in range(count)]
+    source = Source.of([0] * lengths[0], BLOCK_SIZE) if model.encoder else None
+    origin = source.origin if source else 0
 
     config = SchedulerConfig(
         max_num_seqs=len(lengths),
-        max_num_batched_tokens=num_rows,
-        num_blocks=sum(-(-length // BLOCK_SIZE) for length in lengths),
+        max_num_batched_tokens=num_rows + count * origin,
+        num_blocks=sum(-(-(origin + length) // BLOCK_SIZE) for length in lengths),
         block_size=BLOCK_SIZE,
         recurrent=RecurrentConfig(0, 0, 0) if model.decoder.recurrent else None,
     )
@@ -54,12 +57,13 @@ def warm_up(
     sampling = heaviest if model.has_head else Sampling(max_tokens=0)
     readout = compile_capture(sites, Capture(_every_layer(sites)))
     for index, length in enumerate(lengths):
-        name, prompt, reader = str(index), [0] * length, Reader(channel, readout.format, range(length))
-        request = RequestState(name, prompt, sampling.max_tokens, [reader], scores_prompt=model.has_head)
+        name, prompt = str(index), [0] * (origin + length)
+        reader = Reader(channel, readout.format, range(origin, len(prompt)))
+        request = RequestState(name, prompt, sampling.max_tokens, [reader], scores_prompt=model.has_head, origin=origin)
         request.extra_keys = [(0, name.encode())]  # so that none waits for another's blocks
         scheduler.add(request)
         runner.computations.add(
-            request.slot, Computation(name, prompt, sampling, readouts={readout.format.key: readout})
+            request.slot, Computation(name, prompt, sampling, source=source, readouts={readout.format.key: readout})
         )
     runner.allocate_cache(config)
     step = scheduler.next_step()

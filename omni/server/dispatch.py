@@ -15,7 +15,7 @@ from omni.backends.interface import Backend
 from omni.chat.parts import ReplyParts
 from omni.config import ServerConfig
 from omni.errors import RequestError, ServerError, StateOverflowError, UnavailableError
-from omni.program.computation import Computation
+from omni.program.computation import NO_TOKEN, Computation
 from omni.program.readout import Readout, deepest_layer
 from omni.server.intake import Accepted, Intake, PendingRequest
 from omni.server.monitoring import AuditLog, Monitor, Probes, Screening
@@ -36,6 +36,7 @@ from omni.transport.messages import (
 )
 from omni.transport.server import ProtocolServer
 from omni.transport.streams import ServerStream
+from scheduling.capture import Capture
 from scheduling.delivery.chunks import ChunkBatch, Details
 from scheduling.delivery.reader import Reader
 from scheduling.request import RequestState
@@ -244,7 +245,8 @@ class Dispatcher:
             self._streams.fail(stream, error)
             return
         accepted, name = pending.result(), str(next(self._numbers))
-        prompt, options = accepted.prompt.token_ids, accepted.options
+        origin, options = accepted.positions.origin, accepted.options
+        prompt = [NO_TOKEN] * origin + accepted.prompt.token_ids
         parts = ReplyParts(accepted.expected, len(prompt))
         readers, monitors = self._readers_for(stream, accepted, parts), self._monitor_readers(stream, accepted, parts)
         readers |= {reader: monitor.readout for reader, monitor in monitors.items()}
@@ -254,6 +256,7 @@ class Dispatcher:
             prompt,
             options,
             input_rows=accepted.prompt.input_rows,
+            source=accepted.source,
             edits=accepted.edits,
             readouts={reader.format.key: readout for reader, readout in readers.items()},
             adapter=accepted.adapter,
@@ -273,14 +276,15 @@ class Dispatcher:
             text_reader=accepted.text_reader,
             scores_prompt=options.prompt_logprobs is not None,
             runs=computation.runs,
+            origin=origin,
             extra_keys=accepted.extra_keys,
             weights_version=self.info.weights_version,
         )
         parts.token_ids = request.token_ids
         if monitors:  # a flag is logged as it is found, so that no client knows of a stop that the log doesn't
             about = {"request_id": stream.request_id, "topic": options.topic, "metadata": options.metadata}
-            log = partial(self._audit_log.write, token_ids=request.token_ids, request=about)
-            request.gate = Screening(monitors, len(prompt), log, causal=self.info.generates)
+            log = partial(self._audit_log.write, token_ids=request.token_ids, origin=origin, request=about)
+            request.gate = Screening(monitors, range(origin, len(prompt)), log, causal=self.info.generates)
         self._backend.add(request, computation)
         if pending.is_aborted:
             self.abort(stream)
@@ -289,6 +293,8 @@ class Dispatcher:
         """The request's own, and then its watchers'."""
         prompt, options = accepted.prompt, accepted.options
         opening: Details = {"prompt_token_ids": prompt.token_ids, "metadata": options.metadata}
+        if accepted.source is not None:
+            opening["encoder_token_ids"] = accepted.source.token_ids
         if prompt.media:
             opening |= {"media": list(prompt.media), "media_grids": prompt.media_grids}
         if self.info.weights_version:
@@ -296,35 +302,46 @@ class Dispatcher:
         if self.info.weights_id:
             opening["weights_id"] = _with_adapter(self.info.weights_id, accepted.adapter)
         include_last = options.capture is not None and options.capture.include_last
-        positions, keeps = accepted.positions(options.capture), parts.filter(options.capture)
         own: dict[str, Any] = {"include_last": include_last, "opening": opening}
         if (query := accepted.gradient) is None:
-            readers = {accepted.readout.reader(stream, positions, keeps, **own): accepted.readout}
+            readers = {_reader(stream, options.capture, accepted.readout, accepted, parts, **own): accepted.readout}
         else:  # its rows come later, with their gradients
-            readers, query.keeps = {Reader(stream, query.format, **own): Readout()}, keeps
+            readers, query.keeps = {Reader(stream, query.format, **own): Readout()}, parts.filter(options.capture)
         for watcher, (watch, readout) in list(self.watches.items()):
             if watch.topic not in (None, options.topic):
                 continue
-            if _wants_turns(watch) and accepted.assistant_positions is None:
+            if _wants_turns(watch) and accepted.positions.assistant is None:
                 reason = f"the assistant's turns of request {stream.request_id!r} are unknown"
                 self._streams.fail(watcher, ServerError(f"{reason}: it has too many, or began before this watch did"))
                 continue
-            positions, keeps = accepted.positions(watch.capture), parts.filter(watch.capture)
             about = {"lossless": watch.lossless, "opening": opening, "watched_id": stream.request_id}
-            readers[readout.reader(watcher, positions, keeps, **about)] = readout
+            readers[_reader(watcher, watch.capture, readout, accepted, parts, **about)] = readout
         return readers
 
     def _monitor_readers(self, stream: ServerStream, accepted: Accepted, parts: ReplyParts) -> dict[Reader, Monitor]:
-        readers = {}
+        readers, reply_start = {}, accepted.positions.origin + accepted.positions.prompt_length
         for monitor in self._monitors:
-            positions, keeps = accepted.positions(monitor.capture), parts.filter(monitor.capture)
-            reads_reply = bool(positions) and positions[-1] >= len(accepted.prompt.token_ids)
-            reader = monitor.readout.reader(stream, positions, keeps, include_last=reads_reply, feeds_gate=True)
+            reader = _reader(stream, monitor.capture, monitor.readout, accepted, parts, feeds_gate=True)
+            reader.include_last = bool(reader.positions) and reader.positions[-1] >= reply_start
             readers[reader] = monitor
         return readers
 
     def _note_watches(self) -> None:
         self._intake.watches_want_turns = any(_wants_turns(watch) for watch, _ in self.watches.values())
+
+
+def _reader(
+    stream: ServerStream,
+    capture: Capture | None,
+    readout: Readout,
+    accepted: Accepted,
+    parts: ReplyParts,
+    **options: Any,
+) -> Reader:
+    if capture is None:
+        return readout.reader(stream, (), **options)
+    half = accepted.positions.of(readout.sites)
+    return readout.reader(stream, half.select(capture.positions), parts.filter(capture), half.origin, **options)
 
 
 def _with_adapter(weights_id: str, adapter: Any) -> str:

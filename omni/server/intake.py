@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, InvalidStateError, ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cache, partial
 from hashlib import blake2b
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -25,9 +25,11 @@ from omni.program.compile import compile_capture, compile_steer
 from omni.program.computation import Edit
 from omni.program.gradient import GradientQuery, before
 from omni.program.readout import Readout
+from omni.program.source import Source
 from omni.server.calls import Answerable, Calls, Privileged
 from omni.server.detokenizer import Detokenizer
 from omni.server.loaded import Thing
+from omni.server.positions import Positions
 from omni.server.prompts import Encoded, PromptEncoder
 from omni.transport.messages import (
     PIPELINE_OPTIONS,
@@ -36,7 +38,7 @@ from omni.transport.messages import (
     Tokenize,
     Watch,
 )
-from scheduling.capture import PARTS, Capture, Layer, check_positions, select_positions
+from scheduling.capture import Capture, Layer, check_positions
 from scheduling.request import TextStream
 
 if TYPE_CHECKING:
@@ -55,10 +57,11 @@ _KEPT_READOUTS = 64  # since most requests capture as others have
 
 @dataclass(frozen=True, slots=True)
 class Accepted:
-    prompt: Encoded
+    prompt: Encoded  # of an encoder-decoder, its decoder's
+    source: Source | None
     options: Options
     readout: Readout
-    assistant_positions: Sequence[int] | None  # if anyone was known to want them
+    positions: Positions
     edits: list[Edit]
     extra_keys: list[tuple[int, bytes]]  # for the caches, beside those of its `Computation`
     stop_token_ids: frozenset[int]
@@ -69,11 +72,6 @@ class Accepted:
     bans: Bans | None = None
     constraint: "Constraint | None" = None
     gradient: GradientQuery | None = None
-
-    def positions(self, capture: Capture | None) -> Sequence[int]:
-        if capture is None:
-            return ()
-        return capture.select(len(self.prompt.token_ids), self.prompt.media_positions, self.assistant_positions)
 
 
 class PendingRequest(Future[Accepted]):
@@ -166,27 +164,27 @@ class Intake:
         prompt = self._encode(submit)
         if not prompt.token_ids or not (submit.prompt or prompt.input_rows):
             raise ValueError("the prompt is empty: it needs at least one token")
-        length, info = len(prompt.token_ids), self._info
-        self._fit(length, options)
+        source, prompt = self._prompts.halves(prompt, options)
+        length, info, origin = len(prompt.token_ids), self._info, source.origin if source else 0
+        self._fit(length, origin, options)
+        positions = self._positions(submit, prompt, source)
         if options.capture is not None:
-            options.capture.check_order(length)
+            positions.check(options.capture, readout.sites)
         expected = self._chat_format.expect(submit.prompt, prompt.token_ids, options)
+        if source and not expected.guide:  # a guide counts every token's text
+            expected = replace(expected, begins_text=not self._tokenizer.decode(prompt.token_ids, True))
         options.guide = expected.guide
         self._backend.check(options, readout, PromptShape(length, bool(prompt.media)))
-        feeds_last = options.capture is not None and options.capture.include_last
-        num_positions = length + max(0, options.max_tokens - (not feeds_last))
-        assistant_positions = self._assistant_positions(submit, length)
-        reached = partial(_reached, prompt, assistant_positions, num_positions)
-        edits, gradient = self._edits(options, program, reached, length), None
+        edits, gradient = self._edits(options, program, positions), None
         if (capture := options.capture) is not None and capture.gradient_of is not None:
-            positions = before(capture.select(length, prompt.media_positions, assistant_positions), num_positions)
-            summed = reached("the program", program.program.positions) if program else ()
-            gradient = GradientQuery(info, capture, readout, program, positions, summed, edits)
-            self._check_memory(gradient, num_positions)
+            captured = before(positions.select(capture.positions), positions.count)
+            summed = positions.reached("the program", program.program.positions) if program else ()
+            gradient = GradientQuery(info, capture, readout, program, captured, summed, edits)
+            self._check_memory(gradient, positions.count)
         eos_token_ids = frozenset() if options.ignore_eos else self._tokenizer.eos_token_ids
         stop_token_ids = eos_token_ids.union(options.stop_token_ids)
         bans = Bans.of(
-            options, length, stop_token_ids, info.vocab_size, lambda word: self._tokenizer.encode(word, False)
+            options, origin + length, stop_token_ids, info.vocab_size, lambda word: self._tokenizer.encode(word, False)
         )
         extra_keys = []
         if length > (info.short_context or length):
@@ -198,7 +196,7 @@ class Intake:
             prompt = prompt._replace(input_rows=self._backend.encode_media(prompt.input_rows, is_wanted))
         reply = stop_token_ids, text, expected, expected.reader()
         return Accepted(
-            prompt, options, readout, assistant_positions, edits, extra_keys, *reply, adapter, bans, gradient=gradient
+            prompt, source, options, readout, positions, edits, extra_keys, *reply, adapter, bans, gradient=gradient
         )
 
     def _check_memory(self, gradient: GradientQuery, num_positions: int) -> None:
@@ -207,6 +205,13 @@ class Intake:
                 f"gradients over {num_positions} positions take {needed:.4g} MB, and the limit is "
                 f"{self._gradient_memory_mb:g} (--gradient-memory-mb): capture less, or use fewer tokens"
             )
+
+    def _positions(self, submit: Submit, prompt: Encoded, source: Source | None) -> Positions:
+        options, length = submit.options, len(prompt.token_ids)
+        feeds_last = options.capture is not None and options.capture.include_last
+        count = length + max(0, options.max_tokens - (not feeds_last))
+        own = Positions(length, count, prompt.media_positions, self._assistant_positions(submit, length))
+        return own if source is None else own.after(source)
 
     def _assistant_positions(self, submit: Submit, length: int) -> list[int] | None:
         options = submit.options
@@ -270,17 +275,19 @@ class Intake:
         if keep is not None and keep < 1 and keep != -1:
             raise ValueError(f"truncate_prompt_tokens is {keep}: it must be at least 1, or -1 for as many as fit")
         if keep == -1:
-            keep = max(1, self._longest - (1 if options.fit_max_tokens else options.max_tokens))
+            num_left = 1 if options.fit_max_tokens else options.max_tokens
+            keep = max(1, self._longest - (0 if self._info.encoder else num_left))
         return self._prompts.encode(message.prompt, options, keep)
 
     @property
     def _longest(self) -> int:
         return min(self._info.max_model_len, self._info.kv_cache_tokens)
 
-    def _fit(self, num_prompt_tokens: int, options: Options) -> None:
+    def _fit(self, num_prompt_tokens: int, origin: int, options: Options) -> None:
+        room, beside = max(0, self._info.kv_cache_tokens - origin), f"beside the encoder's {origin}, " if origin else ""
         limits = [
             (self._info.max_model_len, "this model's maximum context length is {} tokens (--max-model-len)"),
-            (self._info.kv_cache_tokens, "the KV cache allows a maximum context length of {} (--kv-cache-tokens)"),
+            (room, beside + "the KV cache allows a maximum context length of {} (--kv-cache-tokens)"),
         ]
         if num_prompt_tokens <= (short := self._info.short_context or 0):
             limits.append((short, "this model's long RoPE gives a prompt this short a maximum context length of {}"))
@@ -315,17 +322,16 @@ class Intake:
         check_positions(capture.positions)
         return self._compile_plain(msgspec.structs.replace(capture, positions=capture.part or "all"))
 
-    def _edits(
-        self, options: Options, program: BoundProgram | None, reached: Callable[..., Sequence[int]], length: int
-    ) -> list[Edit]:
-        edits = [
-            compile_steer(
-                self._info, each, reached("steer", each.positions), length, self.loaded.features(each.features)
+    def _edits(self, options: Options, program: BoundProgram | None, positions: Positions) -> list[Edit]:
+        edits = []
+        for steer in options.steer or ():
+            half, features = positions.of([self._info.site(steer.layer)]), self.loaded.features(steer.features)
+            edits.append(
+                compile_steer(self._info, steer, half.reached("steer", steer.positions), half.prompt_length, features)
             )
-            for each in options.steer or ()
-        ]
-        if program is not None and options.edited_sites:
-            edits += program.edits(reached("the program", program.program.positions))
+        if program is not None:
+            reached = cache(lambda half: half.reached("the program", program.program.positions))
+            edits += program.edits(lambda site: reached(positions.of([site])))
         return edits
 
     def _text_stream(self, options: Options, expected: Expected) -> TextStream | None:
@@ -349,24 +355,6 @@ def _check_reading(program: BoundProgram, captured: Sequence[Layer], *, is_loade
             "the program would do nothing: it edits no site of the model, and the capture names none of its new "
             f"sites, which are {list(program.widths)[:8]}"
         )
-
-
-def _reached(
-    prompt: Encoded, assistant_positions: list[int] | None, num_positions: int, owner: str, named: Sequence[int] | str
-) -> Sequence[int]:
-    """An edit's positions, made absolute. `num_positions` is the most that the request can compute."""
-    if named in PARTS:
-        raise ValueError(f"{owner}'s positions can't be {named!r}: only a capture or a monitor can choose a part")
-    length, media = len(prompt.token_ids), prompt.media_positions
-    positions = select_positions(named, length, media, assistant_positions)
-    unreached = [each for each in ([] if isinstance(named, str) else named) if not -length <= each < num_positions]
-    if unreached or not positions or positions[0] >= num_positions:
-        raise ValueError(
-            f"{owner}'s positions {unreached[:8] or named!r} are never reached: this request computes "
-            f"positions 0 to {num_positions - 1}, of which {length} are its prompt and "
-            f"{len(media)} are media. Name others, or raise max_tokens"
-        )
-    return positions
 
 
 def _when_done(future: Future[Value], callback: Callable[[Future[Value]], None]) -> None:

@@ -20,6 +20,7 @@ from omni.program.binding import BoundProgram
 from omni.program.compile import compile_probe, compile_scores
 from omni.program.program import Program
 from omni.program.readout import Readout
+from omni.program.source import are_encoders
 from omni.transport.info import Info
 from scheduling.capture import ENDLESS, Capture, check_positions
 from scheduling.delivery.chunks import Details
@@ -65,6 +66,8 @@ class Probes:
                     raise ValueError(f"no request to this model has the positions {config.positions!r}")
                 if (readout := compile_for(info)).uses_head and not (info.generates and info.backend != "fake"):
                     raise ValueError('the site "logits" needs an LM head, and this model has none')
+                if are_encoders(readout.sites):
+                    raise ValueError("it reads the encoder, and a monitor can hold back only a decoder's rows")
                 monitors.append(Monitor(config, readout, capture))
         return monitors
 
@@ -75,7 +78,7 @@ class Screening:
     def __init__(
         self,
         monitors: Mapping[Reader, Monitor],
-        num_prompt_tokens: int,
+        prompt: range,
         on_flag: Callable[[Flag], object],
         *,
         causal: bool,
@@ -88,8 +91,8 @@ class Screening:
         screened = [reader.positions for reader, monitor in monitors.items() if monitor.stops and reader.positions]
         self._screened_end = max((positions[-1] + 1 for positions in screened), default=0)
         # The position of each held list's first entry.
-        self._firsts = dict.fromkeys(("token_ids", "logprobs"), num_prompt_tokens)
-        self._firsts |= dict.fromkeys(("prompt_logprobs", "prompt_ranks"), 0)
+        self._firsts = dict.fromkeys(("token_ids", "logprobs"), prompt.stop)
+        self._firsts |= dict.fromkeys(("prompt_logprobs", "prompt_ranks"), prompt.start)
         self._held: dict[str, list[Any]] = {name: [] for name in self._firsts}
 
     def inspect(self, fed: Sequence[GateRows]) -> None:
@@ -133,13 +136,13 @@ class AuditLog:
         except OSError as error:
             raise LaunchError(f"can't write to the audit_log {path}: {error.strerror}") from None
 
-    def write(self, flag: Flag, token_ids: Sequence[int], request: Mapping[str, Any]) -> None:
+    def write(self, flag: Flag, token_ids: Sequence[int], request: Mapping[str, Any], origin: int = 0) -> None:
         entry = {
             "version": AUDIT_VERSION,
             "time": datetime.now(UTC),
             "monitor": flag.monitor.config.name,
             "action": flag.monitor.config.action,
-            "position": flag.position,
+            "position": flag.position - origin,
             "token_id": token_ids[flag.position],
             "score": flag.score,
         }

@@ -18,6 +18,7 @@ from omni.media.parts import kind_of, media_parts
 from omni.media.processor import ReadsMedia, wants_special_tokens
 from omni.options.sampling import check_token_ids
 from omni.program.computation import NO_TOKEN, InputRows
+from omni.program.source import Source
 from omni.tokenizer.assistant_tokens import AssistantTurns
 from omni.tokenizer.chat_limits import ChatLimits
 from omni.transport.messages import CHAT_OPTIONS, Options, Prompt
@@ -70,7 +71,7 @@ class PromptEncoder:
         return False
 
     def encode(self, prompt: Prompt | None, options: Options, keep: int | None) -> Encoded:
-        """At most `keep` tokens: the last ones, or for an encoder the first ones and its end marker."""
+        """At most `keep` tokens: the last ones, or if an encoder reads them, the first ones and its end marker."""
         kinds = set() if isinstance(prompt, str | None) else set(map(type, prompt))
         if len(kinds) > 1:
             raise ValueError("the prompt mixes token ids and chat messages")
@@ -95,9 +96,29 @@ class PromptEncoder:
         check_token_ids("the prompt", token_ids, self._info.vocab_size)
         if keep is None or len(token_ids) <= keep:
             return whole
-        if not self._info.generates:
+        if self._info.encoder or not self._info.generates:
             return Encoded(token_ids[: keep - 1] + token_ids[-1:])
         return _without_first(whole, len(token_ids) - keep)
+
+    def halves(self, prompt: Encoded, options: Options) -> tuple[Source | None, Encoded]:
+        """What an encoder-decoder's encoder reads, and what its decoder begins with. Any other model reads it all."""
+        given, encoder, limit = options.decoder_prompt, self._info.encoder, self._info.max_model_len
+        if encoder is None:
+            if given is not None:
+                raise ValueError(f"decoder_prompt applies to encoder-decoders, and {self._info.model} is not one")
+            return None, prompt
+        if len(prompt.token_ids) > limit:
+            raise PromptTooLongError(
+                f"the prompt has {len(prompt.token_ids)} tokens, but this model's maximum context length is {limit} "
+                "tokens for each half (--max-model-len): shorten it"
+            )
+        token_ids = self._encode_text(given, add_special_tokens=False) if isinstance(given, str) else given
+        check_token_ids("decoder_prompt", token_ids or [], self._info.vocab_size)
+        if token_ids is None:
+            token_ids = encoder.decoder_prompt
+        elif token_ids[:1] != encoder.decoder_prompt[:1]:
+            token_ids = encoder.decoder_prompt[:1] + token_ids
+        return Source.of(prompt.token_ids, encoder.block_size), Encoded(token_ids)
 
     def assistant_positions(self, prompt: Any, options: Options, length: int) -> list[int]:
         """Those of a chat's turns, once `encode` has cut it to its last `length` tokens."""
@@ -106,7 +127,7 @@ class PromptEncoder:
             raise ValueError(
                 f'positions "assistant" finds up to {MAX_ASSISTANT_TURNS} turns, and this chat has {turns}'
             )
-        if not turns:
+        if not turns or self._info.encoder:  # a decoder has only the reply
             return []
 
         def tokenize(chat: list[dict[str, Any]]) -> list[int]:

@@ -43,6 +43,7 @@ class Options(Sampling, kw_only=True):
     program: Program | str | None = None  # a text names a loaded one
     guide: Guide | None = None
     lora: str | None = None
+    decoder_prompt: str | list[int] | None = None  # what follows an encoder-decoder's start token
     prompt_embeds: np.ndarray | None = None
     media_options: dict[str, Any] = {}
     # For pipelines.

@@ -50,6 +50,7 @@ class Details(TypedDict, total=False):
     tool_calls: list[ToolCall]
     # On a request's first chunk.
     prompt_token_ids: list[int]
+    encoder_token_ids: list[int]
     metadata: dict[str, str]
     media: list[MediaPlace]
     media_grids: list[MediaGrid]
@@ -158,7 +159,7 @@ def _size_of(details: Details) -> int:
     named = details.get("named_hidden", {}), details.get("named_gradients", {}), details.get("data", {})
     return (
         LOGPROB_BYTES * count_logprobs(details)
-        + POSITION_BYTES * len(details.get("prompt_token_ids", ()))
+        + POSITION_BYTES * (len(details.get("prompt_token_ids", ())) + len(details.get("encoder_token_ids", ())))
         + POSITION_BYTES * sum(len(each.positions) for each in details.get("media", ()))
         + sum(map(len, details.get("metadata", {}).values()))
         + sum(array.nbytes for arrays in named for array in arrays.values())

@@ -244,7 +244,7 @@ def test_a_mutated_graph_is_either_refused_or_runs():
             readout = compile_capture(MODEL, Capture(list(program.widths) or 1), program=program)
         except (ValueError, RequestError):
             continue
-        for edit in program.edits([0]):
+        for edit in program.edits(lambda _: [0]):
             given = {at: np.ones((3, read.sites[0].width), "f") for at, read in edit.formula.reads.items()}
             assert edit.formula.run(HOST, given).shape == (3, edit.site.width)
         if not readout.uses_head:

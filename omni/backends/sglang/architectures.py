@@ -40,6 +40,8 @@ class Model:
         whole = read_config(checkpoint, config.trust_remote_code, checks_format=False)  # SGLang reads the weights
         if checkpoint.read_json("modules.json", list) or is_encoder(whole):
             raise LaunchError(f"{self._name} is an embedding model, whose pooling SGLang would not follow: {_WAY_OUT}")
+        if whole.is_encoder_decoder:
+            raise LaunchError(f"{self._name} is an encoder-decoder, which the SGLang backend can't read: {_WAY_OUT}")
         whole.update(_overrides(settings))
         self._config: Any = whole.get_text_config()
         self.num_layers: int = self._config.num_hidden_layers

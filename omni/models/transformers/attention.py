@@ -21,6 +21,7 @@ from omni.models.interface import MediaBatch
 from omni.runtime.scopes import setting
 
 _APPLIED_ARGUMENTS = {"scaling", "sliding_window", "softcap", "is_causal", "s_aux"}
+_RELATIVE_BIAS = "position_bias"  # T5's, which is applied if one of its modules says how it is made
 # These have no bearing on the result of attention.
 _HARMLESS_ARGUMENTS = {
     *("dropout", "position_ids", "use_cache", "logits_to_keep", "deterministic"),
@@ -72,7 +73,7 @@ AttentionMaskInterface.register(_TRIAL, _locality_of)  # while serving there is 
 
 
 @dataclass
-class _Call:
+class PagedCall:
     spec: GatheredSpec
     fused: AttentionSpec | None  # the same, if the device's own kernel can compute it
     owner: int  # the call whose pages it reads: an earlier one, if the two share their keys and values
@@ -83,6 +84,10 @@ class _Call:
         value_dim = self.fused.head_dim if self.fused else self.spec.value_dim
         return self.spec.num_kv_heads * (self.spec.key_dim + value_dim)
 
+    def with_locality(self, locality: Locality) -> Self:
+        fused = self.fused and replace(self.fused, window=locality.window)
+        return replace(self, spec=self.spec._replace(locality=locality), fused=fused)
+
 
 class PagedAttention:
     def __init__(self, config: PreTrainedConfig, kernels: Kernels, bidirectional: Collection[nn.Module] = ()) -> None:
@@ -90,7 +95,7 @@ class PagedAttention:
         self._bidirectional = bidirectional
         self._config = config
         self._kernels = kernels
-        self.calls: list[_Call] = []
+        self.calls: list[PagedCall] = []
         self.specs: dict[nn.Module, GatheredSpec] = {}
 
     @property
@@ -110,10 +115,13 @@ class PagedAttention:
         def note(
             module: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, **rest: Any
         ) -> Tensor:
-            self.specs[module] = spec = _spec_of(module, query, key, value, attention_mask, rest)
-            fused = _fused(spec, self._kernels)
+            bias = self._bias_of(module) if rest.get(_RELATIVE_BIAS) is not None else None
+            rest = {name: each for name, each in rest.items() if not (bias and name == _RELATIVE_BIAS)}
+            _check_causal(module, query, key, rest)
+            spec = spec_of(module, query, key, value, attention_mask, rest)._replace(bias=bias)
+            self.specs[module], fused = spec, _fused(spec, self._kernels)
             owner = owners.setdefault((key, value, fused is None), len(self.calls))
-            self.calls.append(_Call(spec, fused, owner))
+            self.calls.append(PagedCall(spec, fused, owner))
             return query.new_zeros(1, query.shape[2], spec.num_heads, spec.value_dim)
 
         self._config._attn_implementation = _TRIAL
@@ -148,19 +156,32 @@ class PagedAttention:
         def attend(module: nn.Module, query: Tensor, key: Tensor, value: Tensor, *_: Any, **__: Any) -> Tensor:
             call = next(calls)  # each tensor is [1, heads, rows, head_dim]
             assert call.pages is not None
-            if call.fused is None:
-                output = in_python(self._gather, query[0].to(dtype), key[0], value[0], call.pages, call.spec)
-            else:
-                value = _padded(value, call.fused.head_dim)
-                qkv = torch.cat([heads.transpose(1, 2) for heads in (query, key, value)], dim=2).to(dtype)
-                output = self._kernels.attention(qkv.reshape(qkv.shape[1], -1), call.pages, batch, call.fused, None)
-                output = output.view(len(output), call.spec.num_heads, -1)[..., : call.spec.value_dim]
+            output = self.attend(call, batch, self._gather, query, key, value)
             for rows in runs if module in self._bidirectional else ():  # again, now that their keys are in the pages
                 read = partial(self._kernels.read_cache if call.fused else gathered.read_cache, call.pages)
                 output[rows] = gathered.both_ways(query[0].to(dtype), rows, read, call.spec)
             return output[None]
 
         return setting(_attend, attend)
+
+    def attend(
+        self,
+        call: PagedCall,
+        batch: PagedBatch,
+        gather: Callable[..., Tensor],
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+    ) -> Tensor:
+        """Write the keys and values, and give `[rows, heads, width]`. `gather` does that if no kernel can."""
+        assert call.pages is not None
+        dtype = self._kernels.dtype
+        if call.fused is None:
+            return in_python(gather, query[0].to(dtype), key[0], value[0], call.pages, call.spec)
+        value = _padded(value, call.fused.head_dim)
+        qkv = torch.cat([heads.transpose(1, 2) for heads in (query, key, value)], dim=2).to(dtype)
+        output = self._kernels.attention(qkv.reshape(qkv.shape[1], -1), call.pages, batch, call.fused, None)
+        return output.view(len(output), call.spec.num_heads, -1)[..., : call.spec.value_dim]
 
     def rerunning(self, batch: PagedBatch, context: differentiable.Context) -> contextlib.AbstractContextManager[None]:
         """As `serving`, under autograd and with no pages."""
@@ -176,20 +197,29 @@ class PagedAttention:
     def _gather(self, *arguments: Any) -> Tensor:
         return self._gathered(*arguments)
 
+    def _bias_of(self, module: Any) -> Callable[[int], Tensor] | None:
+        """A module that has none of its own is given that of the block before."""
+        if getattr(module, "has_relative_attention_bias", False):
+            return lambda count: module.compute_bias(1, count, past_seen_tokens=count - 1)[0, :, 0].flip(1)
+        return self.calls[-1].spec.bias if self.calls else None
 
-def _spec_of(
+
+def _check_causal(module: nn.Module, query: Tensor, key: Tensor, arguments: dict[str, Any]) -> None:
+    if arguments.get("is_causal") is False or getattr(module, "is_causal", None) is False:
+        raise UnsupportedError("its attention is not causal")
+    if key.shape[2] != query.shape[2]:
+        raise UnsupportedError("its attention has other keys than one for each position")
+
+
+def spec_of(
     module: nn.Module, query: Tensor, key: Tensor, value: Tensor, mask: Any, arguments: dict[str, Any]
 ) -> GatheredSpec:
     given = {name for name, value in arguments.items() if value is not None}
     if unknown := sorted(given - _APPLIED_ARGUMENTS - _HARMLESS_ARGUMENTS):
         raise UnsupportedError(f"its attention takes {', '.join(unknown)}, which paged attention doesn't apply")
-    if arguments.get("is_causal") is False or getattr(module, "is_causal", None) is False:
-        raise UnsupportedError("its attention is not causal")
     # The plain forward pass obeys the mask. Some models omit the sliding_window argument.
     if not isinstance(mask, Locality):
         raise UnsupportedError("it builds its own attention mask, which paged attention doesn't apply")
-    if key.shape[2] != query.shape[2]:
-        raise UnsupportedError("its attention has other keys than one for each position")
     num_heads, key_dim = query.shape[1], query.shape[3]
     scale = arguments.get("scaling") or key_dim**-0.5
     softcap, sinks = arguments.get("softcap"), arguments.get("s_aux")
@@ -202,7 +232,7 @@ def _fused(spec: GatheredSpec, kernels: Kernels) -> AttentionSpec | None:
         fits = spec.sinks is None and spec.key_dim == spec.value_dim <= _TRITON_HEAD_DIM
     else:
         fits = spec.value_dim <= spec.key_dim <= MAX_HEAD_DIM
-    if spec.locality.chunk or not fits:
+    if spec.locality.chunk or spec.bias or not fits:
         return None
     sizes = spec.num_heads, spec.num_kv_heads, spec.key_dim
     return AttentionSpec(*sizes, spec.scale, spec.locality.window, spec.softcap, spec.sinks)

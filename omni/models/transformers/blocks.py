@@ -3,7 +3,7 @@
 import contextlib
 from collections.abc import Iterator, Sequence
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -16,9 +16,10 @@ _TOLERANCE = 1e-3  # of the norm of what a branch adds, beside the stream's own 
 _MOST_SKEW = 1e3  # between the scales of the stream and of a branch. Past it, the sum is really just one of the two
 
 
-def find_blocks(model: PreTrainedModel) -> tuple[list[nn.Module], PreTrainedModel]:
+def find_blocks(model: PreTrainedModel, within: nn.Module | None = None) -> tuple[list[nn.Module], PreTrainedModel]:
     """The members of the largest list that a text runs through, and others like them; and the model that holds them."""
-    lists = {name: each for name, each in model.named_modules() if isinstance(each, nn.ModuleList) and len(each)}
+    searched = {each for each in (within or model).modules() if isinstance(each, nn.ModuleList) and len(each)}
+    lists: dict[str, Any] = {name: each for name, each in model.named_modules() if each in searched}
     called: list[str] = []
     ran: set[nn.Module] = set()  # a block of cross-attention doesn't, and so is no layer
     with contextlib.ExitStack() as hooks:
@@ -50,12 +51,15 @@ class Branches(NamedTuple):
     attention: Branch | None
     mlp: Branch | None
     are_sequential: bool  # whether the MLP's branch starts from the stream as attention's leaves it
+    cross: Branch | None = None  # its attention to a source
 
 
 def find_branches(block: Call, dtype: torch.dtype) -> Branches:
     """A module that mixes positions is attention, even a recurrent one. A branch that doesn't add up is None."""
-    calls = [each for each in called_once(block.calls) if each.input is not None and each.output is not None]
-    mixers = [each for each in calls if each.has_matrix and each.mixes_positions]
+    calls = [
+        each for each in called_once(_steps_of(block, dtype)) if each.input is not None and each.output is not None
+    ]
+    mixers = [each for each in calls if each.has_matrix and each.mixes_positions and not each.reads_source]
     others = [each for each in calls if each.has_matrix and not each.mixes_positions]
     sums = _Sums(block, calls, torch.finfo(dtype).eps)
     stream = _rows(block.input)
@@ -77,7 +81,21 @@ def find_branches(block: Call, dtype: torch.dtype) -> Branches:
             if mlp and mlp.scale == 1:
                 return Branches(Branch(mixers[0], mixers[0], added, 1.0), mlp, False)
     earlier = [_rows(each.input) for each in calls[: calls.index(first) + 1]]
-    return Branches(attention, sums.verified(first, last, [stream, *earlier]), False)
+    cross = next((sums.verified(each, each, earlier) for each in calls if each.reads_source), None)
+    return Branches(attention, sums.verified(first, last, [stream, *earlier]), False, cross)
+
+
+def _steps_of(block: Call, dtype: torch.dtype) -> list[Call]:
+    """Its calls. T5 wraps each branch, with its norm and its sum, in a module, and that gives way to its own calls."""
+
+    def is_sum(call: Call) -> bool:
+        parts = call.input, call.calls[-1].output if call.calls else None, call.output
+        if not all(parts) or len({_rows(each).shape for each in parts}) > 1:
+            return False
+        stream, added, total = map(_rows, parts)
+        return (stream + added).to(dtype).equal(total.to(dtype))
+
+    return [each for call in block.calls for each in (call.calls if is_sum(call) else [call])]
 
 
 class _Sums:

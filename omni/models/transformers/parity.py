@@ -10,13 +10,14 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from omni.kernels.interface import PagedBatch, SequenceSpan
+from omni.kernels.interface import BLOCK_SIZE, PagedBatch, SequenceSpan
 from omni.models.adapters import AdapterTrial
 from omni.models.config import UnsupportedError
-from omni.models.interface import Decoder
+from omni.models.interface import Decoder, NoVisitor, with_media
 from omni.models.live_weights import LiveWeights
 from omni.models.transformers.points import input_of
 from omni.program.sites import layer_site, split_site
+from omni.program.source import Source
 
 Step = tuple[range, range]  # the positions of the first sequence, and of the second
 
@@ -52,7 +53,9 @@ class _Recorder:
 class Trials:
     """Runs two sequences through a decoder."""
 
-    def __init__(self, model: PreTrainedModel) -> None:
+    def __init__(self, model: PreTrainedModel, source: Source | None = None) -> None:
+        """Both of an encoder-decoder's have this `source`."""
+        self._source = source
         vocab_size, self._dtype = len(model.get_input_embeddings().get_parameter("weight")), model.dtype
         # Special tokens, such as image placeholders, tend to sit at either end of a vocabulary.
         generator = torch.Generator().manual_seed(0)
@@ -102,8 +105,13 @@ class Trials:
         edited: Collection[str] = (),
     ) -> list[tuple[Step, dict[str, Tensor], Tensor]]:
         """Each step, its layers and its final rows. The inputs are the real ids' embeddings, whatever these are."""
-        tables = torch.tensor(_PAGES, device=token_ids.device)
+        origin = self._source.origin if self._source else 0
+        first_pages = torch.arange(2 * origin // BLOCK_SIZE).view(-1, 2).T + sum(map(len, _PAGES))
+        tables = torch.cat([first_pages, torch.tensor(_PAGES)], dim=1).to(token_ids.device)
         decoder.allocate_cache(tables.numel())
+        if origin:
+            spans, ids = [SequenceSpan(0, origin, offset) for offset in (0, origin)], tables.new_zeros(2 * origin).int()
+            decoder.forward(decoder.embed(ids), self._batch(spans, tables, ids), NoVisitor())
         indices, results = [2, 0], []
         if (recurrent := decoder.recurrent) is not None:
             recurrent.allocate(3)
@@ -115,24 +123,31 @@ class Trials:
                 recurrent.copy(None, indices[0])
                 indices[0] = 1
             offsets = 0, len(step[0])
-            spans = [SequenceSpan(step[at].start, len(step[at]), offsets[at], indices[at]) for at in (0, 1)]
-            batch, recorder = PagedBatch.of(spans, tables, _pack(token_ids, step).int()), _Recorder(sites, edited)
+            spans = [SequenceSpan(origin + step[at].start, len(step[at]), offsets[at], indices[at]) for at in (0, 1)]
+            batch, recorder = self._batch(spans, tables, _pack(token_ids, step).int()), _Recorder(sites, edited)
             final = decoder.forward(decoder.embed(_pack(self._token_ids, step).int()), batch, recorder)
             results.append((step, {site: torch.cat(parts) for site, parts in recorder.parts.items()}, final))
         return results
 
+    def _batch(self, spans: Sequence[SequenceSpan], tables: Tensor, token_ids: Tensor) -> PagedBatch:
+        batch = PagedBatch.of(spans, tables, token_ids)
+        return with_media(batch, sources={span.offset: self._source for span in spans}) if self._source else batch
+
 
 class ParityCheck(Trials):
-    def __init__(self, model: PreTrainedModel, blocks: Sequence[nn.Module], body: nn.Module) -> None:
+    def __init__(
+        self, model: PreTrainedModel, blocks: Sequence[nn.Module], body: nn.Module, source: Source | None = None
+    ) -> None:
         """Record the plain forward pass, before anything changes the model."""
-        super().__init__(model)
+        super().__init__(model, source)
         first, second = (_forward(model, blocks, body, each) for each in self._token_ids)
         start = model(input_ids=self._token_ids[:1, : _LENGTH // 2], use_cache=False).logits[0]
         if not self._is_close(start, first[_LOGITS][: len(start)]):
             raise UnsupportedError("it is not causal: its rows change with the tokens that follow them")
         head = model.get_output_embeddings()
         # Whether its logits are a plain product of its final rows, with no scale, cap or mask.
-        self.has_bare_head = _is_product(head, first[_FINAL], first[_LOGITS])
+        has_bias = hasattr(model, "final_logits_bias")  # BART's, which may be all 0 until an update
+        self.has_bare_head = not has_bias and _is_product(head, first[_FINAL], first[_LOGITS])
         self._expected = {name: torch.stack([rows, second[name]]) for name, rows in first.items()}
         try:
             rows = model.get_input_embeddings()(self._token_ids[:1, :_NUM_EMBEDDED])

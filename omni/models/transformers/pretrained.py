@@ -57,6 +57,8 @@ def is_multimodal(checkpoint: Checkpoint, config: PreTrainedConfig) -> bool:
 
 
 def _builder_for(checkpoint: Checkpoint, config: PreTrainedConfig, trust_remote_code: bool) -> Callable[..., Any]:
+    if config.is_encoder_decoder:
+        return partial(transformers.AutoModelForSeq2SeqLM.from_config, config, trust_remote_code=trust_remote_code)
     if config.model_type in MODEL_FOR_MASKED_LM_MAPPING_NAMES and not getattr(config, "is_decoder", False):
         raise UnsupportedError("it is an encoder, and of those only BERT, RoBERTa and XLM-R run here")
     names_causal_class = architecture(checkpoint) in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values()

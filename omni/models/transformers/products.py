@@ -136,7 +136,7 @@ def round_weights(model: Any, body: nn.Module, rounding: Rounding) -> dict[str, 
     paths = {module: path for path, module in model.named_modules()}
     roundings: dict[str, Callable[[Tensor], Tensor]] = {}
     head, table = model.get_output_embeddings(), model.get_input_embeddings()
-    is_tied = head is not None and head.weight is table.weight
+    is_tied, twins = head is not None and head.weight is table.weight, _sharing(model, table)
     for path, module in (*body.named_modules(), *[("head", head)] * (head is not None and not is_tied)):
         if _is_experts(module):
             names, is_transposed = _expert_weights(module), module.is_transposed
@@ -149,9 +149,14 @@ def round_weights(model: Any, body: nn.Module, rounding: Rounding) -> dict[str, 
             roundings[f"{paths[module]}.{name}"] = own = partial(rounded, kind, is_transposed)
             weight = getattr(module, name).detach()
             setattr(module, name, nn.Parameter(held(own(stored(weight)), weight.dtype), requires_grad=False))
-    if is_tied:
-        head.weight = table.weight
+    for module in *twins, *[head] * is_tied:
+        module.weight = table.weight
     return roundings
+
+
+def _sharing(model: nn.Module, table: Any) -> list[nn.Embedding]:
+    """Each half of an encoder-decoder has its own module for one table."""
+    return [each for each in model.modules() if isinstance(each, nn.Embedding) and each.weight is table.weight]
 
 
 def replace_products(body: nn.Module, model: Any, live: LiveWeights, found: Findings, *, has_encoder: bool) -> None:
@@ -170,10 +175,13 @@ def replace_products(body: nn.Module, model: Any, live: LiveWeights, found: Find
     _replace_linears(model, live, kept_ids, head, "head" if found.has_bare_head else "table")
     if is_tied and id(table.weight) in read_ids:  # as in Gemma 4. The table keeps it anyway, so the head's name can too
         model.get_output_embeddings().weight = table.weight
-    if takes_table and is_tied and isinstance(head := model.get_output_embeddings(), KernelLinear):
-        _KernelEmbedding.take_over(table, head.product)
-    elif takes_table:
-        _KernelEmbedding.take_over(table, live.product("table", [Source(first_names[id(table.weight)], table.weight)]))
+    if takes_table:
+        is_packed = is_tied and isinstance(head := model.get_output_embeddings(), KernelLinear)
+        product = (
+            head.product if is_packed else live.product("table", [Source(first_names[id(table.weight)], table.weight)])
+        )
+        for module in _sharing(model, table):
+            _KernelEmbedding.take_over(module, product)
     members = set(body.modules())
     has_norm_kernel = kernels.dtype == torch.float32 and kernels.device.type == "cpu"
     for path, module in model.named_modules():

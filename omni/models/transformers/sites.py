@@ -89,11 +89,13 @@ class _Finder:
         if self._previous is not None and self._previous.equals(block.input):  # some models change it in between
             self._table.add(f"resid_post.{self._block - 1}", self._model.hidden_size)
         if block.input is not None and block.output is not None:
-            attention, mlp, are_sequential = find_branches(block, self._model.model.dtype)
+            attention, mlp, are_sequential, cross = find_branches(block, self._model.model.dtype)
             if attention is not None:
                 self._note_branch("attn", attention)
                 if are_sequential:
                     self._add(self._name("resid_mid"), attention.added, "stream", attention.scale or 1)
+            if cross is not None and cross.scale == 1:
+                self._add(self._name("cross_attn_out"), cross.added, "output")
             if mlp is not None:
                 self._note_branch("mlp", mlp)
                 self._add(self._name("mlp_act"), _projection_of(mlp.last), "input")
@@ -129,7 +131,7 @@ class _Finder:
             self._table.aliases[f"blocks.{self._block}.mlp.hook_pre"] = self._paths[found[0].module]
 
     def _note_attention(self, block: Call, branch: Branch | None) -> None:
-        calls = [call for call in block.descendants() if call.attention is not None]
+        calls = [call for call in block.descendants() if call.attention is not None and not call.reads_source]
         module = None if branch is None else branch.last.module
         num_heads = getattr(module, "num_heads", getattr(module, "num_attention_heads", None))
         if len(calls) == 1 and (seen := calls[0].attention) and all(each.shape[2] == TRIAL_ROWS for each in seen[:3]):

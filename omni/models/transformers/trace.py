@@ -14,6 +14,7 @@ from omni.models.transformers.mixers import TRIAL_ROWS
 from omni.models.transformers.points import diverting_attention, input_of, uses_attention_interface, with_input
 from omni.models.transformers.routing import chosen_experts
 
+TRIAL_SOURCE_LENGTH = 19  # of an encoder-decoder: it crosses a page, and no trial has as many rows
 _MIXING = 1e-3  # of a row's norm: a change that other rows must have caused
 
 
@@ -54,6 +55,12 @@ class Call:
     @property
     def is_product(self) -> bool:
         return self.has_matrix and not self.calls and hasattr(self.module, "weight")
+
+    @property
+    def reads_source(self) -> bool:
+        return any(
+            call.attention and call.attention[1].shape[2] == TRIAL_SOURCE_LENGTH for call in self.with_descendants()
+        )
 
     @property
     def mixes_positions(self) -> bool:
