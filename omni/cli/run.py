@@ -94,4 +94,6 @@ def _safetensors(result: Result, model_name: str) -> bytes:
         "prompt_token_ids": np.array(result.prompt_token_ids, np.int64),
         "token_ids": np.array(result.token_ids, np.int64),
     }
+    if result.encoder_token_ids:
+        tensors["encoder_token_ids"] = np.array(result.encoder_token_ids, np.int64)
     return safetensors.numpy.save(tensors, {"format": "omni-run", "version": "1", "model": model_name})

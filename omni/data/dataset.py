@@ -142,6 +142,8 @@ class StateDataset(IterableDataset[StateBatch]):
         buffer = ShuffleBuffer(*self._buffer, (self._seed, epoch, self._rank, worker), Worker(worker, num_workers))
         items = (self._item(int(share[at]), epoch) for at in range(start.num_prompts, len(share)))
         with _ReadAhead(**self._connection) as client:
+            if (info := client.info()).encoder is not None:
+                raise RequestError(f"StateDataset can't label the rows of an encoder-decoder, such as {info.model}")
             results = client.results(enumerate(items, start.num_prompts), self._options, max_bytes=self._buffer[0])
             yield from buffer.batches((_checked(at, int(share[at]), result) for at, result in results), start)
         self._has_ended[worker] = True

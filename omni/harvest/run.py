@@ -49,6 +49,10 @@ def harvest(
     observer = observer or Observer()
     with reraising(ValueError, HarvestError):
         info = client.info().with_program(program)
+    if info.encoder is not None:
+        raise HarvestError(
+            f"{info.model} is an encoder-decoder, and a harvest stores only one run of tokens for each row"
+        )
     if isinstance(program, str) and not info.programs[program].applies_everywhere:
         raise HarvestError(f"--program: {program!r} has positions, which a harvest must read: give the program's file")
     recipe = replace(_recipe(settings, info, corpus), program_digest=info.digest_of(program))

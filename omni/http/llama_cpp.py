@@ -114,7 +114,7 @@ class _Writer:
         self._weights_id: str | None = None
 
     async def write(self, chunk: Chunk) -> dict[str, Any]:
-        self._num_prompt_tokens += len(chunk.prompt_token_ids or ())
+        self._num_prompt_tokens += chunk.num_prompt_tokens
         self._token_ids += chunk.token_ids
         self._weights_id = self._weights_id or chunk.weights_id
         body = self._body

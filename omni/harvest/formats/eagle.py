@@ -84,6 +84,8 @@ class StatesFolder:
     """The online mode of speculators: a file for each completion, which the trainer reads and deletes."""
 
     def __init__(self, folder: str, info: Info, layers: Sequence[Layer] = ()) -> None:
+        if info.encoder is not None:
+            raise LaunchError(f"--states-dir is for training EAGLE-3 drafts, and {info.model} is an encoder-decoder")
         self._folder = Path(folder).expanduser().absolute()  # the trainer has a working folder of its own
         self._layers = list(layers) or Speculators.default_layers(info.num_layers)
         self.capture = Capture(list(dict.fromkeys(self._layers)), "prompt", dtype=info.dtype)

@@ -68,7 +68,7 @@ class Choices:
                 async for index, chunk in arrivals:
                     self.weights_id = same_weights(self.weights_id, chunk)
                     if chunk.prompt_token_ids and index % self._n == 0:
-                        self.num_prompt_tokens += len(chunk.prompt_token_ids)
+                        self.num_prompt_tokens += chunk.num_prompt_tokens
                     self.num_generated_tokens += len(chunk.token_ids)
                     if index in unstarted and chunk.token_ids:
                         unstarted.remove(index)

@@ -37,6 +37,7 @@ class Generation(ModelBody, kw_only=True):
     logprobs_mode: LogprobsMode | None = None
     add_special_tokens: bool | None = None
     skip_special_tokens: bool | None = None
+    decoder_prompt: str | list[int] | None = None
     truncate_prompt_tokens: int | None = None
     cache_salt: str | None = None
     lora: str | None = None

@@ -46,7 +46,7 @@ class Reply:
 
     def push(self, chunk: Chunk) -> Iterator[Event]:
         """Use each event before taking the next, since its item changes in place."""
-        self.num_prompt_tokens += len(chunk.prompt_token_ids or ())
+        self.num_prompt_tokens += chunk.num_prompt_tokens
         self.num_tokens += len(chunk.token_ids)
         self.weights_id = self.weights_id or chunk.weights_id
         # The rest of an open call comes before any text that follows it.

@@ -45,6 +45,8 @@ class CompletionRequest(OpenAiGeneration, kw_only=True):
 @router.route("POST", "/v1/completions")
 async def create_completion(service: Service, body: CompletionRequest, fields: Fields) -> Response:
     """OpenAI's completions, with `capture` and `steer`."""
+    if body.echo and service.info.encoder is not None:
+        raise RequestError("echo would join an encoder-decoder's halves: use decoder_prompt with prompt_logprobs")
     max_tokens = fields.get("max_tokens", body.max_tokens)  # here null is no limit, and not the default
     wanted = (body.prompt_logprobs, body.top_count if body.echo else None)
     options = body.options(service.info, max_tokens) | {

@@ -102,7 +102,7 @@ async def _embed(
                 raise RequestError("this pipeline's stages choose what is captured, so it gives no embeddings")
             row = embeddings_from(info, [result])
             rows.extend(row if body.dimensions is None else unit_length(row[:, : body.dimensions]))
-            num_tokens += len(result.prompt_token_ids or ())
+            num_tokens += len(result.encoder_token_ids or result.prompt_token_ids or ())
             await pause()
     return rows, num_tokens, weights_id
 

@@ -62,6 +62,7 @@ class ChoiceWriter:
             choice["media"] = msgspec.to_builtins(chunk.media)
         if body.return_token_ids:
             choice |= {"token_ids": chunk.token_ids, "prompt_token_ids": chunk.prompt_token_ids}
+            choice |= {"encoder_token_ids": chunk.encoder_token_ids} if chunk.encoder_token_ids else {}
         if body.prompt_logprobs is not None and scored_ids:
             choice["prompt_logprobs"] = await self._logprobs.for_prompt(
                 scored_ids, chunk.prompt_logprobs, chunk.prompt_ranks, body.prompt_logprobs

@@ -123,6 +123,8 @@ def _logprob_of(token_id: int, position: int) -> Program:
 def _check_one_model(service: Service) -> None:
     if service.info.stages:
         raise RequestError("the lens looks into one model, and this server runs a pipeline")
+    if service.info.encoder is not None:
+        raise RequestError("the lens shows one run of tokens, and this model is an encoder-decoder, which has two")
 
 
 async def _read(service: Service, text: str, image: str | None, *, as_chat: bool = False) -> _Prompt:

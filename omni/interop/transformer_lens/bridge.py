@@ -150,6 +150,10 @@ def boot(address: str | Sequence[str], checkpoint: str | None = None, **client_o
 
 
 def _adapter_and_tokenizer(info: Info, checkpoint: str | None) -> tuple[Any, Any]:
+    if info.encoder is not None:
+        raise ValueError(
+            f"{info.model} is an encoder-decoder, and the bridge has the hooks of only one stack of blocks"
+        )
     name, revision = (checkpoint, None) if checkpoint else (info.model, info.revision)
     about = f"can't read the config and tokenizer of {name!r}, so give their folder or hub name as checkpoint"
     with reraising(OSError, ValueError, about):
