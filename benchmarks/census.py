@@ -1,4 +1,4 @@
-"""Serves a tiny random-weight model of every causal or multimodal type in transformers, and compares the two."""
+"""Serves a tiny random-weight model of every type of some kind in transformers, and compares the two."""
 
 import argparse
 import logging
@@ -14,7 +14,8 @@ from pathlib import Path
 import transformers
 
 from omni import LaunchError
-from omni.program.sites import KINDS
+from omni.program.sites import ENCODER, KINDS
+from tests.encoder_decoder_types import ENCODER_DECODER_TYPES, save_tiny_encoder_decoder, try_encoder_decoder_in_server
 from tests.media_types import KINDS as MEDIA_KINDS
 from tests.media_types import MEDIA_TYPES, save_tiny_media_type, try_media_in_server
 from tests.model_types import MODEL_TYPES, VARIANTS, save_tiny_type, try_in_server
@@ -23,35 +24,39 @@ from tests.servers import serve_in_thread
 
 SERVED = "tuned", "batched", "plain"
 SITE_KINDS = (*KINDS, "routed_experts", "attention", "hook_embed", "hook_q", "hook_k", "hook_pre", "gradients")
+SITE_KINDS += tuple(ENCODER + kind for kind in KINDS)
+TYPES = {"causal": [*MODEL_TYPES, *VARIANTS], "media": MEDIA_TYPES, "encoder-decoders": ENCODER_DECODER_TYPES}
+BUILDERS = {"causal": save_tiny_type, "media": save_tiny_media_type, "encoder-decoders": save_tiny_encoder_decoder}
+TRIALS = {"causal": try_in_server, "media": try_media_in_server, "encoder-decoders": try_encoder_decoder_in_server}
 
 
-def try_type(root: Path, has_media: bool, compares_bits: bool, model_type: str) -> tuple[str, str]:
+def try_type(root: Path, kind: str, compares_bits: bool, model_type: str) -> tuple[str, str]:
     """The outcome, and its cause. For a type that is served, the kinds of site that it offers, or of media."""
     warnings.simplefilter("ignore")
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     logging.basicConfig(format="%(message)s")
     logging.getLogger("omni.models").setLevel(logging.INFO)  # says why a type is not batched
-    folder = root / ("media" if has_media else "") / model_type.replace(":", "-")
+    folder = root / kind / model_type.replace(":", "-")
     try:
         if not (folder / "tokenizer.json").exists():
-            (save_tiny_media_type if has_media else save_tiny_type)(model_type, folder)
+            BUILDERS[kind](model_type, folder)
     except Exception as error:
         return "not built", repr(error)
     try:
         if compares_bits:
             return _same_bits(folder)
-        trial = (try_media_in_server if has_media else try_in_server)(folder)
+        trial = TRIALS[kind](folder)
     except LaunchError as error:
         return "refused", str(error).partition("): ")[2]
     except Exception as error:
         return "WRONG" if isinstance(error, AssertionError) else "FAILED", repr(error)
-    if has_media:
+    if kind == "media":
         outcome = "refused" if not trial.matched else "in part" if trial.refused else trial.implementation
-        return outcome, " ".join([*trial.matched, *(f"(one {kind})" for kind in trial.lone), *trial.refused.values()])
+        return outcome, " ".join([*trial.matched, *(f"(one {each})" for each in trial.lone), *trial.refused.values()])
     if not (trial.preemptions and trial.cached_tokens):
         return "FAILED", f"too little was tried: {trial}"
-    return trial.implementation, " ".join(kind for kind in SITE_KINDS if kind in trial.site_kinds)
+    return trial.implementation, " ".join(each for each in SITE_KINDS if each in trial.site_kinds)
 
 
 def _same_bits(folder: Path) -> tuple[str, str]:
@@ -66,18 +71,20 @@ def _same_bits(folder: Path) -> tuple[str, str]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("types", nargs="*", help="types, or variants such as rwkv:8-blocks. Default: all")
-    parser.add_argument("--media", action="store_true", help="the types that read images, video or audio")
+    parser.set_defaults(kind="causal")
+    for kind, about in ("media", "read images, video or audio"), ("encoder-decoders", "turn one text into another"):
+        parser.add_argument(f"--{kind}", dest="kind", action="store_const", const=kind, help=f"the types that {about}")
     parser.add_argument("--same-bits", action="store_true", help="compare each with itself, run in other ways")
     parser.add_argument("--folder", type=Path, help="keeps the checkpoints for the next run")
     parser.add_argument("--workers", type=int, default=2)
     arguments = parser.parse_args()
-    types = arguments.types or (MEDIA_TYPES if arguments.media else [*MODEL_TYPES, *VARIANTS])
+    types = arguments.types or TYPES[arguments.kind]
     os.environ["OMP_NUM_THREADS"] = "1"
     outcomes, offers = defaultdict(list), Counter()
     context = multiprocessing.get_context("spawn")
     with tempfile.TemporaryDirectory() as scratch, ProcessPoolExecutor(arguments.workers, context) as pool:
         results = pool.map(
-            partial(try_type, arguments.folder or Path(scratch), arguments.media, arguments.same_bits), types
+            partial(try_type, arguments.folder or Path(scratch), arguments.kind, arguments.same_bits), types
         )
         for model_type, (outcome, cause) in zip(types, results, strict=True):
             print(f"{model_type}: {outcome} {' '.join(cause.split())[:400]}", flush=True)
@@ -90,7 +97,7 @@ def main() -> None:
                 print(f"| {outcome} | {len(names)} | {', '.join(names)} |")
     print(
         "\nTypes that offer: "
-        + ", ".join(f"{kind} {offers[kind]}" for kind in (MEDIA_KINDS if arguments.media else SITE_KINDS))
+        + ", ".join(f"{kind} {offers[kind]}" for kind in (*MEDIA_KINDS, *SITE_KINDS) if offers[kind])
     )
     raise SystemExit(bool(outcomes["WRONG"] or outcomes["FAILED"]))
 
