@@ -76,6 +76,7 @@ nav:
   - Serving:
       - Operations: operations.md
       - Models: models.md
+      - Encoder-decoders: encoder-decoders.md
       - Weights: weights.md
       - GGUF files: gguf.md
       - Drafts: drafts.md
