@@ -37,7 +37,10 @@ _SIZES = {  # the halves differ in depth, so that neither can pass for the other
     **{"d_kv": 8, "decoder_vocab_size": 259, "cross_attention_hidden_size": 64, "forced_eos_token_id": None},
 }
 # A block's modules, by the names that T5, BART and T5Gemma give them. The server finds them by what they do.
-_ATTENTION, _CROSS = "layer.0.SelfAttention self_attn", "layer.1.EncDecAttention encoder_attn cross_attn cross_attention"
+_ATTENTION, _CROSS = (
+    "layer.0.SelfAttention self_attn",
+    "layer.1.EncDecAttention encoder_attn cross_attn cross_attention",
+)
 _MLP = "layer.2.DenseReluDense layer.1.DenseReluDense mlp ffn"
 
 

@@ -22,7 +22,7 @@ _MAX_CHARACTER_BYTES = 4
 class IncrementalDecoder:
     """Decodes a token at a time."""
 
-    def __init__(self, codec: Tokenizer, lead: list[int], skip_special_tokens: bool, begins_text: bool) -> None:
+    def __init__(self, codec: Tokenizer, lead: list[int], skip_special_tokens: bool, begins_text: bool = False) -> None:
         """`lead` is a word to decode after, since some decoders drop the space that a text begins with."""
         self._codec = codec
         self._lead = lead
