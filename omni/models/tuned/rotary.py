@@ -59,6 +59,6 @@ def rotated(heads: Tensor, cos_sin: Tensor, sense: int = 1) -> Tensor:
     cos, sin = cos_sin[:, None].chunk(2, dim=-1)
     first, second = heads.chunk(2, dim=-1)
     new_first, new_second = (turned := heads * cos.repeat(1, 1, 2)).chunk(2, dim=-1)
-    new_first.addcmul_(second, sin, value=-sense)
-    new_second.addcmul_(first, sin, value=sense)
+    new_first.sub_(second * sin, alpha=sense)  # `addcmul_` would round once, and the kernel rounds twice
+    new_second.add_(first * sin, alpha=sense)
     return turned.to(heads.dtype)
