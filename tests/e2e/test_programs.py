@@ -240,7 +240,7 @@ def test_a_bad_program_is_refused_by_the_server(client):
         (programs.cap(2, np.ones(63), high=1), {}, r"\(MatMul, from line \d+\).*a matrix of 64 rows"),
         (SQUARES, {"capture": Capture(2)}, r"would do nothing.*\['squares', 'total'\]"),
         (SQUARES, {"capture": Capture(["total", "squarez"])}, "did you mean 'squares'"),
-        (Program(squares, "prompt"), {}, "positions are those of its edits"),
+        (Program(squares, "prompt"), {"capture": Capture("total")}, "positions are those of its edits"),
         (Program(doubling, [999]), {}, r"the program's positions \[999\] are never reached"),
         (doubling, {}, r"no code travels: trace it with Program\(function\)"),
     ]:
