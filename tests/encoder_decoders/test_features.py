@@ -8,7 +8,7 @@ import torch
 from peft import LoraConfig, PeftModel, get_peft_model
 from safetensors.numpy import save_file
 
-from omni import Capture, Guide, LaunchError, Lora, Program, RequestError, Steer
+from omni import Capture, Guide, LaunchError, Lora, Program, RequestError, ServerError, Steer
 from omni.cli import main
 from omni.client.chunks import join_chunks
 from omni.data import StateDataset
@@ -78,6 +78,20 @@ def test_a_steer_edits_the_positions_of_its_own_half_and_shares_no_cache(client,
     assert_like_transformers(plain, reference)
     assert_like_transformers(again, reference)
     assert not np.allclose(steered.hidden["final"][:22], plain.hidden["final"][:22], atol=1e-2)
+
+
+@pytest.mark.parametrize("site", ["encoder.1", 1])
+def test_states_that_overflow_fail_only_their_own_request(client, reference, site):
+    def overflow(sites):
+        sites[site] = sites[site] * 1e30 * 1e30
+
+    huge = {"prompt": SOURCE, "program": Program(overflow)}
+    for length in range(1, 9):  # later requests get the pages that it has left
+        short = [{"prompt": SOURCE[:length]}, {"prompt": SOURCE[length:]}]
+        spoiled, *others = client.map([huge, *short], True, capture=Capture("final"), **ASKED)
+        assert isinstance(spoiled, ServerError)
+        for result in others:
+            assert_like_transformers(result, reference)
 
 
 def test_a_patch_of_the_encoders_output_gives_the_other_sources_reply(client):
