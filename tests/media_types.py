@@ -25,7 +25,7 @@ from omni.models.multimodal.processor import VoxtralForTemplates, load_processor
 from omni.models.transformers.pretrained import MODEL_CLASSES
 from tests.hooked_sites import is_like_autograd
 from tests.media.files import audio_file, chat, part, picture, video_file
-from tests.model_types import logit_difference, small_fields
+from tests.model_types import logit_difference, scale_query_norms, small_fields
 from tests.servers import serve_in_thread
 from tests.tiny_models import assert_rows_match, byte_tokenizer
 
@@ -228,6 +228,7 @@ def save_tiny_media_type(model_type, folder):
             weight += 0.2 * torch.randn_like(weight)
         elif weight.ndim and weight.is_floating_point():
             weight.normal_(std=weight[0].numel() ** -0.5 if weight.ndim != 3 else weight.shape[-1] ** -0.5)
+    scale_query_norms(model)
     model.generation_config = GenerationConfig()
     first = next(name for name in KINDS if has_part(processor, name))
     tried = copy.deepcopy(processor)
@@ -282,8 +283,8 @@ def forward(model, processor, messages, reply, has_gradients=False):
     prompt = inputs["input_ids"][0].tolist()
     assert len(prompt) < CONTEXT - 8, "its prompt is too long"
     for name, value in inputs.items():
-        if name == "pixel_values" and isinstance(value, torch.Tensor):
-            inputs[name] = value.float() if value.is_floating_point() else value
+        if isinstance(value, torch.Tensor) and value.is_floating_point():
+            inputs[name] = value.to(model.dtype)
         if name == "input_ids" or name == "attention_mask" or name.endswith("token_type_ids"):
             more = reply if name == "input_ids" else [int(name == "attention_mask")] * len(reply)
             inputs[name] = torch.cat([value, value.new_tensor([more])], dim=1)
@@ -332,7 +333,10 @@ def try_media_in_server(folder, serve=serve_in_thread, **settings):
             if client.info().reruns is not None:
                 asked = {"program": Program(logit_difference), "capture": Capture([1], gradient_of="metric")}
                 result = client.generate(chats[0][0], **options | asked)
-                output, _ = forward(model, processor, chats[0][1], result.token_ids[:-1], has_gradients=True)
+                # Over an image's positions, float32's own error nears 1e-3. Gemma 4's audio tower takes no float64.
+                exact = copy.deepcopy(model).to(torch.float32 if kind == "audio" else torch.float64)
+                exact.set_experts_implementation("eager")
+                output, _ = forward(exact, processor, chats[0][1], result.token_ids[:-1], has_gradients=True)
                 metric = (output.logits[..., 7] - output.logits[..., 9]).sum()
                 (expected,) = torch.autograd.grad(metric, output.hidden_states[1])
                 assert is_like_autograd(result.gradients[1], expected[0].numpy()), "its gradients are not autograd's"

@@ -148,10 +148,7 @@ def save_tiny_type(name, folder, **overrides):
             weight += 0.2 * torch.randn_like(weight)
         elif weight.is_floating_point():
             weight.normal_(std=weight.shape[-1] ** -0.5)
-    for module in model.modules():
-        # Gemma 4 leaves the scale to this norm. Saturated, transformers' own gradients differ by 1e-3 from float64's.
-        if getattr(module, "scaling", None) == 1 and hasattr(getattr(module, "q_norm", None), "weight"):
-            module.q_norm.weight *= module.head_dim**-0.5
+    scale_query_norms(model)
     stored = model.state_dict()
     for path, buffer in model.named_buffers():  # training sets some too, such as Gemma 4's scale of a block's output
         if path in stored and buffer.ndim == 1 and buffer.is_floating_point():
@@ -285,6 +282,13 @@ def check_updates(client, folder, prompt):
         save_file(tensors, other / "model.safetensors", {"format": "pt"})
         client.update_weights(other)
         assert_like_transformers(client.generate(prompt, **asked), load_reference(other))
+
+
+def scale_query_norms(model):
+    """Gemma 4 leaves the scale to this norm. Saturated, transformers' own gradients differ by 1e-3 from float64's."""
+    for module in model.modules():
+        if getattr(module, "scaling", None) == 1 and hasattr(getattr(module, "q_norm", None), "weight"):
+            module.q_norm.weight *= module.head_dim**-0.5
 
 
 def load_reference(folder):
