@@ -334,7 +334,7 @@ def try_media_in_server(folder, serve=serve_in_thread, **settings):
                 asked = {"program": Program(logit_difference), "capture": Capture([1], gradient_of="metric")}
                 result = client.generate(chats[0][0], **options | asked)
                 # Over an image's positions, float32's own error nears 1e-3. Gemma 4's audio tower takes no float64.
-                exact = copy.deepcopy(model).to(torch.float32 if kind == "audio" else torch.float64)
+                exact = copy.deepcopy(model) if kind == "audio" else copy.deepcopy(model).double()
                 exact.set_experts_implementation("eager")
                 output, _ = forward(exact, processor, chats[0][1], result.token_ids[:-1], has_gradients=True)
                 metric = (output.logits[..., 7] - output.logits[..., 9]).sum()
