@@ -108,13 +108,15 @@ class Listener:
         socket.router_mandatory, socket.sndhwm, socket.rcvhwm = True, 0, 0
         socket.maxmsgsize = self.max_message_bytes + 1024  # room for the handshake, and for CURVE's overhead
         socket.backlog, socket.copy_threshold = 1024, _COPIED_BYTES
+        # Before binding. A connection that breaks as we close goes by the endpoint's own value, or else waits for ever.
+        socket.linger = _LINGER_MS
         socket.ipv6 = "[" in address
         # The client's ZMQ library answers these without Python's help, however busy the client's own code is.
         socket.heartbeat_ivl = int(self._lease_s * 250)
         socket.heartbeat_timeout = int(self._lease_s * 1000)
 
     def _release_socket(self) -> None:
-        self._socket.close(linger=_LINGER_MS)
+        self._socket.close()
         if self._authenticator is not None:
             self._authenticator.stop()
         self._context.term()
