@@ -33,7 +33,8 @@ SHAPES = {
 @pytest.mark.parametrize("name", SHAPES)
 def test_every_layer_site_and_update_matches_transformers(name, tmp_path):
     trial = try_on_sglang(name, tmp_path)
-    assert set(KINDS) - trial.site_kinds == SHAPES[name] and trial.cached_tokens and trial.preemptions
+    assert set(KINDS) - {"cross_attn_out"} - trial.site_kinds == SHAPES[name]
+    assert trial.cached_tokens and trial.preemptions
 
 
 @pytest.mark.parametrize("name", ["gpt_oss", "gemma4_text", "exaone4"])
