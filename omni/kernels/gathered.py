@@ -67,7 +67,7 @@ class _Group(NamedTuple):
     rows: Tensor  # [tiles, height]
     slots: Tensor  # [tiles, width]
     is_hidden: Tensor  # [tiles, 1, height, width]
-    distances: Tensor | None = None  # [tiles, height, width]: from each row back to each key
+    positions: tuple[Tensor, Tensor] | None = None  # of its rows and of its keys, which broadcast together
 
 
 def with_finite_values(keys: Tensor, values: Tensor) -> KVCache:
@@ -150,7 +150,7 @@ class GatheredAttention:
         slots = tables[sequences, written // BLOCK_SIZE] * BLOCK_SIZE + written % BLOCK_SIZE
         key_positions = key_positions[:, None]
         is_hidden = (key_positions > query_positions) | (key_positions < locality.first_visible(query_positions))
-        return _Group(offsets + down, slots, is_hidden[:, None], query_positions - key_positions)
+        return _Group(offsets + down, slots, is_hidden[:, None], (query_positions, key_positions))
 
 
 def _attend(queries: Tensor, read: Read, group: _Group, spec: GatheredSpec) -> Tensor:
@@ -162,8 +162,8 @@ def _attend(queries: Tensor, read: Read, group: _Group, spec: GatheredSpec) -> T
     scores = (own @ keys.mT).float().mul_(spec.scale).unflatten(2, (-1, height))
     if spec.softcap:
         scores.div_(spec.softcap).tanh_().mul_(spec.softcap)
-    if spec.bias is not None and group.distances is not None:
-        biases = spec.bias(keys.shape[2])[:, group.distances.clamp(min=0)]
+    if spec.bias is not None and group.positions is not None:
+        biases = spec.bias(keys.shape[2])[:, torch.sub(*group.positions).clamp_(min=0)]
         scores += biases.unflatten(0, (spec.num_kv_heads, -1)).transpose(1, 2)
     scores.masked_fill_(group.is_hidden, -torch.inf)
     weights = scores.softmax(dim=-1)
