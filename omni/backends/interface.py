@@ -8,6 +8,7 @@ import numpy as np
 
 from omni.config import ServerConfig
 from omni.loadables.lora import Lora
+from omni.media.prompter import Prompter
 from omni.program.computation import Computation, InputRows
 from omni.program.operations import Constant
 from omni.program.readout import Readout
@@ -39,6 +40,7 @@ class Backend(Protocol):
 
     info: Info
     tokenizer: Tokenizer
+    prompter: Prompter | None  # of a model that reads its prompts in a way of its own
     table: RequestTable
 
     def check(self, options: Options, readout: Readout, prompt: PromptShape | None) -> None:

@@ -136,11 +136,12 @@ def load(context: BackendContext) -> StepLoop:
         generates=model.has_head,
         pooling=model.pooling.mode,
         normalizes=model.pooling.normalizes,
-        media=list(model.processor.placeholders) if model.processor else [],
+        media=list(model.processor.placeholders) if model.processor else ["audio"] * bool(model.transcription),
+        transcription=model.transcription,
     )
     overlap = device.type == "cuda" and not config.draft if config.overlap is None else config.overlap
     runner.versions = WeightVersions(model.weights, digests, checkpoint, runner.forget_graphs)
-    return StepLoop(context, info, tokenizer, scheduling, runner, overlap=overlap)
+    return StepLoop(context, info, tokenizer, scheduling, runner, overlap=overlap, prompter=model.prompter)
 
 
 def _digests_of(
@@ -177,7 +178,7 @@ def _prepare_runner(
     max_num_seqs, recurrent = devices.fit_recurrent_states(config, device, decoder.recurrent)
     drafter = load_drafter(config, model, max_num_seqs) if config.draft else None
     run_rows = _RUN_ROWS if model.processor and model.processor.bidirectional_kinds else 0
-    source_rows = max_model_len + BLOCK_SIZE if model.encoder else 0
+    source_rows = model.encoder.blank_source(model.encoder.max_positions).origin + 1 if model.encoder else 0
     state_block_bytes = BLOCK_SIZE * decoder.hidden_size * dtype.itemsize
     scheduling = SchedulerConfig(
         max_num_seqs=max_num_seqs,

@@ -13,6 +13,7 @@ from omni.backends.interface import BackendContext, PromptShape
 from omni.config import MB
 from omni.errors import RequestError
 from omni.loadables.lora import Lora
+from omni.media.prompter import Prompter
 from omni.program.computation import Computation, ComputationTable, InputRows
 from omni.program.gradient_rows import GradientRows
 from omni.program.operations import Constant
@@ -119,9 +120,10 @@ class StepLoop:
         runner: Runner,
         *,
         overlap: bool,
+        prompter: Prompter | None = None,
     ) -> None:
         self.info = info
-        self.tokenizer = tokenizer
+        self.tokenizer, self.prompter = tokenizer, prompter
         self.scheduler = Scheduler(config, context.outbox.credit)
         self.table = self.scheduler.table
         self._splitter = OutputSplitter(self.table)

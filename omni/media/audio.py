@@ -1,6 +1,6 @@
 """A sound file, or a video's sound track, as samples."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from fractions import Fraction
 
@@ -19,9 +19,28 @@ _STREAMED_WAV_BYTES = 0x7FFF0000  # a writer that can't seek declares a size abo
 
 def decode_audio(data: bytes, sample_rate: int, config: ServerConfig, spent_seconds: float = 0) -> np.ndarray:
     """Mono float32: the mean of the channels. `spent_seconds` is the length of the request's earlier sounds."""
+    return _decode(data, sample_rate, _within_total(config, spent_seconds))
+
+
+def decode_clip(data: bytes, sample_rate: int, config: ServerConfig, max_seconds: float, advice: str) -> np.ndarray:
+    """For a use that has a limit of its own."""
+
+    def check(seconds: float) -> None:
+        check_length("the audio", seconds, config)
+        if seconds > max_seconds:
+            raise ValueError(f"the audio is longer than {max_seconds:g} s, {advice}")
+
+    return _decode(data, sample_rate, check)
+
+
+def _within_total(config: ServerConfig, spent_seconds: float) -> Callable[[float], None]:
+    return lambda seconds: check_length(_ALL_AUDIO if spent_seconds else "the audio", spent_seconds + seconds, config)
+
+
+def _decode(data: bytes, sample_rate: int, check: Callable[[float], None]) -> np.ndarray:
     to_float, resampler = av.AudioResampler("flt"), av.AudioResampler("flt", rate=sample_rate)
     pieces = []
-    with _frames(data, config, spent_seconds) as frames:
+    with _frames(data, check) as frames:
         for frame in frames:
             # Mixed first, since resampling may multiply the size of every channel.
             pieces += [piece for each in to_float.resample(frame) for piece in resampler.resample(_mono(each))]
@@ -37,7 +56,7 @@ def decode_audio(data: bytes, sample_rate: int, config: ServerConfig, spent_seco
 def check_total_length(files: Iterable[bytes], config: ServerConfig) -> None:
     seconds = 0.0
     for data in files:
-        with _frames(data, config, seconds) as frames:
+        with _frames(data, _within_total(config, seconds)) as frames:
             seconds += float(sum(Fraction(frame.samples, frame.sample_rate) for frame in frames))
 
 
@@ -51,7 +70,7 @@ def prompt_audio(prompt: object, sample_rate: int, config: ServerConfig) -> list
 
 
 @contextmanager
-def _frames(data: bytes, config: ServerConfig, spent_seconds: float) -> Iterator[Iterator[av.AudioFrame]]:
+def _frames(data: bytes, check: Callable[[float], None]) -> Iterator[Iterator[av.AudioFrame]]:
     """Each frame is counted at the file's own rate, before any work is spent on it."""
     if data.startswith(b"RIFF") and len(data) < (size := int.from_bytes(data[4:8], "little")) < _STREAMED_WAV_BYTES:
         raise ValueError(f"the audio is truncated: it declares {size} bytes, and holds {len(data)}")
@@ -60,7 +79,7 @@ def _frames(data: bytes, config: ServerConfig, spent_seconds: float) -> Iterator
         stream, seconds, end_seconds = container.streams.audio[0], Fraction(), 0.0
         for frame in container.decode(stream):
             seconds += Fraction(frame.samples, frame.sample_rate)
-            check_length(_ALL_AUDIO if spent_seconds else "the audio", spent_seconds + float(seconds), config)
+            check(float(seconds))
             end_seconds = (frame.time or 0) + frame.samples / frame.sample_rate
             yield frame
         check_whole("the audio", container, stream, end_seconds)

@@ -15,6 +15,7 @@ from omni.config import MB, ServerConfig
 from omni.errors import PromptTooLongError
 from omni.media.parts import Kind, Media, read_media
 from omni.media.processor import MediaProcessor, Prepared
+from omni.media.prompter import Encoded
 from omni.program.computation import InputRows
 from scheduling.delivery.chunks import MediaPlace
 
@@ -23,12 +24,6 @@ class Item(NamedTuple):
     kind: Kind
     prepared: Prepared
     digest: bytes
-
-
-class Spliced(NamedTuple):
-    token_ids: list[int]
-    input_rows: Sequence[InputRows] = ()
-    media: Sequence[MediaPlace] = ()
 
 
 class Expander:
@@ -49,11 +44,11 @@ class Expander:
         options: Mapping[str, Any],
         cache_salt: str | None,
         encode: Callable[[str], list[int]],
-    ) -> Spliced:
+    ) -> Encoded:
         """`text` is what the template made of `messages`."""
         self.processor.check_options(options)
         items = self._items(messages, options, cache_salt)
-        return splice(text, items, self.processor, encode) if items else Spliced(encode(text))
+        return splice(text, items, self.processor, encode) if items else Encoded(encode(text))
 
     def _items(self, messages: object, options: Mapping[str, Any], cache_salt: str | None) -> list[Item]:
         items, num_rows = [], 0
@@ -78,7 +73,7 @@ class Expander:
         return self.processor.prepare(media, options, self._config)
 
 
-def splice(text: str, items: Sequence[Item], processor: MediaProcessor, encode: Callable[[str], list[int]]) -> Spliced:
+def splice(text: str, items: Sequence[Item], processor: MediaProcessor, encode: Callable[[str], list[int]]) -> Encoded:
     placeholder = re.compile("|".join(re.escape(each.token) for each in processor.placeholders.values()))
     if len(found := placeholder.findall(text)) != len(items):
         raise ValueError(
@@ -105,7 +100,7 @@ def splice(text: str, items: Sequence[Item], processor: MediaProcessor, encode: 
             input_rows.append(InputRows(own, digest + b"%d" % index, piece, _runs_of(own) if is_bidirectional else ()))
             place.positions += own
             place.grids += piece.grids
-    return Spliced(token_ids, input_rows, media)
+    return Encoded(token_ids, input_rows, media)
 
 
 def _runs_of(positions: Sequence[int]) -> list[range]:

@@ -16,6 +16,7 @@ from omni.errors import LaunchError, reraising
 from omni.models.formats import format_of
 
 _DTYPES = {"float32": torch.float32, "float16": torch.float16, "bfloat16": torch.bfloat16}
+SPEECH_FAMILIES = {"whisper": "whisper.Whisper"}  # by model type, in `speech/`
 LLAMA_LINE = {"llama", "mistral", "qwen2", "qwen3"}
 _ENCODER_TYPES = {"bert", "roberta", "xlm-roberta"}
 _LIMIT_NAMES = ("max_position_embeddings", "max_target_positions", "max_seq_len")
@@ -71,7 +72,8 @@ def read_config(checkpoint: Checkpoint, trust_remote_code: bool, *, checks_forma
                 format_of(checkpoint)
         for each in config, text:  # we read the codes ourselves, and transformers sees plain weights
             vars(each).pop("quantization_config", None)
-        if config.is_encoder_decoder and (config.model_type not in _TEXT_TO_TEXT or checkpoint.has_processor):
+        is_text_to_text = config.model_type in _TEXT_TO_TEXT and not checkpoint.has_processor
+        if config.is_encoder_decoder and not (is_text_to_text or config.model_type in SPEECH_FAMILIES):
             raise UnsupportedError("it is an encoder-decoder that reads or writes more than text")
         if getattr(config, "expert_capacity", None):
             raise UnsupportedError("its experts drop the rows past their capacity, so a row would depend on its batch")

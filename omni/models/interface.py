@@ -11,8 +11,10 @@ from torch import Tensor
 from omni.kernels.differentiable import Context
 from omni.kernels.interface import PagedBatch
 from omni.media.processor import MediaProcessor, Piece
+from omni.media.prompter import Prompter
 from omni.models.live_weights import LiveWeights
 from omni.models.pooling import Pooling
+from omni.options.transcription import TranscriptionInfo
 from omni.program.computation import CrossStates, InputRows
 from omni.program.sites import Reruns, SiteTable
 from omni.program.source import EncoderInfo, Source
@@ -157,6 +159,8 @@ class Model(NamedTuple):
     encoder: EncoderInfo | None = None  # if it has one, each request has a `Source`
     media_encoder: MediaEncoder | None = None
     processor: MediaProcessor | None = None
+    prompter: Prompter | None = None
+    transcription: TranscriptionInfo | None = None
     rope_axes: int = 0  # of multimodal RoPE's coordinates, if its media has any
     short_context: int | None = None  # under long RoPE, what a prompt no longer than this must stay within
     implementation: str = "tuned"

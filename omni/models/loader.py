@@ -21,6 +21,7 @@ from omni.models.config import (
 from omni.models.interface import Model
 from omni.models.live_weights import LiveWeights, Rounding
 from omni.models.pooling import read_pooling
+from omni.models.speech import family_of
 from omni.models.tuned.decoder import TunedDecoder
 from omni.models.tuned.encoders import load_encoder
 from omni.models.tuned.parts import PartLoader
@@ -77,6 +78,7 @@ def load_model(
             live,
             max_positions,
             names,
+            family_of(checkpoint, config) if built_in else None,
             dummy=dummy,
             trust_remote_code=trust_remote_code,
             remembers=remembers,

@@ -20,6 +20,7 @@ from omni.models.transformers.batched import BatchedDecoder, Scans
 from omni.models.transformers.blocks import find_blocks
 from omni.models.transformers.encoder_decoder import EncoderDecoder
 from omni.models.transformers.encoder_half import EncoderHalf
+from omni.models.transformers.family import Family
 from omni.models.transformers.hooked import HookedModel, LongRope
 from omni.models.transformers.parity import ParityCheck, Trials
 from omni.models.transformers.plain import PlainDecoder, UncachedDecoder
@@ -56,13 +57,15 @@ def load_with_transformers(
     live: LiveWeights,
     max_positions: int,
     implementations: Sequence[str],
+    family: Family | None,
     *,
     dummy: bool,
     trust_remote_code: bool,
     remembers: bool,
 ) -> Model:
     """A multimodal model may be "tuned" here too, since its encoders are transformers' anyway."""
-    pretrained, has_head = load_pretrained(checkpoint, config, live, dummy=dummy, trust_remote_code=trust_remote_code)
+    trusts = trust_remote_code
+    pretrained, has_head = load_pretrained(checkpoint, config, live, family, dummy=dummy, trust_remote_code=trusts)
     short, kernels = short_context(config, max_positions), live.kernels
     settings = implementations, max_positions, live.rounding, type(kernels), _name_of(kernels.device), kernels.dtype
     # A checkpoint's own code may come from anywhere, and change unseen.
@@ -70,10 +73,12 @@ def load_with_transformers(
     known, media = notebook.recall(Findings) if notebook else None, None
     refusals: dict[Any, str] = {}
     with refusing(checkpoint, "a trial run"), quiet():
-        encoder = EncoderHalf(pretrained) if config.is_encoder_decoder else None
+        if family is not None:
+            family.disguise(pretrained)
+        encoder = EncoderHalf(pretrained, family.folds if family else 1) if config.is_encoder_decoder else None
         blocks, body, stacks = _prepare(pretrained, live, encoder)
         parity, found = (None, known) if known else _record_reference(pretrained, blocks, body, encoder)
-        if is_multimodal(checkpoint, config):
+        if family is None and is_multimodal(checkpoint, config):
             try:
                 # Here, since a text model needs neither torchvision nor FFmpeg.
                 from omni.models.multimodal.check import MediaCheck
@@ -93,13 +98,17 @@ def load_with_transformers(
             replace_products(stacks, pretrained, live, found, has_encoder=media is not None)
             if encoder is not None:
                 encoder.hook(live)
+            if family is not None:
+                family.hook(live)
             head = getattr(pretrained.get_output_embeddings(), "product", None) if found.has_bare_head else None
             hooked = HookedModel(pretrained, blocks, body, live, LongRope(body, short), head)
             if encoder is None:
                 model = _load_hooked(hooked, max_positions, implementations, parity, found, media)
             else:
                 model = _load_halves(hooked, encoder, max_positions, implementations, parity, found)
-                model = model._replace(encoder=encoder.info(checkpoint))
+                model = model._replace(encoder=encoder.info(checkpoint, max_positions))
+        if family is not None:
+            model = family.complete(model)
         if media is not None:
             media.verify(model.decoder)
             refusals = media.processor.refusals

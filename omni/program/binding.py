@@ -14,7 +14,7 @@ from omni.program.model_sites import ModelSites
 from omni.program.operations import MAX_VALUES, Constant, MatMul, Operation, Read, Reshape, Shape, Write
 from omni.program.program import Program
 from omni.program.sites import LOGITS, Site, is_new_name, steered
-from omni.program.source import are_encoders
+from omni.program.source import check_one_half
 from omni.program.tape import MAX_OPERATIONS
 from scheduling.capture import FINAL, Layer, check_positions
 
@@ -145,7 +145,7 @@ class BoundProgram:
             formula = self._checked(Formula.of(self._bound, index, value, named))
             if formula.scans:
                 raise ValueError("an edit can't mix positions: what runs along them may feed only new sites")
-            are_encoders([site, *formula.sites])
+            check_one_half([site, *formula.sites])
             for source in formula.sites:
                 if not self._model.reaches_in_order(source, site):
                     raise ValueError(f"it needs {source.label!r}, which this model computes later")
@@ -165,7 +165,7 @@ class BoundProgram:
     def _checked(self, formula: Formula) -> Formula:
         self._num_run += formula.num_calls
         _check_calls(self._num_run)
-        are_encoders(formula.sites)
+        check_one_half(formula.sites)
         if not formula.reads or not all(half.reads for half in (formula.halves if formula.scans else ())):
             raise ValueError("its value must be computed from the model's sites")
         _check_held(max(each.num_held for each in (formula.halves if formula.scans else [formula])))

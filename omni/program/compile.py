@@ -17,8 +17,8 @@ from omni.program.model_sites import ModelSites, Selection
 from omni.program.numpy_functions import softmax, top_k
 from omni.program.operations import Constant
 from omni.program.readout import Readout
-from omni.program.sites import LOGITS, ROUTED_EXPERTS, Site, steered
-from omni.program.source import are_encoders
+from omni.program.sites import LOGITS, ROUTED_EXPERTS, Site, is_encoders, steered
+from omni.program.source import check_one_half
 from omni.program.steer import Steer
 from omni.program.tape import ServerTape
 from omni.program.traced import Traced
@@ -62,7 +62,8 @@ def compile_capture(
             rows = _lens(model, rows, capture.lens, needs_norm)
         formulas += [rows.tape.formula(rows.index)] * (len(sites) if alone else 1)
 
-    if are_encoders(site for each in formulas for site in each.sites) and capture.lens is not None:
+    check_one_half(read := [site for each in formulas for site in each.sites])
+    if capture.lens is not None and any(is_encoders(site.name) for site in read):
         raise ValueError("lens reads the stream that the LM head does, and that is the decoder's")
     has_ids = any(site.name == ROUTED_EXPERTS for each in formulas for site in each.sites)
     keeps_dtype = all(each.keeps_dtype for each in formulas) and not capture.pool and not has_ids

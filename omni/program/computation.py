@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field, replace
 from functools import partial
 from hashlib import blake2b
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 import msgspec
 import numpy as np
@@ -14,8 +14,8 @@ from omni.options.bans import Bans
 from omni.options.sampling import SAMPLING_DTYPE, Sampling
 from omni.program.formula import Formula
 from omni.program.readout import Readout
-from omni.program.sites import LOGITS, ROUTED_EXPERTS, Site
-from omni.program.source import Source, are_encoders
+from omni.program.sites import ALIGNMENT, LOGITS, ROUTED_EXPERTS, Site
+from omni.program.source import Source, check_one_half
 from scheduling.table import indices_of
 
 if TYPE_CHECKING:
@@ -48,6 +48,13 @@ class InputRows(msgspec.Struct, frozen=True):
     cross: CrossStates | None = None
 
 
+class Rules(Protocol):
+    """What a model itself allows as its next token."""
+
+    def apply(self, logits: Any, token_ids: Sequence[int]) -> None:
+        """In place, on the row that follows these tokens of the whole sequence."""
+
+
 @dataclass
 class Edit:
     """The model goes on from a formula's result, at some positions of one stage of a site."""
@@ -59,7 +66,9 @@ class Edit:
     def __post_init__(self) -> None:
         if self.site.visited_as == ROUTED_EXPERTS:
             raise ValueError(f"{ROUTED_EXPERTS!r} can only be read: to change the routing, edit router_logits")
-        are_encoders([self.site, *self.formula.sites])
+        if self.site.visited_as == ALIGNMENT:
+            raise ValueError(f"{ALIGNMENT!r} can only be read: to change what attention adds, edit cross_attn_out")
+        check_one_half([self.site, *self.formula.sites])
         # Now, so that the step loop never hashes a large steer.
         self.digest = blake2b(repr((self.site.name, self.positions)).encode() + self.formula.digest).digest()
         self.earlier_sites = {each.name for each in self.formula.sites if each.visited_as != self.site.visited_as}
@@ -78,6 +87,7 @@ class Computation:
     adapter: "DeviceAdapter | None" = None
     constraint: "Constraint | None" = None
     bans: Bans | None = None
+    rules: Rules | None = None
     last_layer: int | None = None  # the deepest that is needed, if the rest can be skipped
     gradient: "GradientQuery | None" = None
     seed: int = field(default_factory=partial(_SEEDS.getrandbits, 63))  # used if `sampling` has none
@@ -88,7 +98,8 @@ class Computation:
 
     @property
     def sampling_record(self) -> tuple[float, ...]:
-        return self.sampling.as_record(self.seed, is_masked=self.constraint is not None or self.bans is not None)
+        is_masked = any(each is not None for each in (self.constraint, self.bans, self.rules))
+        return self.sampling.as_record(self.seed, is_masked=is_masked)
 
     @property
     def runs(self) -> list[range]:

@@ -50,6 +50,7 @@ KINDS = (  # in the order in which a block reaches them
 ENCODER = "encoder."  # begins the names of an encoder-decoder's first half
 LOGITS = "logits"
 ROUTED_EXPERTS = "routed_experts"
+ALIGNMENT = "alignment"  # the weights that some heads of cross-attention give each position of the source
 NO_EXPERT = -1  # at that site, in a block that has none
 HEADED_KINDS = ("q", "k", "value", "z")
 _HEADED_HOOKS = ("attn.hook_q", "attn.hook_k", *(hook for hook, kind in _HOOKS.items() if kind in HEADED_KINDS))

@@ -113,6 +113,9 @@ class Sampler:
                 for depth, row in enumerate(bitmask[first:stop]):
                     request.bans.narrow(row, request.token_ids, guesses[:depth])
         self._apply_mask(logits, self._device.upload(bitmask))
+        for row, (request, depth) in enumerate(zip(sampled.computations, sampled.depths.tolist(), strict=True)):
+            if request.rules is not None:
+                request.rules.apply(logits[row], [*request.token_ids, *read[row + 1 - depth : row + 1]])
 
     def _choose(self, logits: Tensor, rows: SampledRows) -> Tensor:
         drawn = (rows.options["temperature"] >= GREEDY_BELOW).nonzero()[0]

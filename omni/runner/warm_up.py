@@ -15,7 +15,7 @@ from omni.program.compile import compile_capture
 from omni.program.computation import Computation
 from omni.program.model_sites import ModelSites
 from omni.program.sites import KINDS, LOGITS, split_site
-from omni.program.source import Source
+from omni.program.source import EncoderInfo, Source
 from omni.runner import devices
 from omni.runner.graph_check import GraphCheck
 from omni.runner.graph_tables import AdapterTable
@@ -41,13 +41,13 @@ def warm_up(
     count, most = min(num_sequences, num_rows), max_model_len - 1
     # Each has a row, and the rest of the rows go to the first that have room.
     lengths = [1 + max(0, min(most, num_rows - count - index * most)) for index in range(count)]
-    source = Source.of([0] * lengths[0], BLOCK_SIZE) if model.encoder else None
-    origin = source.origin if source else 0
+    sources = [None] * count if model.encoder is None else _sources(model.encoder, num_rows, count)
+    origins = [source.origin if source else 0 for source in sources]
 
     config = SchedulerConfig(
         max_num_seqs=len(lengths),
-        max_num_batched_tokens=num_rows + count * origin,
-        num_blocks=sum(-(-(origin + length) // BLOCK_SIZE) for length in lengths),
+        max_num_batched_tokens=num_rows + sum(origins),
+        num_blocks=sum(-(-length // BLOCK_SIZE) for length in (*origins, *lengths)),
         block_size=BLOCK_SIZE,
         recurrent=RecurrentConfig(0, 0, 0) if model.decoder.recurrent else None,
     )
@@ -56,7 +56,7 @@ def warm_up(
     heaviest = Sampling(temperature=1, top_p=0.5, top_k=2, repetition_penalty=1.1, logprobs=1, prompt_logprobs=1)
     sampling = heaviest if model.has_head else Sampling(max_tokens=0)
     readout = compile_capture(sites, Capture(_every_layer(sites)))
-    for index, length in enumerate(lengths):
+    for index, (length, source, origin) in enumerate(zip(lengths, sources, origins, strict=True)):
         name, prompt = str(index), [0] * (origin + length)
         reader = Reader(channel, readout.format, range(origin, len(prompt)))
         request = RequestState(name, prompt, sampling.max_tokens, [reader], scores_prompt=model.has_head, origin=origin)
@@ -72,6 +72,12 @@ def warm_up(
     runner.collect(launched)
     for request in scheduler.running.prefixes:
         runner.computations.remove(request.slot)
+
+
+def _sources(encoder: EncoderInfo, num_rows: int, count: int) -> list[Source | None]:
+    """Sources are encoded one at a time, so only one need be long, and only in a trial of a full step."""
+    longest = encoder.max_positions if num_rows > BLOCK_SIZE else 1
+    return [encoder.blank_source(1 if index else longest) for index in range(count)]
 
 
 class GraphSettings:

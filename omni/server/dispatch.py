@@ -256,12 +256,13 @@ class Dispatcher:
             prompt,
             options,
             input_rows=accepted.prompt.input_rows,
-            source=accepted.source,
+            source=accepted.prompt.source,
             edits=accepted.edits,
             readouts={reader.format.key: readout for reader, readout in readers.items()},
             adapter=accepted.adapter,
             constraint=accepted.constraint,
             bans=accepted.bans,
+            rules=accepted.prompt.rules,
             last_layer=None if predicts else deepest_layer(readers.values(), self.info.num_layers),
             gradient=accepted.gradient,
         )
@@ -293,8 +294,8 @@ class Dispatcher:
         """The request's own, and then its watchers'."""
         prompt, options = accepted.prompt, accepted.options
         opening: Details = {"prompt_token_ids": prompt.token_ids, "metadata": options.metadata}
-        if accepted.source is not None:
-            opening["encoder_token_ids"] = accepted.source.token_ids
+        if prompt.source is not None:
+            opening["encoder_token_ids"] = prompt.source.token_ids
         if prompt.media:
             opening |= {"media": list(prompt.media), "media_grids": prompt.media_grids}
         if self.info.weights_version:

@@ -16,8 +16,9 @@ from omni.backends.interface import Backend, PromptShape
 from omni.chat.chat_format import ChatFormat, Expected
 from omni.chat.reader import ReplyReader
 from omni.config import MB, RESTRICTED_OPTIONS, ServerConfig
-from omni.errors import LaunchError, PromptTooLongError, RequestError, reraising
+from omni.errors import LaunchError, RequestError, reraising
 from omni.guided.pool import GrammarPool
+from omni.media.prompter import Encoded
 from omni.options.bans import Bans
 from omni.options.tools import check_tools_size
 from omni.program.binding import BoundProgram
@@ -25,12 +26,12 @@ from omni.program.compile import compile_capture, compile_steer
 from omni.program.computation import Edit
 from omni.program.gradient import GradientQuery, before
 from omni.program.readout import Readout
-from omni.program.source import Source
 from omni.server.calls import Answerable, Calls, Privileged
 from omni.server.detokenizer import Detokenizer
+from omni.server.lengths import fit, tokens_to_keep
 from omni.server.loaded import Thing
 from omni.server.positions import Positions
-from omni.server.prompts import Encoded, PromptEncoder
+from omni.server.prompts import PromptEncoder
 from omni.transport.messages import (
     PIPELINE_OPTIONS,
     Options,
@@ -57,8 +58,7 @@ _KEPT_READOUTS = 64  # since most requests capture as others have
 
 @dataclass(frozen=True, slots=True)
 class Accepted:
-    prompt: Encoded  # of an encoder-decoder, its decoder's
-    source: Source | None
+    prompt: Encoded
     options: Options
     readout: Readout
     positions: Positions
@@ -111,7 +111,9 @@ class Intake:
 
     def answer(self, call: Tokenize | Answerable) -> Future[Any]:
         def answer() -> Any:
-            return self._encode(call).token_ids if isinstance(call, Tokenize) else self.calls.answer(call)
+            if not isinstance(call, Tokenize):
+                return self.calls.answer(call)
+            return self._prompts.encode(call.prompt, call.options, tokens_to_keep(self._info, call.options)).token_ids
 
         return self._pool_for(call).submit(_refusing()(answer))
 
@@ -151,27 +153,18 @@ class Intake:
             raise ValueError(
                 "`open` sends live input to a pipeline's stages, and this server is one model: use `stream`"
             )
-        options = submit.options
-        for name, value in self._info.sampling_defaults.items():
-            if name not in submit.given and getattr(options, name) == getattr(_DEFAULTS, name):
-                setattr(options, name, value)
-        if self.calls.reset_salt is not None:
-            options.cache_salt = f"{self.calls.reset_salt} {options.cache_salt!r}"
-        options.logprobs_mode = options.logprobs_mode or self._info.logprobs_mode
+        options, info = self._with_defaults(submit), self._info
         self._check_options(options)
         program, adapter = self._program(options), self.loaded.adapter(options.lora)
         readout = self._readout(options.capture, program)
-        prompt = self._encode(submit)
-        if not prompt.token_ids or not (submit.prompt or prompt.input_rows):
-            raise ValueError("the prompt is empty: it needs at least one token")
-        source, prompt = self._prompts.halves(prompt, options)
-        length, info, origin = len(prompt.token_ids), self._info, source.origin if source else 0
-        self._fit(length, origin, options)
-        positions = self._positions(submit, prompt, source)
+        prompt = self._prompts.for_request(submit.prompt, options, tokens_to_keep(info, options))
+        length, origin = len(prompt.token_ids), prompt.source.origin if prompt.source else 0
+        fit(info, length, origin, options)
+        positions = self._positions(submit, prompt)
         if options.capture is not None:
             positions.check(options.capture, readout.sites)
         expected = self._chat_format.expect(submit.prompt, prompt.token_ids, options)
-        if source and not expected.guide:  # a guide counts every token's text
+        if prompt.source and not expected.guide:  # a guide counts every token's text
             expected = replace(expected, begins_text=not self._tokenizer.decode(prompt.token_ids, True))
         options.guide = expected.guide
         self._backend.check(options, readout, PromptShape(length, bool(prompt.media)))
@@ -196,8 +189,21 @@ class Intake:
             prompt = prompt._replace(input_rows=self._backend.encode_media(prompt.input_rows, is_wanted))
         reply = stop_token_ids, text, expected, expected.reader()
         return Accepted(
-            prompt, source, options, readout, positions, edits, extra_keys, *reply, adapter, bans, gradient=gradient
+            prompt, options, readout, positions, edits, extra_keys, *reply, adapter, bans, gradient=gradient
         )
+
+    def _with_defaults(self, submit: Submit) -> Options:
+        options, defaults = submit.options, dict(self._info.sampling_defaults)
+        if self._backend.prompter is not None:  # a transcript or a speech goes on to its end
+            defaults["max_tokens"] = self._info.max_model_len
+        for name, value in defaults.items():
+            if name not in submit.given and getattr(options, name) == getattr(_DEFAULTS, name):
+                setattr(options, name, value)
+                options.fit_max_tokens |= name == "max_tokens"
+        if self.calls.reset_salt is not None:
+            options.cache_salt = f"{self.calls.reset_salt} {options.cache_salt!r}"
+        options.logprobs_mode = options.logprobs_mode or self._info.logprobs_mode
+        return options
 
     def _check_memory(self, gradient: GradientQuery, num_positions: int) -> None:
         if (needed := gradient.memory(num_positions, len(gradient.positions)) / MB) > self._gradient_memory_mb:
@@ -206,12 +212,12 @@ class Intake:
                 f"{self._gradient_memory_mb:g} (--gradient-memory-mb): capture less, or use fewer tokens"
             )
 
-    def _positions(self, submit: Submit, prompt: Encoded, source: Source | None) -> Positions:
+    def _positions(self, submit: Submit, prompt: Encoded) -> Positions:
         options, length = submit.options, len(prompt.token_ids)
         feeds_last = options.capture is not None and options.capture.include_last
         count = length + max(0, options.max_tokens - (not feeds_last))
         own = Positions(length, count, prompt.media_positions, self._assistant_positions(submit, length))
-        return own if source is None else own.after(source)
+        return own if prompt.source is None else own.after(prompt.source)
 
     def _assistant_positions(self, submit: Submit, length: int) -> list[int] | None:
         options = submit.options
@@ -268,40 +274,6 @@ class Intake:
             raise ValueError("what runs along positions needs every row, so it needs a watch with lossless=True")
         self._backend.check(options, readout, None)
         return readout
-
-    def _encode(self, message: Submit | Tokenize) -> Encoded:
-        options = message.options
-        keep = options.truncate_prompt_tokens
-        if keep is not None and keep < 1 and keep != -1:
-            raise ValueError(f"truncate_prompt_tokens is {keep}: it must be at least 1, or -1 for as many as fit")
-        if keep == -1:
-            num_left = 1 if options.fit_max_tokens else options.max_tokens
-            keep = max(1, self._longest - (0 if self._info.encoder else num_left))
-        return self._prompts.encode(message.prompt, options, keep)
-
-    @property
-    def _longest(self) -> int:
-        return min(self._info.max_model_len, self._info.kv_cache_tokens)
-
-    def _fit(self, num_prompt_tokens: int, origin: int, options: Options) -> None:
-        room, beside = max(0, self._info.kv_cache_tokens - origin), f"beside the encoder's {origin}, " if origin else ""
-        limits = [
-            (self._info.max_model_len, "this model's maximum context length is {} tokens (--max-model-len)"),
-            (room, beside + "the KV cache allows a maximum context length of {} (--kv-cache-tokens)"),
-        ]
-        if num_prompt_tokens <= (short := self._info.short_context or 0):
-            limits.append((short, "this model's long RoPE gives a prompt this short a maximum context length of {}"))
-        if options.fit_max_tokens:
-            options.max_tokens = min(options.max_tokens, max(1, min(limits)[0] - num_prompt_tokens))
-        if options.min_tokens > options.max_tokens:
-            raise ValueError(f"min_tokens is {options.min_tokens}, and max_tokens allows only {options.max_tokens}")
-        total = num_prompt_tokens + options.max_tokens
-        for limit, words in limits:
-            if total > limit:
-                raise PromptTooLongError(
-                    f"{num_prompt_tokens} prompt tokens and max_tokens {options.max_tokens} make {total}, but "
-                    f"{words.format(limit)}: shorten the prompt or lower max_tokens"
-                )
 
     def _program(self, options: Options) -> BoundProgram | None:
         """A loaded one takes the place of its name in the options."""

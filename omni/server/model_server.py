@@ -38,7 +38,8 @@ class ModelServer(Lifetime):
             )
             self._backend = backend = load_backend(context)
             self._resources.callback(backend.close)
-            defaults = {"sampling_defaults": sampling_defaults(config), "logprobs_mode": config.logprobs_mode}
+            suggested = sampling_defaults(config) if backend.prompter is None else backend.prompter.sampling_defaults
+            defaults = {"sampling_defaults": dict(suggested), "logprobs_mode": config.logprobs_mode}
             self.info = backend.info = msgspec.structs.replace(backend.info, **defaults)
             self._intake = intake = Intake(config, backend, things)
             self._resources.callback(intake.close)

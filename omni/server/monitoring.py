@@ -20,7 +20,7 @@ from omni.program.binding import BoundProgram
 from omni.program.compile import compile_probe, compile_scores
 from omni.program.program import Program
 from omni.program.readout import Readout
-from omni.program.source import are_encoders
+from omni.program.sites import is_encoders
 from omni.transport.info import Info
 from scheduling.capture import ENDLESS, Capture, check_positions
 from scheduling.delivery.chunks import Details
@@ -66,7 +66,7 @@ class Probes:
                     raise ValueError(f"no request to this model has the positions {config.positions!r}")
                 if (readout := compile_for(info)).uses_head and not (info.generates and info.backend != "fake"):
                     raise ValueError('the site "logits" needs an LM head, and this model has none')
-                if are_encoders(readout.sites):
+                if any(is_encoders(site.name) for site in readout.sites):
                     raise ValueError("it reads the encoder, and a monitor can hold back only a decoder's rows")
                 monitors.append(Monitor(config, readout, capture))
         return monitors

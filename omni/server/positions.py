@@ -4,8 +4,8 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
 from omni.program.gradient import before
-from omni.program.sites import Site
-from omni.program.source import Source, are_encoders
+from omni.program.sites import Site, is_encoders
+from omni.program.source import Source
 from scheduling.capture import PARTS, Capture, select_positions
 
 
@@ -22,12 +22,12 @@ class Positions:
     is_encoders: bool = False
 
     def after(self, source: Source) -> "Positions":
-        length = len(source.token_ids)
+        length = source.length
         return replace(self, origin=source.origin, encoders=Positions(length, length, assistant=(), is_encoders=True))
 
     def of(self, sites: Iterable[Site]) -> "Positions":
         """Those of the half that has these sites."""
-        return self.encoders if self.encoders is not None and are_encoders(sites) else self
+        return self.encoders if self.encoders is not None and any(is_encoders(each.name) for each in sites) else self
 
     def check(self, capture: Capture, sites: Iterable[Site]) -> None:
         """For a request's own capture, of these sites."""

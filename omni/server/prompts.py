@@ -3,7 +3,6 @@
 from contextlib import suppress
 from functools import partial
 from hashlib import blake2b
-from itertools import accumulate
 from typing import Any, TypeGuard
 
 import msgspec
@@ -13,16 +12,15 @@ from omni.backends.interface import Backend
 from omni.chat.chat_format import ChatFormat
 from omni.config import ServerConfig
 from omni.errors import PromptTooLongError
-from omni.media.expansion import Expander, Spliced
+from omni.media.expansion import Expander
 from omni.media.parts import kind_of, media_parts
 from omni.media.processor import ReadsMedia, wants_special_tokens
+from omni.media.prompter import Encoded
 from omni.options.sampling import check_token_ids
 from omni.program.computation import NO_TOKEN, InputRows
-from omni.program.source import Source
 from omni.tokenizer.assistant_tokens import AssistantTurns
 from omni.tokenizer.chat_limits import ChatLimits
 from omni.transport.messages import CHAT_OPTIONS, Options, Prompt
-from scheduling.delivery.chunks import MediaGrid
 
 MAX_ASSISTANT_TURNS = 256  # to find: each takes the whole chat through the tokenizer again
 _ROWS_PER_PIECE = 16
@@ -34,24 +32,11 @@ _RESERVED_TEMPLATE_KEYS = {
 }
 
 
-class Encoded(Spliced):
-    @property
-    def media_positions(self) -> list[int]:
-        return sorted(position for rows in self.input_rows for position in rows.positions)
-
-    @property
-    def media_grids(self) -> list[MediaGrid]:
-        grids = []
-        for place in self.media:
-            starts = accumulate((height * width for height, width in place.grids), initial=0)
-            grids += [(place.positions[start], *grid) for grid, start in zip(place.grids, starts, strict=False)]
-        return grids
-
-
 class PromptEncoder:
     def __init__(self, config: ServerConfig, backend: Backend, chat_format: ChatFormat) -> None:
         self._tokenizer = backend.tokenizer
         self._info = backend.info
+        self._prompter, self._config = backend.prompter, config
         self._limits = ChatLimits.for_model(self._info.max_model_len, config.max_prompt_chars)
         self._chat_format = chat_format
         self._turns = AssistantTurns(lambda chat: self._encode_chat(chat, Options()).token_ids)
@@ -63,12 +48,23 @@ class PromptEncoder:
 
     def has_media(self, prompt: Prompt | None) -> bool:
         """Quick however large the prompt is: a chat past the limits is refused before its media is read."""
-        if self._media is None or not _is_chat(prompt):
+        if not (self._info.media and _is_chat(prompt)):
             return False
         with suppress(PromptTooLongError):
             self._limits.check(prompt)
             return bool(media_parts(prompt))
         return False
+
+    def for_request(self, prompt: Prompt | None, options: Options, keep: int | None) -> Encoded:
+        if self._prompter is not None:
+            for name in self._prompter.refused_options:
+                if (value := getattr(options, name)) is not None and _differs(value, getattr(_DEFAULTS, name)):
+                    raise ValueError(f"{name} doesn't apply: {self._info.model} {self._prompter.job}")
+            return self._prompter.encode(prompt, options, self._config)
+        whole = self.encode(prompt, options, keep)
+        if not whole.token_ids or not (prompt or whole.input_rows):
+            raise ValueError("the prompt is empty: it needs at least one token")
+        return self._in_halves(whole, options)
 
     def encode(self, prompt: Prompt | None, options: Options, keep: int | None) -> Encoded:
         """At most `keep` tokens: the last ones, or if an encoder reads them, the first ones and its end marker."""
@@ -100,14 +96,14 @@ class PromptEncoder:
             return Encoded(token_ids[: keep - 1] + token_ids[-1:])
         return _without_first(whole, len(token_ids) - keep)
 
-    def halves(self, prompt: Encoded, options: Options) -> tuple[Source | None, Encoded]:
+    def _in_halves(self, prompt: Encoded, options: Options) -> Encoded:
         """What an encoder-decoder's encoder reads, and what its decoder begins with. Any other model reads it all."""
-        given, encoder, limit = options.decoder_prompt, self._info.encoder, self._info.max_model_len
+        given, encoder = options.decoder_prompt, self._info.encoder
         if encoder is None:
             if given is not None:
                 raise ValueError(f"decoder_prompt applies to encoder-decoders, and {self._info.model} is not one")
-            return None, prompt
-        if len(prompt.token_ids) > limit:
+            return prompt
+        if len(prompt.token_ids) > (limit := encoder.max_positions):
             raise PromptTooLongError(
                 f"the prompt has {len(prompt.token_ids)} tokens, but this model's maximum context length is {limit} "
                 "tokens for each half (--max-model-len): shorten it"
@@ -118,7 +114,7 @@ class PromptEncoder:
             token_ids = encoder.decoder_prompt
         elif token_ids[:1] != encoder.decoder_prompt[:1]:
             token_ids = encoder.decoder_prompt[:1] + token_ids
-        return Source.of(prompt.token_ids, encoder.block_size), Encoded(token_ids)
+        return Encoded(token_ids, source=encoder.source(prompt.token_ids))
 
     def assistant_positions(self, prompt: Any, options: Options, length: int) -> list[int]:
         """Those of a chat's turns, once `encode` has cut it to its last `length` tokens."""
@@ -143,7 +139,7 @@ class PromptEncoder:
             add_special_tokens = self._media is not None and wants_special_tokens(text, self._bos_token)
         encode = partial(self._encode_text, add_special_tokens=add_special_tokens)
         if self._media is not None:
-            return Encoded(*self._media.expand(text, messages, options.media_options, options.cache_salt, encode))
+            return self._media.expand(text, messages, options.media_options, options.cache_salt, encode)
         if options.media_options:
             raise ValueError(f"media_options doesn't apply: {self._reads_only()}")
         return Encoded(encode(text))
@@ -227,6 +223,10 @@ class PromptEncoder:
     def _reads_only(self) -> str:
         kinds = " and ".join(["text", *self._info.media])
         return f"{self._info.model} on the {self._info.backend} backend reads only {kinds}"
+
+
+def _differs(value: object, default: object) -> bool:
+    return default is None or value != default  # an array can't be compared with None
 
 
 def _is_chat(prompt: Prompt | None) -> TypeGuard[list[Any]]:

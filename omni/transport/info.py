@@ -5,6 +5,7 @@ from typing import Literal, Self
 import msgspec
 
 from omni.options.sampling import LogprobsMode
+from omni.options.transcription import TranscriptionInfo
 from omni.program.binding import BoundProgram
 from omni.program.model_sites import ModelSites
 from omni.program.program import Program
@@ -42,6 +43,7 @@ class Info(ModelSites, frozen=True, kw_only=True):
     logprobs_mode: LogprobsMode = "raw"  # of a request that names none
     stages: dict[str, str] = {}  # of a pipeline: each stage's name, and its role
     media: list[str] = []  # the kinds that it reads: "image", "audio" and "video"
+    transcription: TranscriptionInfo | None = None  # of a Whisper
 
     def digest_of(self, program: Program | str | None) -> str | None:
         """None for a name that isn't loaded."""

@@ -37,6 +37,8 @@ _ADMITTED_PER_SLOT = 2
 
 
 class SGLangBackend:
+    prompter = None
+
     def __init__(
         self,
         context: BackendContext,

@@ -1,4 +1,7 @@
-"""Pages for a decoder's attention to its source. A block's own attention lends them: a page is one half's only."""
+"""Pages for a decoder's attention to its source. A block's own attention lends them: a page is one half's only.
+
+If cross-attention has several times as many KV heads, they lie in as many *folds*, each with its own run of pages.
+"""
 
 import contextlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -9,7 +12,8 @@ import torch
 from torch import Tensor, nn
 
 from omni.kernels.gathered import GatheredAttention, Locality
-from omni.kernels.interface import BLOCK_SIZE, PagedBatch, SequenceSpan
+from omni.kernels.interface import BLOCK_SIZE, Kernels, PagedBatch, SequenceSpan
+from omni.kernels.upload import upload
 from omni.models.config import UnsupportedError
 from omni.models.transformers.attention import PagedAttention, PagedCall, spec_of
 from omni.models.transformers.points import diverting_attention, uses_attention_interface
@@ -18,8 +22,9 @@ _Attend = Callable[..., Tensor]  # from a module and its queries, keys and value
 
 
 class CrossAttention:
-    def __init__(self, own: PagedAttention) -> None:
-        self._own = own
+    def __init__(self, own: PagedAttention, kernels: Kernels, folds: int) -> None:
+        self._own, self._kernels, self._folds = own, kernels, folds
+        self.queries: list[Tensor] = []  # `[heads, rows, width]` of each block, in the latest `reading`
         self._calls: dict[nn.Module, PagedCall] = {}
 
     def find(self, decoder: nn.Module, run: Callable[[], object]) -> None:
@@ -32,13 +37,15 @@ class CrossAttention:
 
     def writing(self, num_rows: int, table: Tensor) -> contextlib.AbstractContextManager[None]:
         """Around a run of the decoder that makes the keys and values of a source, and whose result is of no use."""
-        batch = PagedBatch.of([SequenceSpan(0, num_rows, 0)], table[None])
+        spans = [SequenceSpan(0, num_rows, fold * num_rows) for fold in range(self._folds)]
+        batch = PagedBatch.of(spans, self._folded_tables(table[None], [num_rows]))
         gathered = GatheredAttention(batch)
 
         def write(module: nn.Module, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
             call = self._paged(module).with_locality(Locality(window=1))  # the least that a write can come with
-            no_queries = query.new_zeros(1, query.shape[1], num_rows, query.shape[3])
-            return self._own.attend(call, batch, gathered, no_queries, key, value)[None, :1]
+            no_queries = query.new_zeros(1, call.spec.num_heads, self._folds * num_rows, query.shape[3])
+            self._own.attend(call, batch, gathered, no_queries, self._folded(key), self._folded(value))
+            return query.new_zeros(1, 1, query.shape[1], value.shape[3])
 
         return self._attending(write)
 
@@ -46,15 +53,34 @@ class CrossAttention:
         self, source_lengths: Sequence[int], tables: Tensor, spare_block: int
     ) -> contextlib.AbstractContextManager[None]:
         """Each row has its own source's length and table, and attends as that source's last position would."""
-        batch = PagedBatch.of([SequenceSpan(length - 1, 1, row) for row, length in enumerate(source_lengths)], tables)
+        spans = [SequenceSpan(length - 1, 1, row) for row, length in enumerate([*source_lengths] * self._folds)]
+        batch = PagedBatch.of(spans, self._folded_tables(tables, source_lengths))
         batch = replace(batch, slots=torch.full_like(batch.slots, spare_block * BLOCK_SIZE))  # it has no key to add
-        gathered = GatheredAttention(batch)
+        gathered, self.queries = GatheredAttention(batch), []
 
         def read(module: nn.Module, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-            nothing = (each.new_zeros(1, each.shape[1], query.shape[2], each.shape[3]) for each in (key, value))
-            return self._own.attend(self._paged(module), batch, gathered, query, *nothing)[None]
+            call = self._paged(module)
+            self.queries.append(query[0])
+            nothing = (each.new_zeros(1, call.spec.num_kv_heads, len(spans), each.shape[3]) for each in (key, value))
+            output = self._own.attend(call, batch, gathered, self._folded(query), *nothing)
+            return output.unflatten(0, (self._folds, -1)).transpose(0, 1).flatten(1, 2)[None]
 
         return self._attending(read)
+
+    def scaled_keys(self, block: int, num_rows: int, table: Tensor) -> Tensor:
+        """`[heads, rows, width]` of a source that has one fold, times the scale of their scores."""
+        call = self._paged(list(self._calls)[block])
+        assert call.pages is not None and call.fused is not None
+        slots = PagedBatch.of([SequenceSpan(0, num_rows, 0)], table[None]).slots.long()
+        return self._kernels.read_cache(call.pages, slots).keys.float() * call.spec.scale
+
+    def _folded(self, heads: Tensor) -> Tensor:
+        """From `[1, heads, rows, width]`, with the rows of each fold after those of the one before."""
+        return heads.unflatten(1, (self._folds, -1)).transpose(1, 2).flatten(2, 3)
+
+    def _folded_tables(self, tables: Tensor, source_lengths: Sequence[int]) -> Tensor:
+        num_pages = upload([[-(-length // BLOCK_SIZE)] for length in source_lengths], tables.device)
+        return torch.cat([tables_from(tables, fold * num_pages) for fold in range(self._folds)])
 
     def _paged(self, module: nn.Module) -> PagedCall:
         call = self._calls[module]
@@ -67,16 +93,24 @@ class CrossAttention:
         if (bias := rest.pop("position_bias", None)) is not None and bias.any():
             raise UnsupportedError("its cross-attention has a bias")
         spec, lender = spec_of(module, query, key, value, Locality(), rest), self._own.calls[-1]
-        if spec[:4] != lender.spec[:4]:
+        spec = spec._replace(num_heads=spec.num_heads // self._folds, num_kv_heads=spec.num_kv_heads // self._folds)
+        if spec[1:4] != lender.spec[1:4] or key.shape[1] % self._folds:
             raise UnsupportedError(
                 "its cross-attention has other heads than its own attention, so they can't share pages"
             )
-        fused = lender.fused and replace(lender.fused, scale=spec.scale, window=None, softcap=spec.softcap, sinks=None)
+        own = {"num_heads": spec.num_heads, "scale": spec.scale, "softcap": spec.softcap}
+        fused = lender.fused and replace(lender.fused, window=None, sinks=None, **own)
         self._calls[module] = PagedCall(spec, fused, lender.owner)
-        return query.new_zeros(1, query.shape[2], spec.num_heads, spec.value_dim), None
+        return query.new_zeros(1, query.shape[2], query.shape[1], spec.value_dim), None
 
     def _attending(self, attend: _Attend) -> contextlib.AbstractContextManager[None]:
         return _diverting(self._calls, lambda _, module, *args, **__: (attend(module, *args[:3]), None))
+
+
+def tables_from(tables: Tensor, first_pages: Tensor) -> Tensor:
+    """Each table without its first pages, whose number is in a column of `first_pages`."""
+    width = tables.shape[1]
+    return tables.gather(1, (first_pages + torch.arange(width, device=tables.device)).clamp(max=width - 1))
 
 
 @contextlib.contextmanager

@@ -14,12 +14,14 @@ from omni.kernels.interface import BLOCK_SIZE, PagedBatch, SequenceSpan
 from omni.kernels.upload import upload
 from omni.models.config import UnsupportedError
 from omni.models.interface import MediaBatch, Visitor
+from omni.models.transformers.alignment import Alignment
 from omni.models.transformers.attention import PagedAttention
-from omni.models.transformers.cross_attention import CrossAttention
+from omni.models.transformers.cross_attention import CrossAttention, tables_from
 from omni.models.transformers.encoder_half import EncoderHalf
 from omni.models.transformers.hooked import GenericDecoder, HookedModel, site_hook
 from omni.models.transformers.mixers import TRIAL_ROWS
 from omni.program.executor import EarlyExit
+from omni.program.sites import ALIGNMENT, layer_site
 from omni.program.source import Source
 
 
@@ -66,7 +68,8 @@ class EncoderDecoder(GenericDecoder):
         patches.callback(setattr, config, "_attn_implementation", config._attn_implementation)
         self._encoder, self._packs, self._cache_name = encoder, packs, model.cache_name
         self._own = PagedAttention(config, kernels)
-        self._cross = CrossAttention(self._own)
+        self._cross = CrossAttention(self._own, kernels, encoder.folds)
+        self._alignment: Alignment | None = None
         self._positions = _Positions()
         # The trial fills it, and then the model makes no keys of a source.
         self._filled = EncoderDecoderCache(self._positions, DynamicCache())
@@ -74,6 +77,11 @@ class EncoderDecoder(GenericDecoder):
         self._cross.find(model.body, lambda: model.run(ids, self.embed(ids), ids, **self._options(ids)))
         self.kv_bytes_per_token = self._own.bytes_per_token
         self._spare_block = 0
+
+    def offer_alignment(self, heads: Sequence[Sequence[int]], source_length: int) -> None:
+        """For a model whose sources all have one length. Each of the `heads` is a block and a head in it."""
+        self._alignment = Alignment(self._cross, heads)
+        self.sites.add(ALIGNMENT, len(heads) * source_length, len(heads))
 
     def allocate_cache(self, num_blocks: int) -> None:
         self._own.allocate(num_blocks + 1)
@@ -96,10 +104,10 @@ class EncoderDecoder(GenericDecoder):
 
     def _encode(self, source: Source, table: Tensor, visitor: Visitor, first_row: int) -> None:
         """The decoder then runs one row, only so that its own code makes the source's keys and values."""
-        encoded, ids = self._encoder.encode(source.token_ids, visitor, first_row), table.new_zeros(1)
+        encoded, ids = self._encoder.encode(source, visitor, first_row), table.new_zeros(1)
         self._positions.length = 0
         self._own.expect(spare := PagedBatch.of([SequenceSpan(0, 1, 0)], ids[None] + self._spare_block))
-        with self._own.serving(spare), self._cross.writing(len(source.token_ids), table):
+        with self._own.serving(spare), self._cross.writing(source.length, table):
             self._model.run(ids, self.embed(ids), ids, encoder_outputs=encoded, use_cache=False)
 
     def _decode(self, group: Sequence[int], inputs: Tensor, batch: MediaBatch, visitor: Visitor, final: Tensor) -> None:
@@ -112,21 +120,25 @@ class EncoderDecoder(GenericDecoder):
             count = whole.end_position - source.origin - first
             spans.append(SequenceSpan(first, count, len(places)))
             places += range(whole.rows.stop - count, whole.rows.stop)
-            lengths += [len(source.token_ids)] * count
+            lengths += [source.length] * count
         rows, tables = upload(places, device), batch.block_tables[upload(list(group), device)]
-        columns = upload([[each.origin // BLOCK_SIZE] for each in sources], device)
-        columns = (columns + torch.arange(tables.shape[1], device=device)).clamp(max=tables.shape[1] - 1)
-        ids = batch.token_ids[rows]
-        self._own.expect(own := PagedBatch.of(spans, tables.gather(1, columns)))
+        ids, first_pages = batch.token_ids[rows], upload([[each.origin // BLOCK_SIZE] for each in sources], device)
+        self._own.expect(own := PagedBatch.of(spans, tables_from(tables, first_pages)))
         offsets = own.positions - torch.arange(len(places), device=device)
         self._positions.length = offsets if self._packs else spans[0].first_position
         by_row = tables[upload([at for at, span in enumerate(spans) for _ in range(span.num_rows)], device)]
+        visit = site_hook(_Scattered(visitor, np.array(places)), own)
+
+        def hook(site: str, states: Tensor) -> Tensor:
+            if self._alignment and ALIGNMENT in visitor.sites and site == layer_site(self.num_layers + 1):
+                visit(ALIGNMENT, self._alignment.weights(spans, sources, tables).to(states.dtype))
+            return visit(site, states)
+
         with (
             self._model.live.narrowed_to(places),
             self._own.serving(own),
             self._cross.reading(lengths, by_row, self._spare_block),
         ):
-            hook = site_hook(_Scattered(visitor, np.array(places)), own)
             final[rows], _ = self._model.run(
                 ids, inputs[rows], own.positions, hook, visitor.sites, **self._options(ids)
             )

@@ -26,6 +26,7 @@ from omni.kernels.quantized import QuantizedWeight
 from omni.models.config import UnsupportedError, architecture, checkpoint_dtype, refusing
 from omni.models.deferred import DeferredWeight, held, read_lately, resolved
 from omni.models.live_weights import LiveWeights, Rounding
+from omni.models.transformers.family import Family
 from omni.models.weights import DummyWeights, StoredWeights, misshapen_tensor, missing_tensor
 
 MODEL_CLASSES = {**MODEL_FOR_MULTIMODAL_LM_MAPPING_NAMES, **MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES}
@@ -76,7 +77,13 @@ def _builder_for(checkpoint: Checkpoint, config: PreTrainedConfig, trust_remote_
 
 
 def load_pretrained(
-    checkpoint: Checkpoint, config: PreTrainedConfig, live: LiveWeights, *, dummy: bool, trust_remote_code: bool
+    checkpoint: Checkpoint,
+    config: PreTrainedConfig,
+    live: LiveWeights,
+    family: Family | None = None,
+    *,
+    dummy: bool,
+    trust_remote_code: bool,
 ) -> tuple[PreTrainedModel, bool]:
     """The model, and whether its LM head is the checkpoint's. If not, the head is random, and must go unused.
 
@@ -89,7 +96,10 @@ def load_pretrained(
     options = {"dtype": kernels.dtype, "attn_implementation": "eager", "experts_implementation": "eager"}
     has_head = True
     with refusing(checkpoint, "loading it"), quiet():
-        build = partial(_builder_for(checkpoint, config, trust_remote_code), **options)
+        if family is None:
+            build = partial(_builder_for(checkpoint, config, trust_remote_code), **options)
+        else:
+            build = partial(getattr(transformers, family.class_name)._from_config, family.config, **options)
         if dummy:
             with kernels.device, no_init_weights():
                 model = build()

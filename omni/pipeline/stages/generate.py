@@ -1,6 +1,5 @@
 """The stage that runs a language model."""
 
-import asyncio
 from collections.abc import AsyncIterator, Mapping
 from typing import Any
 
@@ -10,19 +9,17 @@ import numpy as np
 from omni.client.async_client import AsyncClient
 from omni.client.base import as_capture
 from omni.client.chunks import Chunk
-from omni.config import HTTP_SETTINGS, PRIVATE, ServerConfig
 from omni.errors import RequestError, reraising
 from omni.pipeline.config import hint
+from omni.pipeline.own_server import SETTINGS, OwnServer, check_names
 from omni.pipeline.stage import Ending, Request, Stage, await_prompt
 from omni.program.program import Program
-from omni.runtime.process import Child
 from omni.transport import framing
 from omni.transport.messages import CHAT_OPTIONS, PIPELINE_OPTIONS, Options, Prompt, Submit
 from scheduling.capture import Capture
 
 _NOT_FOR_A_MODEL = (*PIPELINE_OPTIONS, "modalities")
 _DEFAULTS = [name for name in Options.__struct_fields__ if name not in _NOT_FOR_A_MODEL]
-_SETTINGS = [name for name in ServerConfig.__struct_fields__ if name not in HTTP_SETTINGS]
 
 
 class Generate(Stage):
@@ -38,13 +35,10 @@ class Generate(Stage):
         self, address: str | list[str] | None = None, keys: str | None = None, system: str | None = None, **options: Any
     ) -> None:
         """`system` opens each chat that has no system message."""
-        for name in options:
-            if name not in (*_SETTINGS, *_DEFAULTS):
-                known = ["address", "keys", "system", *_SETTINGS, *_DEFAULTS]
-                raise ValueError(f"unknown option {name!r}: {hint(name, known)}")
+        check_names(options, ["address", "keys", "system", *_DEFAULTS])
         # `lora` is both: adapters to load, as a list or a map, and the name of the one that requests use.
         is_setting = {
-            name: name in _SETTINGS and not (name in _DEFAULTS and isinstance(value, str))
+            name: name in SETTINGS and not (name in _DEFAULTS and isinstance(value, str))
             for name, value in options.items()
         }
         settings = {name: value for name, value in options.items() if is_setting[name]}
@@ -53,16 +47,15 @@ class Generate(Stage):
         if address is None and keys is not None:
             raise ValueError("keys needs `address`")
         self._address, self._keys, self._system = address, keys, system
-        self._config = ServerConfig.from_options({"zmq": PRIVATE, **settings})
+        self._server = OwnServer(settings)
         self._defaults = {name: value for name, value in options.items() if not is_setting[name]}
         self._capture = _checked_capture(self._defaults.pop("capture", None))
         _check_types(self._defaults)
         if not isinstance(self._defaults.get("program"), Program | str | None):
             raise ValueError("`program` takes a name: save the program, and list its file under `programs`")
-        for name, reason in self._config.denied().items():
+        for name, reason in self._server.config.denied().items():
             if options.get(name) is not None and not is_setting[name]:
                 raise ValueError(f"its own `{name}` is denied on its server: {reason}")
-        self._server: Child | None = None
 
     @classmethod
     def check(cls, options: Mapping[str, Any]) -> None:
@@ -70,24 +63,16 @@ class Generate(Stage):
 
     async def start(self) -> None:
         if self._address is None:
-            window_mb = self._config.stream_window_mb or self.stream_window_mb
-            # Its `zmq` may open a port, which must be no way around the pipeline's key.
-            api_key = self._config.api_key or self.pipeline_api_key
-            config = msgspec.structs.replace(self._config, stream_window_mb=window_mb, api_key=api_key)
-            self._server = Child("omni.server", config)
-            address = await asyncio.to_thread(self._server.wait_ready)
-            self.model = AsyncClient(address, keys=config.zmq_keys, reconnect_s=2, api_key=api_key)
+            self.model = await self._server.start(self)
         else:
-            self.model = AsyncClient(self._address, keys=self._keys, api_key=self._config.api_key)
-        self.model.reads_files = False  # the prompts are other people's
+            self.model = AsyncClient(self._address, keys=self._keys, api_key=self._server.config.api_key)
+            self.model.reads_files = False  # the prompts are other people's
         info = (await self.model.info()).with_program(self._defaults.get("program"))
         if self._capture is not None:
             info.sites_of(self._capture)
 
     async def stop(self) -> None:
-        await self.model.close()
-        if self._server is not None:
-            self._server.stop()
+        await (self._server.stop() if self._address is None else self.model.close())
 
     async def process(self, request: Request, chunks: AsyncIterator[Chunk]) -> AsyncIterator[Chunk]:
         opening = await await_prompt(request, chunks)
