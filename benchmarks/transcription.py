@@ -13,6 +13,7 @@ from pathlib import Path
 
 import numpy as np
 
+from omni import Client
 from omni.config import ServerConfig
 from omni.media.audio import decode_audio
 from omni.media.audio_streams import AudioEncoder
@@ -30,19 +31,17 @@ DEEDS = (
 Transcriber = Callable[[list[bytes]], list[str]]
 
 
-def clips() -> list[bytes]:
+def clips(volume: float) -> list[bytes]:
     from omni.pipeline.stages.piper_voice import Voice
 
     voice = Voice("en_US-ljspeech-medium", "cpu", 0)
     sounds = (voice.say(f"{subject} {deed}", None, 1.0) for subject in SUBJECTS for deed in DEEDS)
-    return [AudioEncoder("wav").push(each, voice.sample_rate, last=True) for each in sounds]
+    return [AudioEncoder("wav").push(volume * each, voice.sample_rate, last=True) for each in sounds]
 
 
 @contextmanager
 def ours(model: str, dtype: str, checkout: Path | None = None) -> Iterator[Transcriber]:
     """Another `checkout` runs in a server of its own, which this one's client talks to."""
-    from omni import Client
-
     stages = [{"name": "ears", "type": "omni.pipeline.Transcribe", "options": {"model": model, "dtype": dtype}}]
     with ExitStack() as stack:
         if checkout is None:
@@ -100,8 +99,8 @@ def main() -> None:
         transcribers = {name: stack.enter_context(side) for name, side in sides.items()}
         seconds: dict[str, list[float]] = {name: [] for name in sides}
         num_equal = dict.fromkeys(sides, 0)
-        for _ in range(1 + arguments.rounds):
-            files, texts = clips(), {}  # the voice never says a thing the same way twice, so no cache can help
+        for number in range(1 + arguments.rounds):
+            files, texts = clips(1 - number / 100), {}  # so that no cache has seen them
             for name, transcribe in transcribers.items():
                 start = time.perf_counter()
                 texts[name] = transcribe(files)

@@ -59,10 +59,10 @@ def measure_first_audio(config: str, rounds: int, num_sentences: int) -> None:
         max_tokens = _tokens_in_sentences(pipeline, question, num_sentences)
         firsts, in_turn = [], []
         for number in range(rounds):  # each salt keeps a run from the prefix cache
-            marks = [time.perf_counter()]
-            heard = [{"role": "user", "content": pipeline.generate(question, stages=ears).text}]
+            marks, salt = [time.perf_counter()], f"in turn {number}"
+            heard = [{"role": "user", "content": pipeline.generate(question, stages=ears, cache_salt=salt).text}]
             marks.append(time.perf_counter())
-            answer = pipeline.generate(heard, stages=thinker, max_tokens=max_tokens, cache_salt=f"in turn {number}")
+            answer = pipeline.generate(heard, stages=thinker, max_tokens=max_tokens, cache_salt=salt)
             marks.append(time.perf_counter())
             pipeline.generate(answer.text, stages=voice)
             marks.append(start := time.perf_counter())

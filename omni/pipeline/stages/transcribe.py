@@ -71,6 +71,7 @@ class Transcribe(Stage):
     async def process(self, request: Request, chunks: AsyncIterator[Chunk]) -> AsyncIterator[Chunk]:
         asked = request.read_stage_options(Asked)
         asked.language = asked.language or self._language
+        asked.cache_salt = asked.cache_salt or request.options.cache_salt
         hear = self._hear_live if request.is_live else self._hear_parts
         async with aclosing(hear(request, chunks, asked)) as heard:
             async for chunk in heard:

@@ -23,6 +23,7 @@ _SILENCE_OVERLAP_S = 1  # a word may be just beginning as a silent window ends
 class Asked(Transcribing, kw_only=True):
     temperature: Annotated[float, msgspec.Meta(ge=0, le=1)] = 0.0
     word_timestamps: bool = False
+    cache_salt: str | None = None
 
     def __post_init__(self) -> None:
         self.timestamps |= self.word_timestamps
@@ -60,7 +61,7 @@ class Transcriber:
         whisper = self._whisper
         chat = [{"role": "user", "content": [{"type": "audio", "audio": wav_from_floats(sound, whisper.sample_rate)}]}]
         if language is None and asked.prompt and whisper.is_multilingual:  # or the prompt's own language would count
-            language = whisper.language_in((await self._generate(chat, max_tokens=1)).token_ids)
+            language = whisper.language_in((await self._generate(chat, asked, max_tokens=1)).token_ids)
         reading = Transcribing(
             language=language and language.code, task=asked.task, prompt=asked.prompt, timestamps=is_timed
         )
@@ -69,13 +70,13 @@ class Transcriber:
             options |= {"logprobs": 0, "prompt_logprobs": 0, "logprob_token_ids": [whisper.no_speech]}
         if asked.word_timestamps:
             options["capture"] = Capture([ALIGNMENT], "generated", include_last=True)
-        reply = await self._generate(chat, **options)
+        reply = await self._generate(chat, asked, **options)
         text_ids = sorted({each for each in reply.token_ids if each < whisper.end_of_text})
         spellings = dict(zip(text_ids, await self._client.token_bytes(text_ids), strict=True))
         return await asyncio.to_thread(Window, whisper, reply, spellings, len(sound))
 
-    async def _generate(self, chat: list[Any], **options: Any) -> Result:
-        check_not_filtered([reply := await self._client.generate(chat, **options)])
+    async def _generate(self, chat: list[Any], asked: Asked, **options: Any) -> Result:
+        check_not_filtered([reply := await self._client.generate(chat, cache_salt=asked.cache_salt, **options)])
         return reply
 
     def _timed(self, window: Window, seek: int, asked: Asked) -> Iterator[Chunk]:
