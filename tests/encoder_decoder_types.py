@@ -156,14 +156,15 @@ def run_hooked(model, source, token_ids, edits=None, paths=()):
         family = sys.modules[type(blocks[0]).__module__]
         eager = family.eager_attention_forward
         hooks.enter_context(mock.patch.object(family, "eager_attention_forward", partial(attend, eager)))
-        logits = model(input_ids=torch.tensor([source]), decoder_input_ids=torch.tensor([token_ids]), use_cache=False)
+        logits = model(torch.as_tensor(source)[None], decoder_input_ids=torch.tensor([token_ids]), use_cache=False)
     seen |= {f"resid_pre.{site}": rows for site, rows in seen.items() if isinstance(site, int)}
     return {site: rows.numpy() for site, rows in (seen | {"logits": logits.logits[0]}).items()}
 
 
-def expected_for(model, result, edits=None):
+def expected_for(model, result, edits=None, features=None):
     paths = [site for site in map(str, result.hidden) if _is_path(site.removeprefix(ENCODER))]
-    return run_hooked(model, result.encoder_token_ids, result.prompt_token_ids + result.token_ids[:-1], edits, paths)
+    source = result.encoder_token_ids if features is None else features
+    return run_hooked(model, source, result.prompt_token_ids + result.token_ids[:-1], edits, paths)
 
 
 def _is_path(name):

@@ -113,7 +113,7 @@ def load(context: BackendContext) -> StepLoop:
         runner, scheduling = _prepare_runner(config, model, sites, max_model_len, graphs.num_bytes)
     else:
         runner, scheduling = _prepare_encoder_runner(config, model, sites, max_model_len)
-    graph_faults = graphs.record(runner, scheduling, max_model_len)
+    graph_faults = graphs.record(runner, scheduling, _source_rows(model) + max_model_len)
     in_use, kernel_faults = _finish_self_check(model, kernels)
     reruns = decoder.reruns and msgspec.structs.replace(decoder.reruns, max_rows=scheduling.max_num_batched_tokens)
     info = Info(
@@ -165,6 +165,11 @@ def _finish_self_check(model: Model, kernels: Kernels) -> tuple[dict[str, str], 
     return dict(kernels.in_use), list(kernels.faults)
 
 
+def _source_rows(model: Model) -> int:
+    """Of a span that holds the longest source, and the decoder's first row."""
+    return model.encoder.blank_source(model.encoder.max_positions).origin + 1 if model.encoder else 0
+
+
 def _prepare_runner(
     config: ServerConfig, model: Model, sites: ModelSites, max_model_len: int, graph_bytes: int
 ) -> tuple[ModelRunner, SchedulerConfig]:
@@ -178,7 +183,7 @@ def _prepare_runner(
     max_num_seqs, recurrent = devices.fit_recurrent_states(config, device, decoder.recurrent)
     drafter = load_drafter(config, model, max_num_seqs) if config.draft else None
     run_rows = _RUN_ROWS if model.processor and model.processor.bidirectional_kinds else 0
-    source_rows = model.encoder.blank_source(model.encoder.max_positions).origin + 1 if model.encoder else 0
+    source_rows = _source_rows(model)
     state_block_bytes = BLOCK_SIZE * decoder.hidden_size * dtype.itemsize
     scheduling = SchedulerConfig(
         max_num_seqs=max_num_seqs,

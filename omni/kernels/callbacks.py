@@ -4,6 +4,8 @@ from collections.abc import Callable
 from contextvars import ContextVar
 from typing import Any, Protocol
 
+from omni.kernels.interface import PagedBatch
+
 
 class UnrecordableError(Exception):
     """A forward pass does what a recording can't repeat."""
@@ -32,6 +34,14 @@ def if_wanted(label: str, function: Callable[..., None], *args: Any) -> None:
         function(*args)
     else:
         call(function, args, {}, label)
+
+
+def recorded_batch(current: Callable[[], PagedBatch], table_width: int) -> PagedBatch:
+    """A batch that the host works out for each step, in a form that a recording can ask for again."""
+    if caller.get() is None:
+        return current()
+    positions, slots, starts, tables = in_python(lambda: current().padded(table_width))
+    return PagedBatch(positions, slots, starts, positions, tables, 1)  # a CPU's kernels read no lengths
 
 
 def outside_replays(function: Callable[[], None]) -> None:

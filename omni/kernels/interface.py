@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple, Protocol, Self, runtime_checkable
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -67,6 +68,14 @@ class PagedBatch:
         """For a run that uses no pages."""
         num_blocks = -(-max(span.end_position for span in spans) // BLOCK_SIZE)
         return cls.of(spans, token_ids.new_zeros(len(spans), num_blocks), token_ids)
+
+    def padded(self, table_width: int) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        """On a CPU: its positions, slots, starts and tables, with empty sequences up to one for each row."""
+        num_rows, (count, width) = len(self.positions), self.block_tables.shape
+        starts, tables = np.full(num_rows + 1, num_rows, np.int32), np.zeros((num_rows, table_width), np.int32)
+        starts[: count + 1] = self.query_starts.numpy()
+        tables[:count, :width] = self.block_tables.numpy()[:, :table_width]
+        return self.positions, self.slots, torch.from_numpy(starts), torch.from_numpy(tables)
 
 
 class Addend(NamedTuple):

@@ -15,7 +15,7 @@ from omni.models.multimodal.batch import can_replay, embed
 from omni.program.computation import Computation, ComputationTable
 from omni.program.executor import EarlyExit, Executor, StepEdits
 from omni.program.readout import Readout
-from omni.program.sites import layer_site
+from omni.program.sites import ALIGNMENT, layer_site
 from omni.program.store import StateCache, Store
 from omni.runner.drafts import Drafter
 from omni.runner.graphs import Graph, Graphs
@@ -64,6 +64,7 @@ class ForwardPass:
         embedded, batch = embed(decoder, given, batch, self._device.upload, adapted)
         if self._model.encoder is not None:
             batch = with_media(batch, sources={span.offset: special[at].source for at, span in enumerate(batch.spans)})
+            may_replay &= all(span.first_position >= special[at].origin for at, span in enumerate(batch.spans))
         if self.graphs is not None and graph is not None:
             store = self.graphs.replay(graph, embedded, batch)
             final = store.rows_of(self.graphs.sites[layer_site(decoder.num_layers + 1)], plan.num_rows)
@@ -73,6 +74,7 @@ class ForwardPass:
         depths = [each.last_layer for each in special.values() if each.last_layer is not None]
         last_layer = max(depths) if len(depths) == len(slots) else None
         final, executor = embedded[:0], Executor(store, edits.editors(self._device), last_layer)
+        may_replay &= ALIGNMENT not in executor.sites
         forward = decoder.forward if self.replays is None else partial(self.replays.forward, may_replay=may_replay)
         with self._model.weights.adapting(adapted) if adapted else nullcontext(), suppress(EarlyExit):
             final = forward(embedded, batch, executor)

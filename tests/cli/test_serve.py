@@ -102,8 +102,8 @@ def test_a_taken_port_ends_the_launch_with_one_line():
 
 
 def test_an_unsupported_architecture_ends_the_launch_with_one_line(tmp_path):
-    (tmp_path / "config.json").write_text('{"model_type": "whisper", "architectures": ["WhisperModel"]}')
-    assert "WhisperModel" in failed_launch("--model", tmp_path)
+    (tmp_path / "config.json").write_text('{"model_type": "speech_to_text", "architectures": ["Speech2TextModel"]}')
+    assert "Speech2TextModel" in failed_launch("--model", tmp_path)
 
 
 def test_sigterm_lets_running_requests_finish_and_takes_no_more(sockets):

@@ -56,7 +56,7 @@ def custom(altered, tmp_path, monkeypatch):
         ("bert", "BertModel", {"position_embedding_type": "relative_key"}, "relative_key position"),
         ("llama", "LlamaForSequenceClassification", {}, "a classifier"),
         ("gemma2", "Gemma2Model", {"is_causal": False}, "bidirectional"),
-        ("whisper", "WhisperForConditionalGeneration", {}, "an encoder-decoder that reads or writes more than text"),
+        ("speech_to_text", "Speech2TextModel", {}, "an encoder-decoder that reads or writes more than text"),
         ("bart", "BartForSequenceClassification", {}, "a classifier"),
         ("vit", "ViTModel", {}, "no causal language model"),
         ("llama", "LlamaForCausalLM", {"quantization_config": {"quant_method": "aqlm"}}, "quantized with aqlm"),

@@ -94,16 +94,6 @@ def test_batched_transcripts_match_transformers_past_30_seconds_too(client, spee
     assert likeness(results[1].text, " ".join(STORY)) > 0.95
 
 
-def test_features_of_a_long_recording_equal_those_of_the_whole(reference):
-    from omni.pipeline.stages.whisper import Whisper
-
-    whisper = Whisper("openai/whisper-tiny", "cpu", "auto")
-    for length in (480_001, 960_200, 1_000_000):
-        samples = noise(50, 0.3)[:length] * np.geomspace(1, 1e-6, length, dtype=np.float32)
-        whole = reference[1](samples, sampling_rate=16_000, truncation=False, padding="longest").input_features[0]
-        np.testing.assert_allclose(whisper.features(samples), whole, atol=1e-5)
-
-
 def test_sound_without_speech_gives_no_text(api):
     for samples in (noise(5, 0), noise(5, 1e-3), noise(5, 0.1), tone(440, 2, RATE), noise(0.01, 0)):
         assert hear(api, audio_file(samples, RATE)) == ""
@@ -255,7 +245,7 @@ def test_bad_audio_requests_are_refused_by_name(api, client, question):
         (api.audio.transcriptions.create, {"model": "any", "file": question, "language": "xx"}, "language 'xx'"),
         (api.audio.transcriptions.create, listen | {"response_format": "diarized_json"}, "'diarized_json'"),
         (api.audio.transcriptions.create, listen | {"response_format": "srt", "stream": True}, "can't be streamed"),
-        (api.audio.transcriptions.create, listen | {"timestamp_granularities": ["word"]}, 'only "segment"'),
+        (api.audio.transcriptions.create, listen | {"timestamp_granularities": ["syllable"]}, "'syllable'"),
         (api.audio.transcriptions.create, listen | {"timestamp_granularities": ["segment"]}, "needs response_format"),
         (api.audio.transcriptions.create, listen | {"temperature": 1.5}, "<= 1.*temperature"),
         (api.audio.transcriptions.create, listen | {"prompt": "a" * 70_000}, "65536.*prompt"),

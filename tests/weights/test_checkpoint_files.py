@@ -14,7 +14,6 @@ from omni import Capture, LaunchError, Lora
 from omni.checkpoint import Checkpoint
 from omni.models.tuned import decoder as tuned
 from omni.models.tuned.decoder import TunedDecoder
-from omni.pipeline.stages.whisper import Whisper
 from tests.media_types import save_tiny_media_type
 from tests.models.driver import assert_matches_reference, load, random_sequences
 from tests.servers import serve_in_thread
@@ -80,7 +79,7 @@ def test_no_file_of_an_encoder_a_quantised_model_or_an_adapter_stays_mapped(save
 
 @pytest.mark.slow
 def test_no_file_of_whisper_stays_mapped():
-    whisper = Whisper("openai/whisper-tiny", "cpu", "float32")
+    whisper = load("openai/whisper-tiny")
     assert not is_mapped(Checkpoint.open("openai/whisper-tiny").weight_files()[0].resolve()), whisper
 
 

@@ -16,11 +16,11 @@ class Alignment:
         self._cross, self._heads = cross, heads
         self._keys: WeakKeyDictionary[Source, Tensor] = WeakKeyDictionary()  # since reading them from pages is slow
 
-    def weights(self, spans: Sequence[SequenceSpan], sources: Sequence[Source], tables: Tensor) -> Tensor:
-        """`[rows, heads * the source's positions]`, once every block has run on these spans."""
+    def weights(self, spans: Sequence[SequenceSpan], sources: Sequence[tuple[Source, Tensor]]) -> Tensor:
+        """`[rows, heads * the source's positions]`, once every block has run on these spans. A source has its table."""
         queries = torch.stack([self._cross.queries[block][head] for block, head in self._heads]).float()
-        each_span = zip(spans, sources, tables, strict=True)
-        scores = torch.cat([queries[:, span.rows] @ self._keys_of(*rest).mT for span, *rest in each_span], dim=1)
+        each_span = zip(spans, sources, strict=True)
+        scores = torch.cat([queries[:, span.rows] @ self._keys_of(*own).mT for span, own in each_span], dim=1)
         return scores.softmax(dim=2).transpose(0, 1).flatten(1)
 
     def _keys_of(self, source: Source, table: Tensor) -> Tensor:

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from omni.kernels.callbacks import recorded_batch
 from omni.kernels.gathered import GatheredAttention, Locality
 from omni.kernels.interface import BLOCK_SIZE, Kernels, PagedBatch, SequenceSpan
 from omni.kernels.upload import upload
@@ -49,20 +50,24 @@ class CrossAttention:
 
         return self._attending(write)
 
-    def reading(
-        self, source_lengths: Sequence[int], tables: Tensor, spare_block: int
-    ) -> contextlib.AbstractContextManager[None]:
+    def expect(self, source_lengths: Sequence[int], tables: Tensor, spare_block: int) -> None:
         """Each row has its own source's length and table, and attends as that source's last position would."""
         spans = [SequenceSpan(length - 1, 1, row) for row, length in enumerate([*source_lengths] * self._folds)]
         batch = PagedBatch.of(spans, self._folded_tables(tables, source_lengths))
-        batch = replace(batch, slots=torch.full_like(batch.slots, spare_block * BLOCK_SIZE))  # it has no key to add
-        gathered, self.queries = GatheredAttention(batch), []
+        no_slots = torch.full_like(batch.slots, spare_block * BLOCK_SIZE)  # it has no key to add
+        self._batch = replace(batch, slots=no_slots)
+
+    def reading(self, table_width: int) -> contextlib.AbstractContextManager[None]:
+        """Around a run of the decoder on the rows that it expects."""
+        batch, gathered = recorded_batch(lambda: self._batch, table_width), GatheredAttention(self._batch)
+        self.queries = []
 
         def read(module: nn.Module, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-            call = self._paged(module)
+            call, folded = self._paged(module), self._folded(query)
             self.queries.append(query[0])
-            nothing = (each.new_zeros(1, call.spec.num_kv_heads, len(spans), each.shape[3]) for each in (key, value))
-            output = self._own.attend(call, batch, gathered, self._folded(query), *nothing)
+            heads = 1, call.spec.num_kv_heads, folded.shape[2]
+            nothing = (each.new_empty(*heads, each.shape[3]).fill_(0) for each in (key, value))
+            output = self._own.attend(call, batch, gathered, folded, *nothing)
             return output.unflatten(0, (self._folds, -1)).transpose(0, 1).flatten(1, 2)[None]
 
         return self._attending(read)

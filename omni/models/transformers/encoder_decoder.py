@@ -2,14 +2,15 @@
 
 import contextlib
 from collections.abc import Sequence
-from itertools import pairwise
-from typing import Any
+from itertools import accumulate, pairwise
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 from transformers import DynamicCache, EncoderDecoderCache
 
+from omni.kernels.callbacks import in_python, outside_replays, recorded_batch
 from omni.kernels.interface import BLOCK_SIZE, PagedBatch, SequenceSpan
 from omni.kernels.upload import upload
 from omni.models.config import UnsupportedError
@@ -54,6 +55,15 @@ class _Scattered:
         return rows
 
 
+class _Decoding(NamedTuple):
+    """The part of a span that is the decoder's."""
+
+    source: Source | None
+    table: Tensor
+    first_position: int
+    places: range  # of its rows in the batch
+
+
 class EncoderDecoder(GenericDecoder):
     recurrent = None
 
@@ -76,7 +86,9 @@ class EncoderDecoder(GenericDecoder):
         ids = torch.arange(TRIAL_ROWS, device=kernels.device)
         self._cross.find(model.body, lambda: model.run(ids, self.embed(ids), ids, **self._options(ids)))
         self.kv_bytes_per_token = self._own.bytes_per_token
+        self.graph_safe = packs and self._own.is_fused and not kernels.is_accelerator
         self._spare_block = 0
+        self._sources: list[tuple[Source, Tensor, int]] = []  # that the batch has, each with its table and first row
 
     def offer_alignment(self, heads: Sequence[Sequence[int]], source_length: int) -> None:
         """For a model whose sources all have one length. Each of the `heads` is a block and a head in it."""
@@ -87,20 +99,46 @@ class EncoderDecoder(GenericDecoder):
         self._own.allocate(num_blocks + 1)
         self._spare_block = num_blocks
 
+    def expect(self, batch: PagedBatch) -> None:
+        """A span that has no source is a recording's trial, which attends to whatever its first page holds."""
+        sources = batch.sources if isinstance(batch, MediaBatch) else {}
+        self._sources, decoding = [], list[_Decoding]()
+        for span, table in zip(batch.spans, batch.block_tables, strict=False):
+            source = sources.get(span.offset)
+            origin = source.origin if source else 0
+            if source and span.first_position < origin:  # then it has the whole source
+                self._sources.append((source, table, span.offset))
+            if (count := span.end_position - max(origin, span.first_position)) > 0:
+                places = range(span.rows.stop - count, span.rows.stop)
+                decoding.append(_Decoding(source, table, span.end_position - origin - count, places))
+        self._groups = list(filter(None, [decoding] if self._packs else [[each] for each in decoding]))
+        if self._is_one_run:
+            self._expect_group(decoding)
+
     def forward(self, inputs: Tensor, batch: PagedBatch, visitor: Visitor) -> Tensor:
-        assert isinstance(batch, MediaBatch)
-        final, decoding = inputs.new_zeros(len(inputs), self.final_size), []
-        for index, span in enumerate(batch.spans):
-            source = batch.sources[span.offset]
-            if span.first_position < source.origin:  # then it has the whole source
-                with self._model.live.as_for(span.offset):
-                    self._encode(source, batch.block_tables[index], visitor, span.offset)
-            if span.end_position > source.origin:
-                decoding.append(index)
-        for group in filter(None, [decoding] if self._packs else [[each] for each in decoding]):
-            with contextlib.suppress(EarlyExit):
-                self._decode(group, inputs, batch, visitor, final)
+        assert batch.token_ids is not None
+        outside_replays(lambda: self.expect(batch))
+        return self.run(inputs, batch.token_ids, batch.block_tables.shape[1], visitor)
+
+    def run(self, inputs: Tensor, token_ids: Tensor, table_width: int, visitor: Visitor) -> Tensor:
+        """The batch that it expects. A recording can repeat this if the batch is all the decoder's."""
+        if self._is_one_run:
+            return self._decode(inputs, token_ids, table_width, visitor)
+        for source, table, first_row in self._sources:
+            with self._model.live.as_for(first_row):
+                in_python(self._encode, source, table, visitor, first_row)
+        final = inputs.new_zeros(len(inputs), self.final_size)
+        for group in self._groups:
+            places = [place for each in group for place in each.places]
+            rows, scattered = upload(places, inputs.device), _Scattered(visitor, np.array(places))
+            in_python(self._expect_group, group)
+            with self._model.live.narrowed_to(places), contextlib.suppress(EarlyExit):
+                final[rows] = self._decode(inputs[rows], token_ids[rows], table_width, scattered)
         return final
+
+    @property
+    def _is_one_run(self) -> bool:
+        return not self._sources and len(self._groups) == 1
 
     def _encode(self, source: Source, table: Tensor, visitor: Visitor, first_row: int) -> None:
         """The decoder then runs one row, only so that its own code makes the source's keys and values."""
@@ -110,38 +148,31 @@ class EncoderDecoder(GenericDecoder):
         with self._own.serving(spare), self._cross.writing(source.length, table):
             self._model.run(ids, self.embed(ids), ids, encoder_outputs=encoded, use_cache=False)
 
-    def _decode(self, group: Sequence[int], inputs: Tensor, batch: MediaBatch, visitor: Visitor, final: Tensor) -> None:
-        assert batch.token_ids is not None
-        spans, places, lengths, device = list[SequenceSpan](), list[int](), list[int](), inputs.device
-        sources = [batch.sources[batch.spans[index].offset] for index in group]
-        for index, source in zip(group, sources, strict=True):
-            whole = batch.spans[index]
-            first = max(0, whole.first_position - source.origin)
-            count = whole.end_position - source.origin - first
-            spans.append(SequenceSpan(first, count, len(places)))
-            places += range(whole.rows.stop - count, whole.rows.stop)
-            lengths += [source.length] * count
-        rows, tables = upload(places, device), batch.block_tables[upload(list(group), device)]
-        ids, first_pages = batch.token_ids[rows], upload([[each.origin // BLOCK_SIZE] for each in sources], device)
-        self._own.expect(own := PagedBatch.of(spans, tables_from(tables, first_pages)))
-        offsets = own.positions - torch.arange(len(places), device=device)
-        self._positions.length = offsets if self._packs else spans[0].first_position
-        by_row = tables[upload([at for at, span in enumerate(spans) for _ in range(span.num_rows)], device)]
-        visit = site_hook(_Scattered(visitor, np.array(places)), own)
+    def _expect_group(self, group: Sequence[_Decoding]) -> None:
+        counts, tables = [len(each.places) for each in group], torch.stack([each.table for each in group])
+        offsets = accumulate(counts, initial=0)
+        spans = [SequenceSpan(each.first_position, len(each.places), next(offsets)) for each in group]
+        first_pages = [[each.source.origin // BLOCK_SIZE if each.source else 0] for each in group]
+        self._group, self._batch = group, PagedBatch.of(spans, tables_from(tables, upload(first_pages, tables.device)))
+        self._own.expect(self._batch)
+        lengths = np.repeat([each.source.length if each.source else 1 for each in group], counts).tolist()
+        by_row = tables[upload(np.arange(len(group)).repeat(counts), tables.device)]
+        self._cross.expect(lengths, by_row, self._spare_block)
+
+    def _decode(self, inputs: Tensor, ids: Tensor, table_width: int, visitor: Visitor) -> Tensor:
+        own = recorded_batch(lambda: self._batch, table_width)
+        offsets = own.positions - torch.arange(len(ids), device=ids.device)
+        self._positions.length = offsets if self._packs else own.spans[0].first_position
+        visit = site_hook(visitor, own)
 
         def hook(site: str, states: Tensor) -> Tensor:
             if self._alignment and ALIGNMENT in visitor.sites and site == layer_site(self.num_layers + 1):
-                visit(ALIGNMENT, self._alignment.weights(spans, sources, tables).to(states.dtype))
+                sources = [(each.source, each.table) for each in self._group if each.source]
+                visit(ALIGNMENT, in_python(self._alignment.weights, self._batch.spans, sources).to(states.dtype))
             return visit(site, states)
 
-        with (
-            self._model.live.narrowed_to(places),
-            self._own.serving(own),
-            self._cross.reading(lengths, by_row, self._spare_block),
-        ):
-            final[rows], _ = self._model.run(
-                ids, inputs[rows], own.positions, hook, visitor.sites, **self._options(ids)
-            )
+        with self._own.serving(own), self._cross.reading(table_width):
+            return self._model.run(ids, inputs, own.positions, hook, visitor.sites, **self._options(ids))[0]
 
     def _options(self, ids: Tensor) -> dict[str, Any]:
         """Given no mask, some decoders would size one by the cache's length."""
