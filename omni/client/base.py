@@ -14,7 +14,7 @@ import numpy as np
 
 from omni.client.connection import Connection, LinkSettings
 from omni.client.exchange import Awaited, Queued
-from omni.client.media import with_media_bytes
+from omni.client.media import with_media_bytes, with_reference_bytes
 from omni.client.replicas import Part, Pins, Replicas
 from omni.client.weights import NewWeights, update_messages
 from omni.config import DEFAULT_ADDRESS, api_key_or_default
@@ -31,6 +31,7 @@ Prompt = str | Sequence[int] | np.ndarray | Sequence[Mapping[str, Any]] | None
 
 Kind = TypeVar("Kind", bound=Awaited | Queued)
 
+_UNSENDABLE = TypeError, ValueError, OverflowError, RecursionError
 _LOADABLE = {Features: "features", Lora: "lora", Program: "program"}
 _OPTION_NAMES = {"request_id", *Options.__struct_fields__}
 
@@ -90,7 +91,7 @@ class BaseClient:
     def _request(
         self, kind: type[Kind], prompt: Prompt, options: Mapping[str, Any], *, retries: bool = False, **fields: Any
     ) -> Kind:
-        prompt = with_media_bytes(prompt, self.reads_files)
+        prompt, options = with_media_bytes(prompt, self.reads_files), with_reference_bytes(options, self.reads_files)
         exchange = kind(*_submission(prompt, options, fields))
         exchange.named_by_caller = exchange.request_id == options.get("request_id")
         exchange.retries = retries
@@ -203,6 +204,9 @@ def _submission(
     options["capture"] = capture = as_capture(options.get("capture"))
     if isinstance(options.get("steer"), Steer | Clamp):
         options["steer"] = [options["steer"]]
+    if options.get("stage_options"):
+        with reraising(_UNSENDABLE, RequestError, "the request can't be sent"):
+            options["stage_options"] = framing.pack_arrays(options["stage_options"])
     if callable(options.get("program")):
         raise RequestError("program is a function, and no code travels: trace it with Program(function)")
     if "prompt_embeds" in options:
@@ -216,7 +220,7 @@ def _message(kind: str, request_id: str | None = None, **fields: Any) -> tuple[s
         request_id = uuid.uuid4().hex
     if not isinstance(request_id, str):
         raise RequestError(f"request_id must be a string, not {request_id!r}")
-    with reraising((TypeError, ValueError, OverflowError, RecursionError), RequestError, "the request can't be sent"):
+    with reraising(_UNSENDABLE, RequestError, "the request can't be sent"):
         return request_id, framing.encode({"type": kind, "request_id": request_id, **fields})
 
 

@@ -11,7 +11,8 @@ import msgspec
 
 from omni.client.async_client import AsyncClient
 from omni.client.chunks import Chunk
-from omni.errors import RequestError
+from omni.errors import RequestError, reraising
+from omni.transport.framing import unpack_arrays
 from omni.transport.messages import Options, Prompt, Stats
 from scheduling.capture import Layer
 
@@ -62,7 +63,8 @@ class Request:
     @property
     def stage_options(self) -> dict[str, Any]:
         """What the request's `stage_options` holds for this stage."""
-        return self.options.stage_options.get(self.stage, {})
+        with reraising(ValueError, RequestError, "bad stage_options"):
+            return unpack_arrays(self.options.stage_options.get(self.stage, {}))
 
     def read_stage_options(self, kind: type[Fields]) -> Fields:
         """Convert `stage_options` to a msgspec struct of this type. Raises `RequestError` if they don't fit it."""
@@ -90,7 +92,7 @@ class Stage:
 
     # Set before `start`.
     name: str
-    stream_window_mb: float | None
+    stream_window_mb: float | None = None
     pipeline_api_key: str | None = None  # for a stage that opens a port of its own
 
     model: AsyncClient | None = None  # a stage that sets this answers the pipeline's `info` and `tokenize`

@@ -12,6 +12,7 @@ from omni.program.device import DTYPE_NAMES, DTYPES
 
 VERSION = 1
 
+_ARRAY_CODE = 1
 _ENVELOPE = msgspec.msgpack.Decoder(tuple[int, msgspec.Raw])
 
 
@@ -53,11 +54,7 @@ def encode(message: msgspec.Struct | Mapping[str, Any], *, share: bool = False) 
                 arrays.append(np.ascontiguousarray(value).reshape(-1).view(np.uint8).data)
             size += value.nbytes
             return reference
-        if isinstance(value, np.generic):
-            return value.item()
-        if isinstance(value, range):
-            return list(value)
-        raise TypeError(f"a {type(value).__name__} can't be sent")
+        return _as_builtin(value)
 
     header = msgspec.msgpack.encode((VERSION, message), enc_hook=plain)
     return [header, *arrays] if len(arrays) <= share else [header, b"".join(arrays)]
@@ -95,6 +92,37 @@ def decode(frames: Sequence[bytes | memoryview], expected: Any, *, share: bool =
         return msgspec.msgpack.decode(body, type=expected, dec_hook=array)
     except (ValueError, TypeError, OverflowError, RecursionError) as error:
         raise FrameError(str(error), _request_id_in(body)) from None
+
+
+def pack_arrays(value: Any) -> Any:
+    """For a field of no declared type, where a reference would read as a list. Each array becomes an extension."""
+
+    def packed(each: Any) -> Any:
+        if not isinstance(each, np.ndarray):
+            return _as_builtin(each)
+        return msgspec.msgpack.Ext(
+            _ARRAY_CODE, msgspec.msgpack.encode((_name_of(each.dtype), each.shape, each.tobytes()))
+        )
+
+    return msgspec.msgpack.decode(msgspec.msgpack.encode(value, enc_hook=packed))
+
+
+def unpack_arrays(value: Any) -> Any:
+    def array(code: int, data: memoryview) -> np.ndarray:
+        name, shape, values = msgspec.msgpack.decode(data, type=tuple[str, list[int], bytearray])
+        if code != _ARRAY_CODE or name not in DTYPES:
+            raise ValueError(f"Expected an array: extension {_ARRAY_CODE}, of [dtype, shape, bytes]")
+        return np.frombuffer(values, DTYPES[name]).reshape(shape)
+
+    return msgspec.msgpack.decode(msgspec.msgpack.encode(value, enc_hook=_as_builtin), ext_hook=array)
+
+
+def _as_builtin(value: Any) -> Any:
+    if isinstance(value, np.generic):
+        return value.item()
+    if isinstance(value, range):
+        return list(value)
+    raise TypeError(f"a {type(value).__name__} can't be sent")
 
 
 def _request_id_in(body: msgspec.Raw) -> str | None:
