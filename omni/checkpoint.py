@@ -36,6 +36,7 @@ _DESCRIPTION_FILES = [
     "config.json",
     "generation_config.json",
     "*processor_config.json",
+    "audio_tokenizer_config.json",
     "tokenizer*",
     "special_tokens_map.json",
     "added_tokens.json",
@@ -141,6 +142,12 @@ class Checkpoint:
         if not (isinstance(shard_of, dict) and shard_of and all(isinstance(name, str) for name in shard_of.values())):
             raise LaunchError(f"{index} has no weight_map from tensor names to file names")
         return sorted(set(shard_of.values()))
+
+    def files_in(self, folder: str, suffix: str) -> list[Path]:
+        """Those of one of its folders, downloaded if need be."""
+        if self.revision is not None and not (self.folder / folder).is_dir():
+            _download(self.name, [f"{folder}/*{suffix}"], self.revision)
+        return sorted((self.folder / folder).glob(f"*{suffix}"))
 
     def fetch(self, names: list[str]) -> None:
         """Download those of the files that the hub has and the folder lacks."""

@@ -28,7 +28,7 @@ _BACKENDS_OF = {
     **dict.fromkeys(("tp", "capture_layers", "sglang_arg"), ("sglang",)),
     **dict.fromkeys(("static_decode", "encoder_cache_mb", "implementation", "snapshot_cache_mb"), ("native",)),
     **dict.fromkeys(("quantize", "int8_activations", "draft", "graph_sites", "kv_cache_dtype"), ("native",)),
-    "gradient_memory_mb": ("native",),
+    **dict.fromkeys(("gradient_memory_mb", "talker"), ("native",)),
     "draft_tokens": ("native", "fake"),
     **dict.fromkeys(("device", "dtype", "load_format", "features", "lora", "allow_load"), ("native", "sglang")),
     **dict.fromkeys(("generation_config", "gpu_memory_utilization"), ("native", "sglang")),
@@ -37,7 +37,7 @@ LOADING_FLAGS = {"features": "FOLDER", "lora": "FOLDER", "programs": "FILE"}
 HTTP_SETTINGS = (
     *("http", "host", "port", "max_body_mb", "log_interval_s"),
     *("allowed_origins", "allowed_hosts", "states_dir", "states_layers", "tool_call_parser"),
-    *("max_sessions", "max_session_s", "max_turn_s", "max_stored_mb"),
+    *("max_sessions", "max_session_s", "max_turn_s", "max_stored_mb", "voices_dir"),
     *("load_dir", "return_sampling_mask", "enable_return_routed_experts"),
 )
 
@@ -74,6 +74,7 @@ class ServerConfig(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fie
     served_model_name: Annotated[str | None, "The name that clients see."] = None
     backend: Annotated[Literal["native", "sglang", "fake"], "What schedules and runs the model."] = "native"
     implementation: Annotated[Literal["auto", "tuned", "batched", "plain"], "auto: the fastest that is right."] = "auto"
+    talker: Annotated[bool, "Serve an omni model's talker in place of its thinker, as a Talker stage does."] = False
     device: Annotated[str, "auto, cpu, cuda or cuda:N."] = "auto"
     dtype: Annotated[Literal["auto", "float32", "bfloat16", "float16"], "auto: float32 on a CPU."] = "auto"
     quantize: Annotated[Literal["int8", "int4"] | None, "Round the weights at load."] = None
@@ -134,6 +135,7 @@ class ServerConfig(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fie
     max_session_s: Annotated[Positive, "Longest realtime session."] = 3600.0
     max_turn_s: Annotated[Positive, "Most audio in a realtime session's input buffer."] = 300.0
     max_stored_mb: Annotated[NonNegative, "Memory for the responses that previous_response_id can name."] = 256.0
+    voices_dir: Annotated[str | None, "Folder that keeps uploaded voices from one launch to the next."] = None
     log_interval_s: Annotated[NonNegative, "Time between lines of throughput; 0 for none."] = 10.0
     states_dir: Annotated[str | None, "Folder for the state files of online draft-model training."] = None
     states_layers: Annotated[list[int | str], "Layers in those files. Default: 2, L//2, L-3 and L."] = []

@@ -70,7 +70,7 @@ class RequestState:
     # Whatever besides tokens shapes the rows, each from some position on. Block hashes cover them.
     extra_keys: Sequence[tuple[int, bytes]] = ()
     weights_version: int = 0  # it keeps the one that it began on
-    open_ended: bool = False  # it samples nothing, and its input grows through `Scheduler.extend`
+    num_fed: int = ENDLESS  # the positions that have their input at first. `Scheduler.feed` raises it
     row_cost: float = 1.0  # what a row takes of a step's token budget
     scoring_cost: float = 0.0  # and how much more while the prompt is scored
 
@@ -116,6 +116,7 @@ class RequestTable(Table):
     num_prompt_tokens: Ints
     max_length: Ints  # of the prompt and the reply
     end_position: Ints  # the number of positions to compute in all
+    num_fed: Ints  # and how many of them have their input
     weights_version: Ints
     has_runs: Flags  # of positions that see one another
     has_details: Flags  # on every step, since its text is read for details or held by a gate
@@ -143,7 +144,10 @@ class RequestTable(Table):
         request.slot = self.insert(
             request,
             num_prompt_tokens=request.num_prompt_tokens,
-            end_position=ENDLESS,
+            num_tokens=len(request.token_ids),
+            num_known_tokens=len(request.token_ids),
+            last_token_id=request.token_ids[-1] if request.token_ids else 0,
+            num_fed=request.num_fed,
             weights_version=request.weights_version,
             has_runs=bool(request.runs),
             has_details=request.text_reader is not None or request.gate is not None,
@@ -157,13 +161,7 @@ class RequestTable(Table):
         for index, reader in enumerate(request.readers):
             self.readers.add(reader)
             self.reader_slots[request.slot, index] = reader.slot
-        self.note_input(request)
-        if not request.open_ended:
-            self.limit_length(request, min(request.num_prompt_tokens + request.max_tokens, ENDLESS - 1))
-
-    def note_input(self, request: RequestState) -> None:
-        self.num_tokens[request.slot] = self.num_known_tokens[request.slot] = len(request.token_ids)
-        self.last_token_id[request.slot] = request.token_ids[-1] if request.token_ids else 0
+        self.limit_length(request, min(request.num_prompt_tokens + request.max_tokens, ENDLESS - 1))
 
     def limit_length(self, request: RequestState, length: int) -> None:
         """The last token is fed back only to get its row, and only for a reader that asks for that."""

@@ -27,7 +27,7 @@ from omni.runner.runner import ModelRunner
 from omni.runner.versions import WeightVersions
 from omni.runner.warm_up import GraphSettings, warm_up
 from omni.runtime.tuning import return_freed_memory
-from omni.tokenizer.pretrained import load_tokenizer
+from omni.tokenizer.pretrained import FrameTokenizer, load_tokenizer
 from omni.transport.info import Info
 from scheduling.core.running import SchedulerConfig
 
@@ -37,7 +37,7 @@ _ENCODER_STEP_ROWS = {"cpu": 512, "cuda": 8192}
 _BITS: dict[str | None, int] = {"int8": 8, "int4": 4}
 _RUN_ROWS = 1280  # of an image whose rows see one another, and so share a step. Gemma 4's largest has 1,120
 _CPU_WARM_UP_ROWS = 4
-_ENCODER_WORK_MB = 1024  # left free on a GPU for a media encoder, which the warm-up doesn't run
+_ENCODER_WORK_MB = 1024  # left free on a GPU for a media encoder or a codec, which the warm-up doesn't run
 _MIXER_GRAPH_MB = 1024  # more for a hybrid's graphs, which hold a group's states and the temporaries made from them
 _SMALLER_STEPS = "lower --max-num-batched-tokens or --max-num-seqs"
 
@@ -65,6 +65,7 @@ def open_model(config: ServerConfig, *, remembers: bool = True) -> tuple[Checkpo
             implementation=config.implementation,
             rounding=rounding,
             remembers=remembers,
+            talker=config.talker,
         )
     if config.quantize and not model.weights.has_integers:
         raise LaunchError(
@@ -88,7 +89,11 @@ def load(context: BackendContext) -> StepLoop:
     check_files_unchanged()
     if config.snapshot_cache_mb is not None and model.decoder.recurrent is None:
         raise LaunchError(f"--snapshot-cache-mb applies to models with a recurrent state, and {config.model} has none")
-    tokenizer = load_tokenizer(checkpoint, model.processor, trust_remote_code=config.trust_remote_code)
+    if (speaker := model.speaker) is None:
+        tokenizer = load_tokenizer(checkpoint, model.processor, trust_remote_code=config.trust_remote_code)
+    else:
+        _check_for_speech(config)
+        tokenizer = FrameTokenizer(checkpoint, speaker.stop_token_ids)
     if model.pooling.lower_case and tokenizer.has_text:
         add_lower_casing(tokenizer.auto.backend_tokenizer)
     decoder = model.decoder
@@ -138,10 +143,23 @@ def load(context: BackendContext) -> StepLoop:
         normalizes=model.pooling.normalizes,
         media=list(model.processor.placeholders) if model.processor else ["audio"] * bool(model.transcription),
         transcription=model.transcription,
+        speech=None if speaker is None else speaker.info,
     )
-    overlap = device.type == "cuda" and not config.draft if config.overlap is None else config.overlap
+    overlap = device.type == "cuda" and not (config.draft or speaker) if config.overlap is None else config.overlap
     runner.versions = WeightVersions(model.weights, digests, checkpoint, runner.forget_graphs)
     return StepLoop(context, info, tokenizer, scheduling, runner, overlap=overlap, prompter=model.prompter)
+
+
+def _check_for_speech(config: ServerConfig) -> None:
+    reasons = {
+        "draft": "guesses tokens",
+        "overlap": "launches a step before its input is known",
+        "monitors": "hold back only text",
+        "states_dir": "saves the states of text",
+    }
+    for name, reason in reasons.items():
+        if getattr(config, name):
+            raise LaunchError(f"{name} {reason}, and {config.model} writes frames of sound: leave it out")
 
 
 def _digests_of(
@@ -204,7 +222,7 @@ def _prepare_runner(
         else:
             warm_up(runner, model, sites, min(max_rows, _CPU_WARM_UP_ROWS), min(max_num_seqs, 2), max_model_len)
 
-    reserved = graph_bytes + (_ENCODER_WORK_MB * MB if on_gpu and encoder else 0)
+    reserved = graph_bytes + (_ENCODER_WORK_MB * MB if on_gpu and (encoder or model.speaker) else 0)
     reserved += recurrent.snapshot_bytes + max_num_seqs * recurrent.bytes_per_request * (not on_gpu) if recurrent else 0
     reserved += _MIXER_GRAPH_MB * MB if on_gpu and recurrent and decoder.graph_safe else 0
     token_bytes = decoder.kv_bytes_per_token + (drafter.kv_bytes_per_token if drafter else 0)

@@ -166,6 +166,8 @@ class StepLoop:
         self._runner.check(options, readout)
 
     def num_weights(self) -> int:
+        if self.info.speech is not None:
+            raise ValueError(f"update_weights is not supported for a model that speaks, such as {self.info.model}")
         if self._versions is None:
             raise ValueError(f"update_weights is not supported on --backend {self.info.backend}: use native")
         return self._versions.num_weights

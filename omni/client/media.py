@@ -22,6 +22,12 @@ def with_media_bytes(prompt: Any, read_files: bool) -> Any:
     return map_parts(prompt, lambda part: _loaded(part, read_files))
 
 
+def with_reference_bytes(options: Mapping[str, Any], read_files: bool) -> Mapping[str, Any]:
+    if options.get("ref_audio") is None:
+        return options
+    return {**options, "ref_audio": _loaded({"type": "audio", "audio": options["ref_audio"]}, read_files)["audio"]}
+
+
 def map_parts(chat: Iterable[Any], change: Callable[[Any], Any]) -> list[Any]:
     """The chat, with each part of each message's content changed."""
     return [

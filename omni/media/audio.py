@@ -12,6 +12,7 @@ from omni.config import ServerConfig
 from omni.media.audio_streams import mono_frame
 from omni.media.container import check_length, check_whole, opened
 from omni.media.parts import read_media
+from omni.options.speech import REFERENCE_SECONDS
 
 _ALL_AUDIO = "the request's audio, in all,"
 _STREAMED_WAV_BYTES = 0x7FFF0000  # a writer that can't seek declares a size about this large
@@ -31,6 +32,15 @@ def decode_clip(data: bytes, sample_rate: int, config: ServerConfig, max_seconds
             raise ValueError(f"the audio is longer than {max_seconds:g} s, {advice}")
 
     return _decode(data, sample_rate, check)
+
+
+def decode_reference(data: bytes, sample_rate: int, config: ServerConfig) -> np.ndarray:
+    """The recording of a voice to clone."""
+    shortest, longest = REFERENCE_SECONDS
+    samples = decode_clip(data, sample_rate, config, longest, "the most that a voice is cloned from: cut it")
+    if len(samples) < shortest * sample_rate:
+        raise ValueError(f"the audio is shorter than {shortest:g} s, which is too little to clone a voice from")
+    return samples
 
 
 def _within_total(config: ServerConfig, spent_seconds: float) -> Callable[[float], None]:

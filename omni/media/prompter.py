@@ -7,9 +7,11 @@ from typing import TYPE_CHECKING, NamedTuple, Protocol
 from omni.config import ServerConfig
 from omni.program.computation import InputRows, Rules
 from omni.program.source import Source
+from omni.program.steer import Steer
 from scheduling.delivery.chunks import MediaGrid, MediaPlace
 
 if TYPE_CHECKING:
+    from omni.models.speech.speaker import Utterance
     from omni.transport.messages import Options, Prompt
 
 
@@ -19,6 +21,9 @@ class Encoded(NamedTuple):
     media: Sequence[MediaPlace] = ()
     source: Source | None = None
     rules: Rules | None = None
+    utterance: "Utterance | None" = None
+    steers: Sequence[Steer] = ()  # that are part of the prompt
+    cache_keys: Sequence[tuple[int, bytes]] = ()  # whatever else shapes its rows, each from some position on
 
     @property
     def media_positions(self) -> list[int]:

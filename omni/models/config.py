@@ -16,7 +16,13 @@ from omni.errors import LaunchError, reraising
 from omni.models.formats import format_of
 
 _DTYPES = {"float32": torch.float32, "float16": torch.float16, "bfloat16": torch.bfloat16}
-SPEECH_FAMILIES = {"whisper": "whisper.Whisper"}  # by model type, in `speech/`
+SPEECH_FAMILIES = {  # by model type, in `speech/`
+    "whisper": "whisper.Whisper",
+    "csm": "csm.Csm",
+    "dia": "dia.Dia",
+    "higgs_audio_v2": "higgs.Higgs",
+    "pocket_tts": "pocket_tts.PocketTts",
+}
 LLAMA_LINE = {"llama", "mistral", "qwen2", "qwen3"}
 _ENCODER_TYPES = {"bert", "roberta", "xlm-roberta"}
 _LIMIT_NAMES = ("max_position_embeddings", "max_target_positions", "max_seq_len")
@@ -116,7 +122,7 @@ def is_encoder(config: PreTrainedConfig) -> bool:
 def context_length(config: PreTrainedConfig, max_model_len: int | None, reserved: int = 0) -> int:
     """The longest sequence to serve: `max_model_len`, or else all the positions that the model has not `reserved`."""
     limit = _position_limit(config.get_text_config(), reserved)
-    if max_model_len is None and config.is_encoder_decoder:
+    if max_model_len is None and config.is_encoder_decoder and config.model_type not in SPEECH_FAMILIES:
         return min(limit or _DEFAULT_SOURCE, _DEFAULT_SOURCE)
     if max_model_len is None:
         return short_context(config) or limit or _DEFAULT_CONTEXT

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, fields
-from typing import Any, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 import msgspec
 import numpy as np
@@ -18,6 +18,9 @@ from omni.options.transcription import TranscriptionInfo
 from omni.program.computation import CrossStates, InputRows
 from omni.program.sites import Reruns, SiteTable
 from omni.program.source import EncoderInfo, Source
+
+if TYPE_CHECKING:
+    from omni.models.speech.speaker import Speaker
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -160,6 +163,7 @@ class Model(NamedTuple):
     media_encoder: MediaEncoder | None = None
     processor: MediaProcessor | None = None
     prompter: Prompter | None = None
+    speaker: "Speaker | None" = None
     transcription: TranscriptionInfo | None = None
     rope_axes: int = 0  # of multimodal RoPE's coordinates, if its media has any
     short_context: int | None = None  # under long RoPE, what a prompt no longer than this must stay within

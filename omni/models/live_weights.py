@@ -204,6 +204,10 @@ class LiveWeights:
         self.products.append(LiveProduct(self, kind, weights, biases, rounds))
         return self.products[-1]
 
+    def linear(self, weight: Tensor) -> Product:
+        """Rounded as its named products are, for a weight that nothing can change."""
+        return self.kernels.linear(self.rounding(weight.detach()))
+
     def tensor(self, source: Source) -> Tensor:
         source = self._registered(source)
         tensor = source.part(source.tensor).detach()

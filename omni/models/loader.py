@@ -21,7 +21,7 @@ from omni.models.config import (
 from omni.models.interface import Model
 from omni.models.live_weights import LiveWeights, Rounding
 from omni.models.pooling import read_pooling
-from omni.models.speech import family_of
+from omni.models.speech import family_of, talker_of
 from omni.models.tuned.decoder import TunedDecoder
 from omni.models.tuned.encoders import load_encoder
 from omni.models.tuned.parts import PartLoader
@@ -38,10 +38,12 @@ def load_model(
     implementation: str = "auto",
     rounding: Rounding = Rounding(),  # noqa: B008
     remembers: bool = False,
+    talker: bool = False,
 ) -> Model:
     """Load a model, or raise `LaunchError`. Whatever the config rules out is refused before weights are fetched.
 
-    If it `remembers`, it skips the start-up checks that the same model has passed before.
+    If it `remembers`, it skips the start-up checks that the same model has passed before. With `talker`, it
+    loads that part of an omni model.
     """
     config = read_config(checkpoint, trust_remote_code)
     pooling = read_pooling(checkpoint)
@@ -54,6 +56,9 @@ def load_model(
         with refusing(checkpoint, "loading it"):
             encoder = load_encoder(config, reading, max_model_len, pooling)
         return Model(encoder, live, pooling, causal=False, has_head=False)
+    with refusing(checkpoint, "reading config.json"):
+        family = talker_of(checkpoint, config) if talker else family_of(checkpoint, config) if built_in else None
+    config = config if family is None else family.config
     max_positions = context_length(config, max_model_len)
     is_tunable = built_in and TunedDecoder.supports(config) and short_context(config, max_positions) is None
     if is_tunable and implementation in ("auto", "tuned"):
@@ -64,7 +69,7 @@ def load_model(
             decoder = TunedDecoder(config, parts, max_positions, head=head)  # type: ignore[arg-type]
         return Model(decoder, live, pooling, has_head=head != "none")
     # A language model inside a larger one.
-    is_composite = built_in and config.get_text_config() is not config and not config.is_encoder_decoder
+    is_composite = built_in and config.get_text_config() is not config and not (config.is_encoder_decoder or family)
     if implementation == "tuned" and not is_composite:
         raise LaunchError(f"--implementation tuned: this {architecture(checkpoint)} is not of the Llama line's shape")
 
@@ -78,7 +83,7 @@ def load_model(
             live,
             max_positions,
             names,
-            family_of(checkpoint, config) if built_in else None,
+            family,
             dummy=dummy,
             trust_remote_code=trust_remote_code,
             remembers=remembers,

@@ -64,16 +64,19 @@ def load_with_transformers(
     remembers: bool,
 ) -> Model:
     """A multimodal model may be "tuned" here too, since its encoders are transformers' anyway."""
-    trusts = trust_remote_code
-    pretrained, has_head = load_pretrained(checkpoint, config, live, family, dummy=dummy, trust_remote_code=trusts)
+    pretrained, has_head = load_pretrained(
+        checkpoint, config, live, family, dummy=dummy, trust_remote_code=trust_remote_code
+    )
     short, kernels = short_context(config, max_positions), live.kernels
-    settings = implementations, max_positions, live.rounding, type(kernels), _name_of(kernels.device), kernels.dtype
+    machine = type(kernels), _name_of(kernels.device), kernels.dtype
+    settings = type(pretrained), implementations, max_positions, live.rounding, *machine  # a checkpoint may hold two
     # A checkpoint's own code may come from anywhere, and change unseen.
     notebook = Notebook(checkpoint, settings, is_dummy=dummy) if remembers and not trust_remote_code else None
     known, media = notebook.recall(Findings) if notebook else None, None
     refusals: dict[Any, str] = {}
     with refusing(checkpoint, "a trial run"), quiet():
         if family is not None:
+            family.live = live
             family.disguise(pretrained)
         encoder = EncoderHalf(pretrained, family.folds if family else 1) if config.is_encoder_decoder else None
         blocks, body, stacks = _prepare(pretrained, live, encoder)
@@ -99,16 +102,18 @@ def load_with_transformers(
             if encoder is not None:
                 encoder.hook(live)
             if family is not None:
-                family.hook(live)
+                family.hook()
             head = getattr(pretrained.get_output_embeddings(), "product", None) if found.has_bare_head else None
             hooked = HookedModel(pretrained, blocks, body, live, LongRope(body, short), head)
             if encoder is None:
                 model = _load_hooked(hooked, max_positions, implementations, parity, found, media)
+                if family is None:
+                    _find_reruns(model.decoder, parity, found)
             else:
                 model = _load_halves(hooked, encoder, max_positions, implementations, parity, found)
                 model = model._replace(encoder=encoder.info(checkpoint, max_positions))
         if family is not None:
-            model = family.complete(model)
+            model = family.complete(model._replace(has_head=has_head))
         if media is not None:
             media.verify(model.decoder)
             refusals = media.processor.refusals
@@ -193,14 +198,17 @@ def _load_hooked(
         sites = sites.without({f"resid_post.{block}" for block in range(hooked.num_layers - 1)})
     model = _chosen([each for each in candidates if each[0] in implementations], parity, found, live)
     _try_features(model.decoder, hooked, sites, Trials(hooked.model), parity, found)
+    return model._replace(refusals=found.refusals)
+
+
+def _find_reruns(decoder: Decoder, parity: ParityCheck | None, found: Findings) -> None:
     if parity is not None:
         try:
-            found.reruns = find_reruns(model.decoder, parity, is_packed=model.decoder.recurrent is None)
+            found.reruns = find_reruns(decoder, parity, is_packed=decoder.recurrent is None)
         except Exception as fault:  # a model's code can raise anything
             found.refusals["gradient_of"] = reason_for(fault, "a trial run under autograd")
             found.is_settled &= not isinstance(fault, torch.OutOfMemoryError)
-    model.decoder.reruns = found.reruns
-    return model._replace(refusals=found.refusals)
+    decoder.reruns = found.reruns
 
 
 def _load_halves(

@@ -1,7 +1,8 @@
 """How a request picks its tokens, and which log-probabilities it wants."""
 
 import math
-from typing import Literal
+from collections.abc import Mapping
+from typing import Any, Literal
 
 import msgspec
 import numpy as np
@@ -107,6 +108,15 @@ class Sampling(msgspec.Struct, kw_only=True, forbid_unknown_fields=True, omit_de
                 raise ValueError(f"logit_bias of token {token_id} is {bias}: it must be at most 1e6")
         if "" in self.stop_strings:
             raise ValueError("stop holds an empty string, which would match at once")
+
+
+def suggested_sampling(settings: Mapping[str, Any]) -> dict[str, float]:
+    """The options that a generation_config.json sets."""
+    names = "temperature", "top_p", "top_k", "min_p", "repetition_penalty"
+    suggested = {name: settings[name] for name in names if settings.get(name) is not None}
+    if settings.get("do_sample") is not None:  # as transformers reads it
+        suggested["temperature"] = suggested.get("temperature", 1.0) if settings["do_sample"] else 0.0
+    return suggested
 
 
 def check_token_ids(name: str, token_ids: list[int], vocab_size: int) -> None:

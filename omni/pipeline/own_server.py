@@ -1,4 +1,4 @@
-"""The model server that a stage starts for itself."""
+"""The model server that a stage starts for itself, and the options that the stage passes on to it."""
 
 import asyncio
 from collections.abc import Collection, Mapping
@@ -8,10 +8,13 @@ import msgspec
 
 from omni.client.async_client import AsyncClient
 from omni.config import HTTP_SETTINGS, PRIVATE, ServerConfig
+from omni.errors import RequestError, reraising
 from omni.pipeline.config import hint
-from omni.pipeline.stage import Stage
+from omni.pipeline.stage import Request, Stage
 from omni.runtime.process import Child
-from omni.transport.messages import Stats
+from omni.transport import framing
+from omni.transport.messages import Stats, Submit
+from scheduling.capture import Capture
 
 SETTINGS = [name for name in ServerConfig.__struct_fields__ if name not in HTTP_SETTINGS]
 
@@ -51,3 +54,33 @@ class OwnServer:
         stats = await self.client.stats()
         names = "running", "waiting", "parked", "kv_tokens_used", "preemptions"
         return Stats(**{name: getattr(stats, name) for name in names})
+
+
+def checked_stage_options(request: Request, known: Collection[str]) -> dict[str, Any]:
+    options = request.stage_options
+    for name in options:
+        if name not in known:
+            raise RequestError(f"stage_options has the unknown option {name!r}: {hint(name, known)}")
+    return checked_model_options(options)
+
+
+def checked_model_options(options: dict[str, Any]) -> dict[str, Any]:
+    if isinstance(options.get("steer"), dict):
+        options["steer"] = [options["steer"]]
+    with reraising((TypeError, ValueError), RequestError, "bad stage_options"):
+        checked_capture(options.get("capture"))
+        check_types({name: value for name, value in options.items() if name != "capture" and value is not None})
+    return options
+
+
+def check_types(options: Mapping[str, Any]) -> None:
+    if options:
+        framing.decode(framing.encode({"type": "submit", "request_id": "-", "prompt": "", "options": options}), Submit)
+
+
+def checked_capture(settings: Mapping[str, Any] | None) -> Capture | None:
+    if settings is None:
+        return None
+    capture = Capture(**settings)
+    capture.check()
+    return capture

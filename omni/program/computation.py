@@ -21,6 +21,7 @@ from scheduling.table import indices_of
 if TYPE_CHECKING:
     from omni.guided.constraint import Constraint
     from omni.models.adapters import DeviceAdapter
+    from omni.models.speech.speaker import Utterance
     from omni.program.gradient import GradientQuery
 
 NO_TOKEN = -1  # the id at a position that was given as a row, or that is an encoder's
@@ -88,6 +89,7 @@ class Computation:
     constraint: "Constraint | None" = None
     bans: Bans | None = None
     rules: Rules | None = None
+    utterance: "Utterance | None" = None  # of a model that speaks
     last_layer: int | None = None  # the deepest that is needed, if the rest can be skipped
     gradient: "GradientQuery | None" = None
     seed: int = field(default_factory=partial(_SEEDS.getrandbits, 63))  # used if `sampling` has none
@@ -119,6 +121,8 @@ class Computation:
         keys += [(edit.positions[0], b"%d " % index + edit.digest) for index, edit in enumerate(edits)]
         if self.source is not None:
             keys.append((0, self.source.digest))
+        if self.utterance is not None:  # a frame's token doesn't say which frame it is
+            keys.append((self.num_prompt_tokens, b"frames of " + self.request_id.encode()))
         if self.last_layer is not None:
             keys.append((0, b"depth %d" % self.last_layer))
         if self.adapter is not None:
@@ -141,7 +145,7 @@ class ComputationTable:
             self.members, self.sampling, self._is_special = grown
         own = self.members[slot] = replace(computation, token_ids=list(computation.token_ids))
         self.sampling[slot] = own.sampling_record
-        has_input = own.input_rows or own.source
+        has_input = own.input_rows or own.source or own.utterance
         self._is_special[slot] = bool(has_input or own.edits or own.adapter or own.last_layer is not None)
 
     def remove(self, slot: int) -> None:

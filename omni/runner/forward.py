@@ -62,6 +62,9 @@ class ForwardPass:
         token_ids, batch = self._inputs(plan, computations, graph)
         self._fill_in_tokens(token_ids, plan, computations, last_sampled)
         embedded, batch = embed(decoder, given, batch, self._device.upload, adapted)
+        if spoken := [(each.utterance, _span(plan, at, each)) for at, each in special.items() if each.utterance]:
+            assert self._model.speaker is not None
+            batch = self._model.speaker.fill(embedded, batch, spoken)
         if self._model.encoder is not None:
             batch = with_media(batch, sources={span.offset: special[at].source for at, span in enumerate(batch.spans)})
             may_replay &= all(span.first_position >= special[at].origin for at, span in enumerate(batch.spans))

@@ -31,6 +31,7 @@ from omni.runner.cpu_device import CpuDevice
 from omni.runner.drafts import Drafter
 from omni.runner.encoder_cache import EncoderCache
 from omni.runner.forward import Forwarded, ForwardPass
+from omni.runner.frames import speak
 from omni.runner.logprobs import Scores, ranks_of
 from omni.runner.sampler import SampledRows, Sampler, needs_only_argmax
 from omni.runner.torch_device import Download, TorchDevice
@@ -52,6 +53,7 @@ class LaunchedStep:
     computations: np.ndarray  # of its spans
     sampled: SampledRows | None = None
     logits: Tensor | None = None
+    spoken: tuple[np.ndarray, Tensor] | None = None  # if its rows yield frames: their places, and their final states
     store: Store | None = None  # if a draft will read it
     tensors: list[Tensor] = field(default_factory=list)
     receivers: list[tuple[int, Callable[[list[np.ndarray]], object]]] = field(default_factory=list)
@@ -144,6 +146,8 @@ class ModelRunner:
             if np.count_nonzero(plan.batch.samples):
                 step.sampled, rows = SampledRows.of_step(plan, self.computations, forwarded.token_ids, self.device)
                 step.logits = self._logits(forwarded, rows, step.sampled)
+                if computations[0].utterance is not None:
+                    step.spoken = rows, self.device.take(forwarded.final, rows)
             for scored in plan.scored:
                 self._score_prompt(step, forwarded, scored)
             store = forwarded.store
@@ -158,7 +162,10 @@ class ModelRunner:
     @torch.inference_mode()
     def sample(self, step: LaunchedStep) -> None:
         if step.logits is not None and step.sampled is not None:
-            self._last_sampled = self._sample(step, step.sampled, step.logits)
+            if self._model.speaker is not None and step.spoken is not None:
+                speak(self._model.speaker, self._sampler, step.sampled, *step.spoken, step.logits, step.result)
+            else:
+                self._last_sampled = self._sample(step, step.sampled, step.logits)
         step.download = self.device.download(step.tensors)
         step.logits, step.tensors = None, []
 
@@ -226,7 +233,7 @@ class ModelRunner:
         if adapted is not None and any(each.changes_logits for each in adapted.adapters):
             with self._model.weights.adapting(adapted.take(rows)):
                 return self._edited_logits(forwarded, final, rows)
-        if needs_only_argmax(sampled.options) and not forwarded.edits.edits_logits:
+        if needs_only_argmax(sampled.options) and not (forwarded.edits.edits_logits or self._model.speaker):
             return self._decoder.greedy_logits(final)
         return self._edited_logits(forwarded, final, rows)
 

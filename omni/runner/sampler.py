@@ -1,7 +1,7 @@
 """Picks one token a row, for a batch whose rows all have their own options. The host never waits for the device."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from itertools import pairwise
 from typing import NamedTuple, Self
 
@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from omni.kernels.masks import apply_bitmask, full_bitmask
-from omni.options.sampling import GREEDY_BELOW, SAMPLING_DTYPE
+from omni.options.sampling import GREEDY_BELOW
 from omni.program.computation import NO_TOKEN, Computation, ComputationTable
 from omni.runner.cutoffs import sampling_weights
 from omni.runner.torch_device import TorchDevice
@@ -37,14 +37,6 @@ class SampledRows(NamedTuple):
     running_indices: np.ndarray
     depths: np.ndarray  # how many guesses it has seen, its own token among them
     token_ids: Tensor | None = None  # that each row reads, if any row is a guess
-
-    @classmethod
-    def of(
-        cls, computations: Sequence[Computation], lengths: np.ndarray, serials: np.ndarray, running_indices: np.ndarray
-    ) -> Self:
-        """One row for each, with no guesses."""
-        options = np.array([each.sampling_record for each in computations], SAMPLING_DTYPE)
-        return cls(np.fromiter(computations, object), options, lengths, serials, running_indices, 0 * lengths)
 
     @classmethod
     def of_step(
@@ -90,7 +82,7 @@ class Sampler:
             index = self._device.upload(adjusted)
             logits.index_copy_(0, index, self._penalties.applied_to(logits[index], sampled, adjusted))
         self._mask(logits, sampled, errors)
-        token_ids = self._choose(logits, sampled)
+        token_ids = self.choose(logits, sampled)
         if len(certain := adjusted[sampled.depths[adjusted] == 0]):
             self._penalties.count(token_ids[self._device.upload(certain)], sampled.take(certain))
         return token_ids
@@ -117,7 +109,8 @@ class Sampler:
             if request.rules is not None:
                 request.rules.apply(logits[row], [*request.token_ids, *read[row + 1 - depth : row + 1]])
 
-    def _choose(self, logits: Tensor, rows: SampledRows) -> Tensor:
+    def choose(self, logits: Tensor, rows: SampledRows) -> Tensor:
+        """By temperature and cutoffs alone."""
         drawn = (rows.options["temperature"] >= GREEDY_BELOW).nonzero()[0]
         at_once = self._device.rows_at_once(logits.shape[1])  # a draw makes several copies of its logits
         if len(drawn) == len(logits) <= at_once:

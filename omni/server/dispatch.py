@@ -17,6 +17,7 @@ from omni.config import ServerConfig
 from omni.errors import RequestError, ServerError, StateOverflowError, UnavailableError
 from omni.program.computation import NO_TOKEN, Computation
 from omni.program.readout import Readout, deepest_layer
+from omni.server.feeding import feed
 from omni.server.intake import Accepted, Intake, PendingRequest
 from omni.server.monitoring import AuditLog, Monitor, Probes, Screening
 from omni.transport.info import Info
@@ -36,7 +37,7 @@ from omni.transport.messages import (
 )
 from omni.transport.server import ProtocolServer
 from omni.transport.streams import ServerStream
-from scheduling.capture import Capture
+from scheduling.capture import ENDLESS, Capture
 from scheduling.delivery.chunks import ChunkBatch, Details
 from scheduling.delivery.reader import Reader
 from scheduling.request import RequestState
@@ -263,6 +264,7 @@ class Dispatcher:
             constraint=accepted.constraint,
             bans=accepted.bans,
             rules=accepted.prompt.rules,
+            utterance=accepted.prompt.utterance,
             last_layer=None if predicts else deepest_layer(readers.values(), self.info.num_layers),
             gradient=accepted.gradient,
         )
@@ -278,6 +280,7 @@ class Dispatcher:
             scores_prompt=options.prompt_logprobs is not None,
             runs=computation.runs,
             origin=origin,
+            num_fed=ENDLESS if stream.inputs is None else 0,
             extra_keys=accepted.extra_keys,
             weights_version=self.info.weights_version,
         )
@@ -289,6 +292,9 @@ class Dispatcher:
         self._backend.add(request, computation)
         if pending.is_aborted:
             self.abort(stream)
+        elif stream.inputs is not None:
+            stream.inputs.on_arrival = partial(feed, self._backend, request, computation, stream.inputs)
+            stream.inputs.on_arrival()
 
     def _readers_for(self, stream: ServerStream, accepted: Accepted, parts: ReplyParts) -> dict[Reader, Readout]:
         """The request's own, and then its watchers'."""

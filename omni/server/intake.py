@@ -26,6 +26,7 @@ from omni.program.compile import compile_capture, compile_steer
 from omni.program.computation import Edit
 from omni.program.gradient import GradientQuery, before
 from omni.program.readout import Readout
+from omni.program.steer import Steer
 from omni.server.calls import Answerable, Calls, Privileged
 from omni.server.detokenizer import Detokenizer
 from omni.server.lengths import fit, tokens_to_keep
@@ -34,6 +35,7 @@ from omni.server.positions import Positions
 from omni.server.prompts import PromptEncoder
 from omni.transport.messages import (
     PIPELINE_OPTIONS,
+    VOICE_OPTIONS,
     Options,
     Submit,
     Tokenize,
@@ -128,6 +130,7 @@ class Intake:
 
     def _pool_for(self, message: Any) -> ThreadPoolExecutor:
         has_media = isinstance(message, Submit | Tokenize) and self._prompts.has_media(message.prompt)
+        has_media |= isinstance(message, Submit) and message.options.ref_audio is not None
         return self._media_pool if has_media or isinstance(message, Privileged) else self._pool
 
     def _prepare(self, submit: Submit, pending: PendingRequest) -> None:
@@ -149,11 +152,13 @@ class Intake:
                 _when_done(self._grammars.compile(guide, accepted.expected.preamble, pending), constrain)
 
     def _accept(self, submit: Submit, is_wanted: Callable[[], bool]) -> Accepted:
-        if submit.is_live:
+        options, info = self._with_defaults(submit), self._info
+        if (is_talker := bool(info.speech and info.speech.thinker_layers)) and not submit.is_live:
+            raise ValueError("a talker reads its thinker's rows as live input: use a Talker stage")
+        if submit.is_live and not is_talker:
             raise ValueError(
                 "`open` sends live input to a pipeline's stages, and this server is one model: use `stream`"
             )
-        options, info = self._with_defaults(submit), self._info
         self._check_options(options)
         program, adapter = self._program(options), self.loaded.adapter(options.lora)
         readout = self._readout(options.capture, program)
@@ -164,11 +169,11 @@ class Intake:
         if options.capture is not None:
             positions.check(options.capture, readout.sites)
         expected = self._chat_format.expect(submit.prompt, prompt.token_ids, options)
-        if prompt.source and not expected.guide:  # a guide counts every token's text
+        if prompt.source and self._tokenizer.has_text and not expected.guide:  # a guide counts every token's text
             expected = replace(expected, begins_text=not self._tokenizer.decode(prompt.token_ids, True))
         options.guide = expected.guide
         self._backend.check(options, readout, PromptShape(length, bool(prompt.media)))
-        edits, gradient = self._edits(options, program, positions), None
+        edits, gradient = self._edits([*prompt.steers, *(options.steer or ())], program, positions), None
         if (capture := options.capture) is not None and capture.gradient_of is not None:
             captured = before(positions.select(capture.positions), positions.count)
             summed = positions.reached("the program", program.program.positions) if program else ()
@@ -179,7 +184,7 @@ class Intake:
         bans = Bans.of(
             options, origin + length, stop_token_ids, info.vocab_size, lambda word: self._tokenizer.encode(word, False)
         )
-        extra_keys = []
+        extra_keys = list(prompt.cache_keys)
         if length > (info.short_context or length):
             extra_keys.append((0, b"long RoPE"))
         if options.cache_salt is not None:
@@ -246,8 +251,14 @@ class Intake:
         for name in PIPELINE_OPTIONS:
             if getattr(options, name):
                 raise ValueError(f"{name} applies to pipelines, and this server runs one model")
-        if options.modalities not in (None, ["text"]):
-            raise ValueError(f"modalities {options.modalities} needs a pipeline: this server gives only text")
+        speech = self._info.speech
+        if options.modalities not in (None, [given := "text" if speech is None else "audio"]):
+            raise ValueError(f"modalities {options.modalities} needs a pipeline: this server gives only {given}")
+        for name in VOICE_OPTIONS if speech is None else ():
+            if getattr(options, name) is not None:
+                raise ValueError(f"{name} applies to pipelines and to models that speak, and this server's doesn't")
+        if speech is not None and options.speaker is not None:
+            options.speaker = speech.speaker_named(options.speaker)
         wants_head = options.max_tokens or options.wants_logprobs or options.prompt_logprobs is not None
         if wants_head and not self._info.generates:
             raise ValueError(
@@ -294,9 +305,9 @@ class Intake:
         check_positions(capture.positions)
         return self._compile_plain(msgspec.structs.replace(capture, positions=capture.part or "all"))
 
-    def _edits(self, options: Options, program: BoundProgram | None, positions: Positions) -> list[Edit]:
+    def _edits(self, steers: Sequence[Steer], program: BoundProgram | None, positions: Positions) -> list[Edit]:
         edits = []
-        for steer in options.steer or ():
+        for steer in steers:
             half, features = positions.of([self._info.site(steer.layer)]), self.loaded.features(steer.features)
             edits.append(
                 compile_steer(self._info, steer, half.reached("steer", steer.positions), half.prompt_length, features)

@@ -6,11 +6,9 @@ import msgspec
 
 from omni.config import ServerConfig
 from omni.errors import LaunchError, reraising
-from omni.options.sampling import Sampling
+from omni.options.sampling import Sampling, suggested_sampling
 
 logger = logging.getLogger(__name__)
-
-_NAMES = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
 
 
 def sampling_defaults(config: ServerConfig) -> dict[str, float]:
@@ -19,10 +17,7 @@ def sampling_defaults(config: ServerConfig) -> dict[str, float]:
         return {}
     from omni.checkpoint import Checkpoint  # the fake backend starts without the hub's library
 
-    file = Checkpoint.open(config.model).read_json("generation_config.json", dict)
-    suggested = {name: file[name] for name in _NAMES if file.get(name) is not None}
-    if file.get("do_sample") is not None:  # as transformers reads it
-        suggested["temperature"] = suggested.get("temperature", 1.0) if file["do_sample"] else 0.0
+    suggested = suggested_sampling(Checkpoint.open(config.model).read_json("generation_config.json", dict))
     listed = ", ".join(f"{name} {value!r}" for name, value in suggested.items())
     if not config.generation_config:
         if any(value != getattr(Sampling(), name) for name, value in suggested.items()):

@@ -156,6 +156,17 @@ class MediaTokenizer(PretrainedTokenizer):
         self.auto.chat_template = processor.chat_template
 
 
+class FrameTokenizer(PretrainedTokenizer):
+    """Of a model that speaks. Its tokens stand for frames, and it has its own way to read a text."""
+
+    def __init__(self, checkpoint: Checkpoint, stop_token_ids: frozenset[int]) -> None:
+        self.eos_token_ids, self.has_text, self._name = stop_token_ids, False, checkpoint.name
+
+    @property
+    def auto(self) -> Any:
+        raise ValueError(f"{self._name} speaks, so its tokens stand for sound and have no text")
+
+
 def load_tokenizer(
     checkpoint: Checkpoint, processor: MediaProcessor | None, *, trust_remote_code: bool
 ) -> PretrainedTokenizer:

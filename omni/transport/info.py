@@ -5,6 +5,7 @@ from typing import Literal, Self
 import msgspec
 
 from omni.options.sampling import LogprobsMode
+from omni.options.speech import SpeechInfo
 from omni.options.transcription import TranscriptionInfo
 from omni.program.binding import BoundProgram
 from omni.program.model_sites import ModelSites
@@ -44,6 +45,7 @@ class Info(ModelSites, frozen=True, kw_only=True):
     stages: dict[str, str] = {}  # of a pipeline: each stage's name, and its role
     media: list[str] = []  # the kinds that it reads: "image", "audio" and "video"
     transcription: TranscriptionInfo | None = None  # of a Whisper
+    speech: SpeechInfo | None = None  # of a model that speaks
 
     def digest_of(self, program: Program | str | None) -> str | None:
         """None for a name that isn't loaded."""

@@ -46,9 +46,12 @@ class Options(Sampling, kw_only=True):
     decoder_prompt: str | list[int] | None = None  # what follows an encoder-decoder's start token
     prompt_embeds: np.ndarray | None = None
     media_options: dict[str, Any] = {}
+    # For a model or a stage that speaks.
+    speaker: str | None = None
+    ref_audio: Any = None  # a recording of the voice to clone: its bytes, or a URL
+    ref_text: str | None = None  # and its words
     # For pipelines.
     modalities: list[str] | None = None
-    speaker: str | None = None
     stages: list[str] | None = None
     stage_options: dict[str, dict[str, Any]] = {}
 
@@ -62,7 +65,8 @@ CHAT_OPTIONS = (
     *("add_generation_prompt", "continue_final_message", "chat_template_kwargs", "media_options"),
     *("tools", "tool_choice", "parallel_tool_calls", "tool_call_parser"),
 )
-PIPELINE_OPTIONS = ("speaker", "stages", "stage_options")
+VOICE_OPTIONS = ("speaker", "ref_audio", "ref_text")
+PIPELINE_OPTIONS = ("stages", "stage_options")
 
 
 class Stats(msgspec.Struct, frozen=True, kw_only=True):

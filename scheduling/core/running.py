@@ -149,7 +149,7 @@ class RunningSet:
         return table.member[idle[-1]] if len(idle) else None
 
     def _preempt(self, request: RequestState) -> None:
-        is_starved = request.open_ended and self._table.num_computed_tokens[request.slot] == len(request.token_ids)
+        is_starved = self._table.num_computed_tokens[request.slot] >= self._table.num_fed[request.slot]
         (self.waiting.hold if is_starved else self.waiting.add)(request)
         self._vacate(request)
         self.num_preemptions += 1

@@ -2,13 +2,11 @@
 step hands out a token budget, running requests first."""
 
 import math
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from scheduling.batch import StepResult
-from scheduling.capture import ENDLESS
 from scheduling.core.planner import Planner, Step
 from scheduling.core.running import RunningSet, SchedulerConfig
 from scheduling.delivery.credit import CreditTable
@@ -51,11 +49,11 @@ class Scheduler:
         self.table.num_offered[request.slot] = self.config.max_guesses
         self.running.add(request)
 
-    def extend(self, request: RequestState, token_ids: Sequence[int]) -> None:
-        """Give an open-ended request more input."""
-        request.token_ids += token_ids
-        self.table.note_input(request)
-        self.waiting.resume(request)
+    def feed(self, request: RequestState, num_positions: int) -> None:
+        """This many of its positions now have their input."""
+        if num_positions > self.table.num_fed[request.slot]:
+            self.table.num_fed[request.slot] = num_positions
+            self.waiting.resume(request)
 
     def remove(self, request: RequestState) -> None:
         """Forget a request, wherever it is. Call it before the next `add` for one that the splitter has finished."""
@@ -105,7 +103,8 @@ class Scheduler:
         firsts, num_known = table.num_computed_tokens[slots], table.num_known_tokens[slots]
         num_cached, end_positions = table.num_cached_tokens[slots], table.end_position[slots]
         recalls = firsts < num_cached
-        stops = np.where(recalls, num_cached, np.minimum(num_known, end_positions))
+        num_fed = table.num_fed[slots]
+        stops = np.where(recalls, num_cached, np.minimum(np.minimum(num_known, end_positions), num_fed))
         if self.config.max_guesses:
             decodes = (firsts + 1 == num_known) & (firsts >= table.num_prompt_tokens[slots])
             stops += decodes * np.clip(table.max_length[slots] - num_known - 1, 0, table.num_offered[slots])
@@ -114,7 +113,7 @@ class Scheduler:
         if not self.config.causal:
             stops = np.where(stops > firsts, end_positions, stops)  # past its credit, if need be
 
-        is_parked = np.where(is_idle, end_positions == ENDLESS, is_blocked)
+        is_parked = np.where(is_idle, firsts >= num_fed, is_blocked)
         for request in table.member[slots[is_parked & ~table.is_parked[slots]]]:
             self.running.stop_leading(request)  # or a slow reader would delay its followers
         table.is_parked[slots] = is_parked

@@ -3,7 +3,7 @@
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from dataclasses import KW_ONLY, dataclass
-from typing import NamedTuple, cast
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
@@ -120,8 +120,10 @@ class Reader:
 
 
 def _joined(earlier: Details, later: Details) -> Details:
-    """Whatever two chunks can both have is a list, a text or a count, and so can be added."""
-    joined = {**earlier}
-    for name, value in later.items():
-        joined[name] = joined[name] + value if name in joined else value  # type: ignore[operator]
+    """But for sound, whatever two chunks can both have is a list, a text or a count, and so can be added."""
+    joined: dict[str, Any] = {**earlier, **later}
+    for name in (earlier.keys() & later.keys()) - {"data", "sample_rate"}:
+        joined[name] = earlier[name] + later[name]  # type: ignore[literal-required]
+    if "data" in earlier and "data" in later:
+        joined["data"] = {name: np.concatenate([each, later["data"][name]]) for name, each in earlier["data"].items()}
     return cast(Details, joined)

@@ -42,9 +42,8 @@ def client():
 
 @pytest.fixture(scope="module")
 def api(client):
-    with gateway_for(client) as http:
-        with openai.OpenAI(base_url=f"{http.url}/v1", api_key="none", max_retries=0) as api:
-            yield api
+    with gateway_for(client) as http, openai.OpenAI(base_url=f"{http.url}/v1", api_key="none", max_retries=0) as api:
+        yield api
 
 
 @pytest.fixture(scope="module")

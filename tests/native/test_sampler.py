@@ -5,7 +5,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import generation
 
 from omni.kernels.plain import mask_logits
-from omni.options.sampling import Sampling
+from omni.options.sampling import SAMPLING_DTYPE, Sampling
 from omni.program.computation import Computation
 from omni.runner.cutoffs import cutoffs_on_device, cutoffs_on_host
 from omni.runner.sampler import SampledRows, Sampler, needs_only_argmax
@@ -23,7 +23,8 @@ def request_with(prompt=(0,), generated=(), **options):
 
 def rows_of(*requests):
     lengths, serials = np.array([[len(each.token_ids), id(each)] for each in requests]).T
-    return SampledRows.of(requests, lengths, serials, np.arange(len(requests)))
+    options = np.array([each.sampling_record for each in requests], SAMPLING_DTYPE)
+    return SampledRows(np.fromiter(requests, object), options, lengths, serials, np.arange(len(requests)), 0 * lengths)
 
 
 def sample(requests, logits=LOGITS):

@@ -1,6 +1,6 @@
 import pytest
 
-from omni.pipeline.stages.speak import Clauses
+from omni.pipeline.clauses import Clauses
 
 
 @pytest.mark.parametrize(

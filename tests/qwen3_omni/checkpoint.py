@@ -45,7 +45,6 @@ CHAT_TEMPLATE = (
 
 # One file describes both the audio and the image preprocessing, as published.
 _PREPROCESSOR = {
-    "processor_class": "Qwen3OmniMoeProcessor",
     "feature_extractor_type": "WhisperFeatureExtractor",
     "feature_size": 128,
     "sampling_rate": 16000,
@@ -74,10 +73,14 @@ def save_tiny_omni(folder: Path) -> Path:
         for name, parameter in model.named_parameters():
             _draw(name, parameter)
     model.save_pretrained(folder, max_shard_size="1MB")
+    save_processor(folder, "Qwen3OmniMoeProcessor")
+    return folder
+
+
+def save_processor(folder, class_name):
     _tokenizer().save_pretrained(folder)
     (folder / "chat_template.json").write_text(json.dumps({"chat_template": CHAT_TEMPLATE}))
-    (folder / "preprocessor_config.json").write_text(json.dumps(_PREPROCESSOR))
-    return folder
+    (folder / "preprocessor_config.json").write_text(json.dumps(_PREPROCESSOR | {"processor_class": class_name}))
 
 
 def _draw(name, parameter):

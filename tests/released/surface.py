@@ -30,7 +30,7 @@ KEYED = {
     "stage": "omni.pipeline.config.StageConfig",
     "talker": "omni.qwen3_omni.stages._TalkerOptions",
     "vocoder": "omni.qwen3_omni.stages._VocoderOptions",
-    "voice": "omni.qwen3_omni.talker_script.Voice",
+    "voice": "omni.qwen3_omni.stages.Voice",
 }
 _PROTOCOLS = {f"__{name}__" for name in "enter exit aenter aexit iter next aiter anext await len getitem".split()}  # noqa: SIM905
 _VARIADIC = {inspect.Parameter.VAR_POSITIONAL: "*", inspect.Parameter.VAR_KEYWORD: "**"}

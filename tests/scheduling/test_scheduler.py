@@ -134,7 +134,7 @@ def test_an_encoder_runs_whole_prompts_and_shares_nothing():
 
 def test_a_request_that_waits_for_input_yields_its_slot_and_goes_on_when_input_comes():
     scheduler = Scheduler(config(max_num_seqs=1), Outbox(1, 1).credit)
-    first, second = (RequestState(name, [int(name)] * 3, 0, open_ended=True) for name in "12")
+    first, second = (RequestState(name, [int(name)] * 9, 0, num_fed=3) for name in "12")
 
     def step():
         if (planned := scheduler.next_step()) is None:
@@ -145,11 +145,11 @@ def test_a_request_that_waits_for_input_yields_its_slot_and_goes_on_when_input_c
 
     scheduler.add(first)
     assert [step(), step()] == [[("1", 0, 3, False)], []]
-    scheduler.extend(first, [1, 1])
+    scheduler.feed(first, 5)
     assert step() == [("1", 3, 2, False)]
     scheduler.add(second)
     assert [step(), step()] == [[("2", 0, 3, False)], []]
-    scheduler.extend(first, [1])
+    scheduler.feed(first, 6)
     assert step() == [("1", 4, 2, False)]  # its first block was still cached
 
 

@@ -14,7 +14,7 @@ from omni.backends.sglang.arguments import attention_backend, passed_settings, t
 from omni.checkpoint import Checkpoint
 from omni.config import ServerConfig
 from omni.errors import LaunchError, reraising
-from omni.models.config import is_encoder, read_config
+from omni.models.config import SPEECH_FAMILIES, is_encoder, read_config
 from omni.runner.torch_device import resolve_device
 
 logger = logging.getLogger(__name__)
@@ -42,6 +42,8 @@ class Model:
             raise LaunchError(f"{self._name} is an embedding model, whose pooling SGLang would not follow: {_WAY_OUT}")
         if whole.is_encoder_decoder:
             raise LaunchError(f"{self._name} is an encoder-decoder, which the SGLang backend can't read: {_WAY_OUT}")
+        if whole.model_type in SPEECH_FAMILIES:
+            raise LaunchError(f"{self._name} is a speech model, which the SGLang backend can't run: {_WAY_OUT}")
         whole.update(_overrides(settings))
         self._config: Any = whole.get_text_config()
         self.num_layers: int = self._config.num_hidden_layers

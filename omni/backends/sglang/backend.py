@@ -18,6 +18,7 @@ from omni.backends.sglang.relay_client import Held, RelayClient
 from omni.backends.sglang.relay_messages import Adapter, Cancel, Limits, Matrix, StepRows, Updates
 from omni.backends.sglang.updates import WeightUpdates
 from omni.loadables.lora import Lora
+from omni.media.prompter import Prompter
 from omni.program.computation import Computation, InputRows
 from omni.program.operations import Constant
 from omni.program.readout import Readout
@@ -37,7 +38,7 @@ _ADMITTED_PER_SLOT = 2
 
 
 class SGLangBackend:
-    prompter = None
+    prompter: Prompter | None = None
 
     def __init__(
         self,

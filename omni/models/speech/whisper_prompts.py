@@ -112,7 +112,7 @@ class _Rules:
         if banned := self._never + self._not_first * (len(own) == len(self._header)):
             logits.index_fill_(0, indices(banned), -torch.inf)
         if self._timestamps is not None:
-            logits.copy_(self._timestamps(torch.tensor([own]), logits[None])[0])  # type: ignore[arg-type]
+            logits.copy_(self._timestamps(torch.tensor([own]), logits[None])[0])
 
 
 def _languages(settings: Any) -> list[Language]:

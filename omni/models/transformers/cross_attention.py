@@ -103,7 +103,7 @@ class CrossAttention:
             raise UnsupportedError(
                 "its cross-attention has other heads than its own attention, so they can't share pages"
             )
-        own = {"num_heads": spec.num_heads, "scale": spec.scale, "softcap": spec.softcap}
+        own: Any = {"num_heads": spec.num_heads, "scale": spec.scale, "softcap": spec.softcap}
         fused = lender.fused and replace(lender.fused, window=None, sinks=None, **own)
         self._calls[module] = PagedCall(spec, fused, lender.owner)
         return query.new_zeros(1, query.shape[2], query.shape[1], spec.value_dim), None

@@ -69,7 +69,12 @@ class EncoderHalf:
         self.sites.aliases = {ENCODER + name: f"{ENCODER}{layer}" for name, layer in layers.items()}
 
     def info(self, checkpoint: Checkpoint, max_positions: int) -> EncoderInfo:
-        settings = checkpoint.config | checkpoint.read_json("generation_config.json", dict)
+        files = (
+            checkpoint.config.get("decoder_config", {}),
+            checkpoint.config,
+            checkpoint.read_json("generation_config.json", dict),
+        )
+        settings = {name: value for file in files for name, value in file.items() if value is not None}
         starts = (settings.get(name) for name in ("decoder_start_token_id", "bos_token_id"))  # as `generate` chooses
         if (start := next((each for each in starts if each is not None), None)) is None:
             raise UnsupportedError("its config names no decoder_start_token_id")

@@ -20,12 +20,13 @@ class Family(ABC):
         self.checkpoint = checkpoint
         self.config = config  # of that class
         self.module: Any = None
+        self.live: LiveWeights
 
     def disguise(self, module: Any) -> None:
         """From now on the module must take token ids and give logits, as a language model does."""
         self.module = module
 
-    def hook(self, live: LiveWeights) -> None:  # noqa: B027
+    def hook(self) -> None:  # noqa: B027
         """Once its products are ours."""
 
     @abstractmethod

@@ -112,20 +112,23 @@ def load_pretrained(
             stored = StoredWeights(checkpoint, kernels.device)  # fetches and checks the files
             with torch.device("meta"), meta_device_safe_creation_ops():  # as `from_pretrained` builds one
                 empty = build()
-            model, has_head = _load_stored(checkpoint, stored, empty, options, is_kept)
+            model, has_head = _load_stored(
+                checkpoint, stored, empty, options, is_kept, family.tensor_prefix if family else ""
+            )
         _settle(model, kernels.device)
         return model.to(kernels.device).eval().requires_grad_(False), has_head
 
 
 def _load_stored(
-    checkpoint: Checkpoint, stored: StoredWeights, empty: Any, options: Mapping[str, Any], is_kept: bool
+    checkpoint: Checkpoint, stored: StoredWeights, empty: Any, options: Mapping[str, Any], is_kept: bool, prefix: str
 ) -> tuple[Any, bool]:
     """Given the folder, transformers would keep its files mapped. It takes our coded tensors for floats."""
     vars(empty.config).pop("quantization_config", None)
+    names = [name for name in sorted(stored.unread) if name.startswith(prefix)]
     model, report = type(empty).from_pretrained(
         None,
         config=empty.config,
-        state_dict={name: _StoredTensor(partial(stored.tensor, name), is_kept) for name in sorted(stored.unread)},
+        state_dict={name.removeprefix(prefix): _StoredTensor(partial(stored.tensor, name), is_kept) for name in names},
         output_loading_info=True,
         ignore_mismatched_sizes=True,
         **options,
@@ -144,7 +147,7 @@ def _load_stored(
     if report["unexpected_keys"]:  # else the model's class lists all that it passed over as harmless
         expected = list(model._keys_to_ignore_on_load_unexpected or ())
         if model.config.model_type != checkpoint.config.get("model_type"):  # it is one part of the checkpoint
-            expected.append(_OTHER_PARTS)
+            expected.append(f"^(?!{re.escape(prefix)})" if prefix else _OTHER_PARTS)
         stored.check_all_read(lambda name: any(re.search(pattern, name) for pattern in expected))
     return model, not missing
 
@@ -170,6 +173,12 @@ def hold_weights(model: PreTrainedModel) -> None:
     tables = {id(each.weight) for each in model.modules() if isinstance(each, nn.Embedding)}
     _replace_weights(model, lambda _, each: resolved(each) if id(each) in tables else held(each, each.dtype))
     read_lately.cache_clear()
+
+
+def resolve_weights(module: nn.Module) -> Any:
+    """Read whatever is still deferred into memory, as ordinary tensors."""
+    _replace_weights(module, lambda _, each: resolved(each))
+    return module
 
 
 def _replace_weights(model: nn.Module, replace: Callable[[str, Tensor], Tensor]) -> None:

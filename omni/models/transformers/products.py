@@ -39,7 +39,7 @@ def load_module(module_type: type[PreTrainedModel], config: PreTrainedConfig, pa
     module.eval().requires_grad_(False)
     for name, parameter in module.named_parameters():
         parameter.copy_(parts.source(name, *parameter.shape).tensor)
-    _replace_linears(module, parts.live)
+    replace_linears(module, parts.live)
     return module
 
 
@@ -82,7 +82,7 @@ class _KernelEmbedding(nn.Embedding):
         return self.product.product.weight_rows(token_ids.flatten()).view(*token_ids.shape, -1)
 
 
-def _replace_linears(
+def replace_linears(
     model: Any, live: LiveWeights, read_ids: Container[int] = (), head: Any = None, head_kind: Kind = "table"
 ) -> None:
     """`read_ids` are the ids of weights that other code reads, which must stay as they are."""
@@ -172,7 +172,7 @@ def replace_products(body: nn.Module, model: Any, live: LiveWeights, found: Find
     takes_table = is_coded and id(table.weight) not in read_ids
     is_tied = head is not None and head.weight is table.weight
     kept_ids = {*read_ids, *map(id, others.values())} - ({id(table.weight)} if is_tied else set())
-    _replace_linears(model, live, kept_ids, head, "head" if found.has_bare_head else "table")
+    replace_linears(model, live, kept_ids, head, "head" if found.has_bare_head else "table")
     if is_tied and id(table.weight) in read_ids:  # as in Gemma 4. The table keeps it anyway, so the head's name can too
         model.get_output_embeddings().weight = table.weight
     if takes_table:

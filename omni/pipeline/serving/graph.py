@@ -113,6 +113,8 @@ class Graph:
                 raise RequestError('modalities has "audio", and no stage speaks: add one, such as omni.pipeline.Speak')
             if options.speaker is not None:
                 raise RequestError(f"speaker is {reprlib.repr(options.speaker)}, and no stage speaks for this request")
+            if options.ref_audio is not None or options.ref_text is not None:
+                raise RequestError("ref_audio and ref_text choose a voice, and no stage speaks for this request")
 
 
 class _Guards:

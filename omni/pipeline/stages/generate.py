@@ -9,16 +9,21 @@ import numpy as np
 from omni.client.async_client import AsyncClient
 from omni.client.base import as_capture
 from omni.client.chunks import Chunk
-from omni.errors import RequestError, reraising
-from omni.pipeline.config import hint
-from omni.pipeline.own_server import SETTINGS, OwnServer, check_names
+from omni.errors import LaunchError, RequestError
+from omni.pipeline.own_server import (
+    SETTINGS,
+    OwnServer,
+    check_names,
+    check_types,
+    checked_capture,
+    checked_stage_options,
+)
 from omni.pipeline.stage import Ending, Request, Stage, await_prompt
 from omni.program.program import Program
-from omni.transport import framing
-from omni.transport.messages import CHAT_OPTIONS, PIPELINE_OPTIONS, Options, Prompt, Submit
+from omni.transport.messages import CHAT_OPTIONS, PIPELINE_OPTIONS, VOICE_OPTIONS, Options, Prompt
 from scheduling.capture import Capture
 
-_NOT_FOR_A_MODEL = (*PIPELINE_OPTIONS, "modalities")
+_NOT_FOR_A_MODEL = (*PIPELINE_OPTIONS, *VOICE_OPTIONS, "modalities")
 _DEFAULTS = [name for name in Options.__struct_fields__ if name not in _NOT_FOR_A_MODEL]
 
 
@@ -49,8 +54,8 @@ class Generate(Stage):
         self._address, self._keys, self._system = address, keys, system
         self._server = OwnServer(settings)
         self._defaults = {name: value for name, value in options.items() if not is_setting[name]}
-        self._capture = _checked_capture(self._defaults.pop("capture", None))
-        _check_types(self._defaults)
+        self._capture = checked_capture(self._defaults.pop("capture", None))
+        check_types(self._defaults)
         if not isinstance(self._defaults.get("program"), Program | str | None):
             raise ValueError("`program` takes a name: save the program, and list its file under `programs`")
         for name, reason in self._server.config.denied().items():
@@ -68,6 +73,8 @@ class Generate(Stage):
             self.model = AsyncClient(self._address, keys=self._keys, api_key=self._server.config.api_key)
             self.model.reads_files = False  # the prompts are other people's
         info = (await self.model.info()).with_program(self._defaults.get("program"))
+        if info.speech is not None:
+            raise LaunchError(f"model {info.model!r} speaks, so its stage's type is omni.pipeline.Synthesize")
         if self._capture is not None:
             info.sites_of(self._capture)
 
@@ -87,7 +94,7 @@ class Generate(Stage):
                 if asked.get("tools"):
                     raise RequestError("tools need the chat, which a stage above has made into a text: leave them out")
                 asked = _without_chat_options(asked)
-        options = defaults | asked | _checked_stage_options(request)
+        options = defaults | asked | checked_stage_options(request, _DEFAULTS)
         options["capture"] = await self._capture_for(request, as_capture(options.get("capture")))
         async with self.model.stream(self._with_system(opening.prompt), **options) as stream:
             with Ending(chunks, stream.close) as ending:
@@ -126,27 +133,3 @@ def _is_chat(prompt: Prompt | None) -> bool:
 
 def _without_chat_options(options: Mapping[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in options.items() if name not in CHAT_OPTIONS}
-
-
-def _checked_stage_options(request: Request) -> dict[str, Any]:
-    options = request.stage_options
-    for name in options:
-        if name not in _DEFAULTS:
-            raise RequestError(f"stage_options has the unknown option {name!r}: {hint(name, _DEFAULTS)}")
-    with reraising((TypeError, ValueError), RequestError, "bad stage_options"):
-        _checked_capture(options.get("capture"))
-        _check_types({name: value for name, value in options.items() if name != "capture" and value is not None})
-    return options
-
-
-def _check_types(options: Mapping[str, Any]) -> None:
-    if options:
-        framing.decode(framing.encode({"type": "submit", "request_id": "-", "prompt": "", "options": options}), Submit)
-
-
-def _checked_capture(settings: Mapping[str, Any] | None) -> Capture | None:
-    if settings is None:
-        return None
-    capture = Capture(**settings)
-    capture.check()
-    return capture

@@ -62,9 +62,8 @@ class Transcriber:
         chat = [{"role": "user", "content": [{"type": "audio", "audio": wav_from_floats(sound, whisper.sample_rate)}]}]
         if language is None and asked.prompt and whisper.is_multilingual:  # or the prompt's own language would count
             language = whisper.language_in((await self._generate(chat, asked, max_tokens=1)).token_ids)
-        reading = Transcribing(
-            language=language and language.code, task=asked.task, prompt=asked.prompt, timestamps=is_timed
-        )
+        code = None if language is None else language.code
+        reading = Transcribing(language=code, task=asked.task, prompt=asked.prompt, timestamps=is_timed)
         options: dict[str, Any] = {"media_options": msgspec.to_builtins(reading), "temperature": asked.temperature}
         if asked.timestamps:
             options |= {"logprobs": 0, "prompt_logprobs": 0, "logprob_token_ids": [whisper.no_speech]}
