@@ -1,0 +1,53 @@
+"""A text of any length from a model that speaks, as one request for each passage."""
+
+import re
+from collections.abc import AsyncGenerator, Mapping
+from typing import Any
+
+import numpy as np
+
+from omni.client.async_client import AsyncClient
+from omni.client.chunks import Chunk
+from omni.errors import ServerError
+from omni.media.pcm import wav_from_floats
+from omni.options.speech import REFERENCE_SECONDS, SpeechInfo
+
+_SPEAKER_MARK = re.compile(r"\[S\d\]")  # as Dia's dialogues have them
+
+
+class Recital:
+    def __init__(self, client: AsyncClient, speech: SpeechInfo, options: Mapping[str, Any]) -> None:
+        self._client, self._speech, self._options = client, speech, dict(options)
+        self._num_positions = 0  # of the passages so far, after which the next one's are numbered
+        self._mark = ""
+
+    async def say(self, text: str) -> AsyncGenerator[Chunk, None]:
+        """Each chunk has `data["audio"]`, and the last has the passage's `finish_reason`."""
+        silence = Chunk(sample_rate=self._speech.sample_rate).with_data(audio=np.empty(0, np.float32))
+        if not any(map(str.isalnum, _SPEAKER_MARK.sub("", text := self._marked(text.strip())))):
+            yield Chunk(data=silence.data, sample_rate=silence.sample_rate, finish_reason="stop")
+            return
+        first, sounds = self._num_positions, []
+        async with self._client.stream(text, **self._options) as chunks:
+            async for chunk in chunks:
+                if chunk.finish_reason == "abort":
+                    raise ServerError("the speaking model's server aborted this request")
+                self._num_positions += len(chunk.prompt_token_ids or ()) + len(chunk.token_ids)
+                sounds.append((data := silence.data | chunk.data)["audio"])
+                if chunk.data or len(chunk.positions) or chunk.finish_reason:
+                    states: Any = {"hidden": chunk.hidden, "positions": first + chunk.positions}
+                    yield Chunk(data=data, sample_rate=silence.sample_rate, finish_reason=chunk.finish_reason, **states)
+        if self._speech.invents_voices and self._options.get("ref_audio") is None:
+            self._keep_voice(text, np.concatenate(sounds))
+
+    def _marked(self, text: str) -> str:
+        """A passage that begins within a turn is still that speaker's."""
+        text = text if _SPEAKER_MARK.match(text) else f"{self._mark} {text}".lstrip()
+        self._mark = next(reversed(_SPEAKER_MARK.findall(text)), "")
+        return text
+
+    def _keep_voice(self, text: str, samples: np.ndarray) -> None:
+        """Later passages clone this one, or each would have another voice."""
+        (shortest, longest), rate = REFERENCE_SECONDS, self._speech.sample_rate
+        if shortest * rate <= len(samples) <= longest * rate:
+            self._options |= {"ref_audio": wav_from_floats(samples, rate), "ref_text": text, "speaker": None}
