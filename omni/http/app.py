@@ -19,7 +19,7 @@ from omni.http.core.errors import HttpError, Report, RequestLog, current_request
 from omni.http.core.pacing import pause
 from omni.http.core.replies import Json
 from omni.http.core.service import Service
-from omni.http.openai import chat, completions, embeddings, responses, speech, transcriptions
+from omni.http.openai import chat, completions, embeddings, responses, speech, transcriptions, voices
 from omni.http.openai.realtime import route as realtime
 from omni.http.pages import lens, site
 from omni.http.vllm import control, generate
@@ -28,7 +28,7 @@ _REQUEST_ID_HEADER = "x-request-id"
 
 # OpenAI's and Anthropic's routes. A client whose base URL lacks "/v1" gets them too.
 _VERSIONED = re.compile(r"/(completions|chat|embeddings|audio|models|realtime|responses|messages)(/|$)")
-_OPENAI_MODULES = (chat, completions, responses, embeddings, transcriptions, speech, realtime)
+_OPENAI_MODULES = (chat, completions, responses, embeddings, transcriptions, speech, voices, realtime)
 _MODULES = (*_OPENAI_MODULES, messages, status, llama_cpp, tokens, generate, control, lens, site)
 _PIECE_BYTES = 1 << 16
 _ERROR_HEADERS = {401: {"www-authenticate": "Bearer"}, 429: {"retry-after": "1"}}

@@ -51,6 +51,8 @@ class Generation(ModelBody, kw_only=True):
 
     def options(self, info: Info, max_tokens: int | None) -> dict[str, Any]:
         """OpenAI's defaults are temperature 1 and a reply that may fill the context. A pipeline keeps its own."""
+        if info.speech is not None:
+            raise RequestError(f"{info.model} writes sound, and no text: use /v1/audio/speech")
         defaults: dict[str, Any] = {"modalities": ["text"]} if info.stages else {}
         if not info.stages and "temperature" not in info.sampling_defaults:  # --generation-config comes first
             defaults["temperature"] = 1.0

@@ -12,6 +12,7 @@ from omni.http.core.access import Access
 from omni.http.core.errors import HttpError
 from omni.http.core.metrics import Metrics
 from omni.http.core.store import ResponseStore
+from omni.http.core.voices import Voices
 from omni.program.sites import ROUTED_EXPERTS
 from omni.transport.info import Info
 
@@ -32,6 +33,7 @@ class Service:
         self.metrics = Metrics()
         self.num_sessions = 0  # of /v1/realtime
         self.responses = ResponseStore(config.max_stored_mb)
+        self.voices = Voices(config.voices_dir)
         self.states = StatesFolder(config.states_dir, info, config.states_layers) if config.states_dir else None
         self._spellings: dict[int, bytes] = {}
 

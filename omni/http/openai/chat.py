@@ -15,7 +15,7 @@ from omni.http.core.service import Service
 from omni.http.core.turn import Turn
 from omni.http.core.turn_events import Grew, Item, Opened, Reply
 from omni.http.openai.chat_input import ChatFields, chat_from
-from omni.http.openai.speech import ChatAudio, SpokenReply, speaker_of
+from omni.http.openai.speech import ChatAudio, SpokenReply, voice_options
 from omni.http.openai.writer import ChoiceWriter, respond
 from omni.options.tools import FunctionTool
 from scheduling.delivery.chunks import ToolCall
@@ -47,7 +47,7 @@ class ChatRequest(OpenAiGeneration, kw_only=True):
     def speaks(self) -> bool:
         return "audio" in (self.modalities or ())
 
-    def audio_options(self, messages: list[Fields]) -> Fields:
+    def audio_options(self, service: Service, messages: list[Fields]) -> Fields:
         """The client options that `modalities` and `audio` mean."""
         if any(message.get("audio") and not message.get("content") for message in messages):
             advice = "send its transcript as content"
@@ -59,7 +59,7 @@ class ChatRequest(OpenAiGeneration, kw_only=True):
         audio = self.audio or ChatAudio()
         if self.stream and audio.format not in (None, "pcm16"):
             raise RequestError(f'audio.format is {audio.format!r}, and a streamed reply can only be "pcm16"')
-        return {"modalities": self.modalities, "speaker": speaker_of(audio.voice)}
+        return {"modalities": self.modalities, **voice_options(service, audio.voice)}
 
 
 @router.route("POST", "/v1/chat/completions")
@@ -67,7 +67,8 @@ async def create_chat_completion(service: Service, body: ChatRequest, fields: Fi
     """OpenAI's chat. Add `capture` for hidden states, and `steer` to change them."""
     chat = chat_from(service, fields)
     max_tokens = body.max_tokens if body.max_completion_tokens is None else body.max_completion_tokens
-    options = body.audio_options(chat.messages) | {"logprobs": body.top_count, "prompt_logprobs": body.prompt_logprobs}
+    options = body.audio_options(service, chat.messages)
+    options |= {"logprobs": body.top_count, "prompt_logprobs": body.prompt_logprobs}
     choices = Turn(chat, body, max_tokens, guide_from(fields)).choices(service, new_id("chatcmpl"), body.n, **options)
     return await respond(service, body, choices, [_Writer(service, body, chat) for _ in range(choices.count)])
 

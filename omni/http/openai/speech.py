@@ -3,7 +3,9 @@
 import asyncio
 import time
 from collections.abc import AsyncGenerator
-from typing import Any, Literal
+from contextlib import aclosing
+from dataclasses import replace
+from typing import Annotated, Any, Literal
 
 import msgspec
 from starlette.responses import Response
@@ -14,19 +16,24 @@ from omni.http.core.errors import current_request, new_id
 from omni.http.core.replies import Streamed
 from omni.http.core.routing import Body, Router
 from omni.http.core.service import Service, stages_with
+from omni.pipeline.clauses import passages
+from omni.pipeline.recital import Recital
+from omni.program.program import Program
+from omni.program.steer import Steer
 from omni.transport.info import Info
 
 router = Router()
 
 _MAX_SPEECH_CHARS = 4096
-# OpenAI's clients must name a voice, and know only these. Each means the stage's default.
-_OPENAI_VOICES = frozenset(
-    ("alloy", "ash", "ballad", "cedar", "coral", "echo", "fable", "marin", "nova", "onyx", "sage", "shimmer", "verse")
-)
 
 
 class VoiceId(msgspec.Struct, forbid_unknown_fields=True):
     id: str
+
+
+class _Reference(msgspec.Struct, forbid_unknown_fields=True):
+    audio_path: str  # a URL
+    text: str | None = None
 
 
 class SpeechRequest(Body):
@@ -36,6 +43,43 @@ class SpeechRequest(Body):
     voice: str | VoiceId | None = None
     response_format: Literal["mp3", "opus", "aac", "flac", "wav", "pcm", "pcm16"] = "mp3"
     speed: float = 1.0
+    # As in sglang-omni.
+    stream: bool = False
+    ref_audio: str | None = None
+    ref_text: str | None = None
+    references: Annotated[list[_Reference], msgspec.Meta(max_length=1)] = []
+    seed: int | None = None
+    temperature: float | None = None
+    top_p: float | None = None
+    top_k: int | None = None
+    max_new_tokens: int | None = None
+    # Our own.
+    steer: list[Steer] | None = None
+    program: Program | str | None = None
+
+    def __post_init__(self) -> None:
+        if len(self.input) > _MAX_SPEECH_CHARS:
+            raise RequestError(
+                f"input has {len(self.input)} characters, and the limit is {_MAX_SPEECH_CHARS}: split it"
+            )
+        if self.stream and self.response_format in ("wav", "flac"):
+            raise RequestError(f'response_format {self.response_format!r} can\'t be streamed: use "pcm" or "opus"')
+        if self.references and (self.ref_audio is not None or self.ref_text is not None):
+            raise RequestError("references holds what ref_audio and ref_text do: give one or the other")
+
+    def voice_options(self, service: Service) -> dict[str, Any]:
+        given = next(iter(self.references), None)
+        audio, text = (given.audio_path, given.text) if given else (self.ref_audio, self.ref_text)
+        named = voice_options(service, self.voice)
+        if audio is not None and "ref_audio" in named:
+            raise RequestError("voice names an upload, and ref_audio is another recording: give one")
+        return named | _given(ref_audio=audio, ref_text=text)
+
+    @property
+    def model_options(self) -> dict[str, Any]:
+        """Only what is set, since a stage may know none of them."""
+        sampling = _given(seed=self.seed, temperature=self.temperature, top_p=self.top_p, top_k=self.top_k)
+        return sampling | _given(max_tokens=self.max_new_tokens, steer=self.steer, program=self.program)
 
 
 class ChatAudio(msgspec.Struct, forbid_unknown_fields=True):
@@ -47,19 +91,45 @@ class ChatAudio(msgspec.Struct, forbid_unknown_fields=True):
 
 @router.route("POST", "/v1/audio/speech")
 async def create_speech(service: Service, body: SpeechRequest) -> Response:
-    """Text to speech. Needs a pipeline that speaks."""
-    options = options_for_stage("speak", service.info, {} if body.speed == 1 else {"speed": body.speed})
-    if len(body.input) > _MAX_SPEECH_CHARS:
-        raise RequestError(f"input has {len(body.input)} characters, and the limit is {_MAX_SPEECH_CHARS}: split it")
+    """Text to speech. Needs a model that speaks, alone or in a pipeline."""
     encoder = _Encoder(body.response_format)
 
     async def pieces() -> AsyncGenerator[bytes, None]:
-        async with service.client.stream(body.input, speaker=speaker_of(body.voice), **options) as chunks:
+        async with aclosing(_speak(service, body)) as chunks:
             async for chunk in chunks:
+                if chunk.finish_reason == "length" and body.max_new_tokens is None:  # a sound file can't say so
+                    raise RequestError("the speech reached the model's limit before its end: try a shorter ref_audio")
                 if piece := await encoder.push(chunk):
                     yield piece
 
     return Streamed(pieces(), encoder.media_type)
+
+
+async def _speak(service: Service, body: SpeechRequest) -> AsyncGenerator[Chunk, None]:
+    """Through the pipeline's stage, or on a lone model much as that stage would."""
+    voice, own = body.voice_options(service), body.model_options
+    if (speech := service.info.speech) is None:
+        options = options_for_stage("speak", service.info, own | ({} if body.speed == 1 else {"speed": body.speed}))
+        async with service.client.stream(body.input, **voice, **options) as stream:
+            async for chunk in stream:
+                yield chunk
+        return
+    if body.speed != 1:
+        raise RequestError(f"speed is {body.speed:g}, and this model sets its own pace: leave it out")
+    if not body.input.strip():
+        raise RequestError("input must be text, and not empty")
+    recital, texts = Recital(service.client, speech, voice | own), passages(body.input)
+    for number, text in enumerate(texts, 1):
+        async with aclosing(recital.say(text)) as chunks:
+            async for chunk in chunks:
+                is_last = chunk.finish_reason == "length" or number == len(texts)
+                yield chunk if is_last else replace(chunk, finish_reason=None)
+                if chunk.finish_reason == "length":
+                    return
+
+
+def _given(**options: Any) -> dict[str, Any]:
+    return {name: value for name, value in options.items() if value is not None}
 
 
 class SpokenReply:
@@ -89,9 +159,8 @@ class _Encoder:
         return await asyncio.to_thread(self._encoder.push, chunk.data.get("audio"), chunk.sample_rate, last=last)
 
 
-def speaker_of(voice: str | VoiceId | None) -> str | None:
-    name = voice.id if isinstance(voice, VoiceId) else voice
-    return None if name in _OPENAI_VOICES else name
+def voice_options(service: Service, voice: str | VoiceId | None) -> dict[str, Any]:
+    return service.voices.options(voice.id if isinstance(voice, VoiceId) else voice)
 
 
 def options_for_stage(role: str, info: Info, own: dict[str, Any]) -> dict[str, Any]:

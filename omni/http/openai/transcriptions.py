@@ -99,7 +99,7 @@ async def _respond(service: Service, body: TranscriptionRequest, task: str) -> R
     if not body.is_timed:
         text = "".join(chunk.text for chunk in chunks)
         return Json({"text": text}) if body.response_format == "json" else PlainTextResponse(text + "\n")
-    transcript = {"task": task} | _verbose(chunks, has_words="word" in body.timestamp_granularities)
+    transcript: dict[str, Any] = {"task": task} | _verbose(chunks, has_words="word" in body.timestamp_granularities)
     if body.response_format == "verbose_json":
         return Json(transcript)
     return PlainTextResponse(_subtitles(transcript["segments"], body.response_format))

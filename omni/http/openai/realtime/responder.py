@@ -31,7 +31,7 @@ class _Request(Merged[Chunk]):
 
     async def _generate(self, service: Service) -> AsyncGenerator[Chunk, None]:
         turn = self.settings.turn(self.messages)
-        options = turn.options(service) | self.settings.stage_options(speaks=self.settings.speaks)
+        options = turn.options(service) | self.settings.stage_options(service, speaks=self.settings.speaks)
         async with service.client.stream(turn.chat.messages, **options) as stream:
             async for chunk in stream:
                 yield chunk
@@ -96,7 +96,8 @@ class Responder:
                 self._cached = settings, messages
                 with suppress(OmniError):  # the response will meet the same error, and report it
                     turn = settings.turn([*messages, _ANY_TURN])
-                    options = turn.options(self._service) | settings.stage_options(speaks=False) | _READ_ONLY
+                    stages = settings.stage_options(self._service, speaks=False)
+                    options = turn.options(self._service) | stages | _READ_ONLY
                     await self._service.client.generate(turn.chat.messages, **options)
 
         if not self.current and (self._prefilling is None or self._prefilling.done()):

@@ -7,9 +7,9 @@ import msgspec
 
 from omni.errors import RequestError, reraising
 from omni.http.core.generation import Generation
-from omni.http.core.service import stages_with
+from omni.http.core.service import Service, stages_with
 from omni.http.core.turn import Chat, Turn
-from omni.http.openai.speech import VoiceId, speaker_of
+from omni.http.openai.speech import VoiceId, voice_options
 from omni.media.voice_activity import TurnRules
 from omni.options import tools
 from omni.tokenizer.chat_template import ReasoningEffort
@@ -192,7 +192,7 @@ class Settings:
         )
         return Turn(chat, fields, None if fields.max_output_tokens == "inf" else fields.max_output_tokens)
 
-    def stage_options(self, *, speaks: bool) -> dict[str, Any]:
+    def stage_options(self, service: Service, *, speaks: bool) -> dict[str, Any]:
         """The client options that choose a turn's stages, and set them."""
         output, voices = self.fields.audio.output, stages_with("speak", self._info)
         others = voices + stages_with("transcribe", self._info)
@@ -201,7 +201,7 @@ class Settings:
             return {"stage_options": own or None}
         speed = {} if output.speed == 1 else {"speed": output.speed}
         own |= {stage: self._for_stage(stage) | (speed if stage == voices[-1] else {}) for stage in voices}
-        return {"modalities": ["text", "audio"], "speaker": speaker_of(output.voice), "stage_options": own}
+        return {"modalities": ["text", "audio"], **voice_options(service, output.voice), "stage_options": own}
 
     def transcription_options(self) -> dict[str, Any]:
         stage, asked = stages_with("transcribe", self._info)[0], self.fields.audio.input.transcription
