@@ -256,9 +256,6 @@ class AcceleratorKernels(Kernels, Protocol):
     def record(self, run: Callable[[], object]) -> Callable[[], object]:
         """Call `run`, and return what repeats its work on the same memory without its Python: a CUDA graph."""
 
-    def grouped_product(self, rows: Tensor, weights: Tensor, starts: Tensor) -> Tensor:
-        """Rows `starts[i]` to `starts[i + 1]` times `weights[i].T`. `starts` is int32, and spans all the rows."""
-
     def steer(self, rows: Tensor, weights: Tensor, indices: Tensor, vectors: Tensor, spared: Tensor) -> None:
         """In place, and once for each round, a row `h` becomes `keep * h + (add - ablate * h @ v) * v`.
 

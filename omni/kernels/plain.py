@@ -66,7 +66,10 @@ def mix(outputs: Tensor, routing: Routing, shares: Tensor) -> Tensor:
 
 
 def grouped_product(rows: Tensor, weights: Tensor, starts: Tensor) -> Tensor:
-    """It reads the groups' sizes on the host, so it can't be part of a graph."""
+    """Rows `starts[i]` to `starts[i + 1]` times `weights[i].T`. `starts` is int32, and spans all the rows.
+
+    It reads the groups' sizes on the host, so it can't be part of a graph.
+    """
     groups = rows.split(starts.diff().tolist())
     return torch.cat([F.linear(group, weights[index]) for index, group in enumerate(groups) if len(group)])
 

@@ -1,7 +1,6 @@
 """The server on a simulated GPU: which steps are replayed, and that none waits for the device."""
 
 from contextlib import suppress
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -9,18 +8,13 @@ import torch
 
 from omni import Capture, LaunchError, Lora, ServerError, Steer, programs
 from omni.kernels import plain
-from omni.models.live_weights import LiveWeights
-from omni.models.tuned.experts import load_experts
-from omni.models.tuned.parts import PartLoader
-from omni.models.weights import DummyWeights
 from omni.program.sites import layer_site
 from omni.runner.graph_tables import AdapterTable, SteeringTable
 from tests.e2e.test_sites import assert_like_hooks
 from tests.e2e.test_steering import STEERS, assert_steered_like_transformers
-from tests.kernels.reference import ReferenceKernels
 from tests.media_types import save_tiny_media_type, try_media_in_server
 from tests.model_types import assert_like_transformers, load_reference, save_tiny_type
-from tests.native.simulated_gpu import KERNELS, HostWait, Rig, SimulatedGpu, as_kernel, never_waiting
+from tests.native.simulated_gpu import KERNELS, Rig, SimulatedGpu, as_kernel
 from tests.program.test_random_programs import assert_program_like_hooks, random_requests
 from tests.servers import serve_in_thread, wait_until
 from tests.tiny_models import Reference, assert_rows_match
@@ -154,23 +148,6 @@ def test_experts_and_hybrids_match_transformers_and_never_wait(rig, tmp_path, mo
     assert ("grouped_product" in info.kernels) == (model_type in ("qwen3_moe", "gpt_oss"))
     for result in results:
         assert_like_transformers(result, load_reference(folder))
-
-
-def test_our_own_experts_are_grouped_and_give_what_a_loop_over_them_does():
-    """As Qwen3-Omni's talker loads them."""
-    cpu, sizes = torch.device("cpu"), {"hidden_size": 64, "moe_intermediate_size": 32, "num_experts": 6}
-    config, rows = SimpleNamespace(**sizes, num_experts_per_tok=2, norm_topk_prob=True), torch.randn(9, 64)
-    grouped, looped = (
-        load_experts(config, PartLoader(DummyWeights(cpu, torch.float32), LiveWeights(kind(cpu, torch.float32))))
-        for kind in (SimulatedGpu, ReferenceKernels)
-    )
-    expected = looped.run(rows)
-    grouped.run(rows)  # as a warm-up does: the self-check waits for the device
-    with never_waiting():
-        actual = grouped.run(rows)
-        with pytest.raises(HostWait):
-            looped.run(rows)
-    assert_rows_match(actual, expected)
 
 
 def test_decoding_after_an_image_is_replayed_with_its_coordinates(rig, tmp_path):

@@ -65,7 +65,7 @@ class DepthDecoder:
         for block, pages in zip(self._blocks, self._caches, strict=True):
             qkv = block.qkv(kernels.add_rms_norm(stream, update, block.attention_norm, self._eps))
             update = block.attention_out(kernels.attention(qkv, pages, batch, block.spec, block.rotary))
-            update = block.mlp.run(kernels.add_rms_norm(stream, update, block.mlp_norm, self._eps))
+            update = block.down(block.gate_up(kernels.add_rms_norm(stream, update, block.mlp_norm, self._eps)))
         return kernels.add_rms_norm(stream, update, self._norm, self._eps)
 
     def _batch_anew(self, count: int, first_position: int, num_rows: int) -> PagedBatch:

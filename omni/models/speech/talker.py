@@ -6,7 +6,7 @@ to an end marker, and then to padding.
 
 import secrets
 from abc import abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import msgspec
@@ -22,7 +22,6 @@ from omni.models.config import UnsupportedError
 from omni.models.interface import Model, with_media
 from omni.models.speech.codec import CodecStream
 from omni.models.speech.speaker import Speaker, Utterance, rows_within
-from omni.models.tuned.rotary import grid_coordinates
 from omni.models.weights import StoredWeights
 from omni.program.computation import NO_TOKEN
 from omni.transport.messages import Options, Prompt
@@ -135,7 +134,7 @@ class Talker(Speaker):
             return batch
         coordinates = np.zeros((3, len(inputs)), np.float32)
         for each, span in spans:
-            coordinates[:, span.rows] = grid_coordinates(each.grids, span.first_position, span.end_position)
+            coordinates[:, span.rows] = _coordinates(each.grids, span.first_position, span.end_position)
         return with_media(batch, coordinates=self.upload(coordinates))
 
     def checked_rows(self, hidden: Mapping[Layer, np.ndarray]) -> list[np.ndarray]:
@@ -167,3 +166,19 @@ class Talker(Speaker):
     @abstractmethod
     def input_rows(self, cues: Sequence[Cue], thinkers: Tensor, own: Tensor) -> Tensor:
         """From the cues' rows, and the embeddings of each position's codes."""
+
+
+def _coordinates(grids: Iterable[tuple[int, int, int]], start: int, stop: int) -> np.ndarray:
+    """`[3, stop - start]`, given each image's first position, height and width, in order.
+
+    Text has its position on all three axes. An image is one moment, and text goes on from the end of its longer side.
+    """
+    positions = np.arange(start, stop, dtype=np.int32)
+    coordinates = np.tile(positions, (3, 1))
+    for first, height, width in grids:
+        index = positions - first
+        inside = (index >= 0) & (index < height * width)
+        index_in = index[inside]
+        coordinates[:, inside] += np.stack([0 * index_in, index_in // width, index_in % width]) - index_in
+        coordinates[:, index >= height * width] -= height * width - max(height, width)
+    return coordinates

@@ -1,6 +1,6 @@
 """The Llama line (Llama, SmolLM, Mistral, Qwen2, Qwen3) in seven kernel calls a layer."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 from typing import Literal, NamedTuple
 
@@ -15,14 +15,11 @@ from omni.kernels.interface import AttentionSpec, KVCache, Linear, PagedBatch, R
 from omni.kernels.plain import split_heads
 from omni.models.adapters import InputTable
 from omni.models.config import LLAMA_LINE, unknown_fields
-from omni.models.interface import MediaBatch, Visitor, block_visitor
-from omni.models.tuned.experts import Mlp, load_dense
+from omni.models.interface import Visitor, block_visitor
 from omni.models.tuned.parts import PartLoader
-from omni.models.tuned.rotary import interleaved_axes, rope_table, rotate, rotated
+from omni.models.tuned.rotary import rope_table, rotate, rotated
 from omni.program.attention import AttentionLayout
 from omni.program.sites import Reruns, SiteTable, layer_site, residual_sites, usual_place
-
-LoadMlp = Callable[[PreTrainedConfig, PartLoader], Mlp]
 
 # The last two vary with the sequence's length, but only past the limit that `context_length` sets.
 _ROPE_TYPES = {"default", "linear", "llama3", "yarn", "dynamic", "longrope"}
@@ -42,12 +39,15 @@ class Block(NamedTuple):
     rotary: Rotary
     attention_out: Linear
     mlp_norm: Tensor
-    mlp: Mlp
+    gate_up: Linear
+    down: Linear
+    mlp_width: int
 
 
 class TunedDecoder:
     recurrent = None
     is_causal = True
+    graph_safe = True
 
     @staticmethod
     def supports(config: PreTrainedConfig) -> bool:
@@ -68,12 +68,10 @@ class TunedDecoder:
         config: PreTrainedConfig,
         parts: PartLoader,
         max_positions: int,
-        load_mlp: LoadMlp = load_dense,
         *,
         head: Literal["own", "tied", "none"] = "own",
     ) -> None:
         kernels = parts.kernels
-        self.graph_safe = load_mlp is load_dense
         self.num_layers: int = config.num_hidden_layers
         self.hidden_size: int = config.hidden_size
         self.final_size = self.hidden_size
@@ -95,10 +93,8 @@ class TunedDecoder:
         parts.live.input_table, parts.live.head_name = InputTable(table_name), head_name
         (self._final_norm,) = parts.norm(["model.norm.weight"], self.hidden_size)
         self._cos_sin = rope_table(config, head_dim_of(config), max_positions).to(kernels.device)
-        sections = config.rope_parameters.get("mrope_section", (0, 0, 0))
-        self._axes = interleaved_axes(sections, head_dim_of(config)).to(kernels.device)
         self._blocks = [
-            load_block(config, parts.within(f"model.layers.{layer}."), layer, self._cos_sin, load_mlp)
+            load_block(config, parts.within(f"model.layers.{layer}."), layer, self._cos_sin)
             for layer in range(self.num_layers)
         ]
         self.sites = _sites_of(self._blocks, self.hidden_size)
@@ -118,8 +114,6 @@ class TunedDecoder:
         add_rms_norm, adapted = self._add_rms_norm, self._live.adapted
         adapts_norms = adapted is not None and bool(adapted.norms)
         residual, edited, sites, visit = inputs, visitor.edited, visitor.sites, block_visitor(visitor)
-        coordinates = batch.coordinates if isinstance(batch, MediaBatch) else None  # Qwen3-Omni's talker has them
-        cos_sin = None if coordinates is None else self._cos_sin.gather(0, coordinates[self._axes].T.long())
 
         # The add is fused with the norm, so the visit comes after both, and an edit costs a second norm.
         def enter(layer: int, update: Tensor | None, norm: Tensor) -> Tensor:
@@ -128,19 +122,16 @@ class TunedDecoder:
             return add_rms_norm(residual, None, norm) if site in edited else normed
 
         def attend(layer: int, block: Block, qkv: Tensor) -> Tensor:
-            spec, angles = block.spec, cos_sin
-            adapts_heads = adapts_norms and block.rotary.query_norm is not None
+            spec, rotary = block.spec, block.rotary
+            adapts_heads = adapts_norms and rotary.query_norm is not None
             shows_rotated = f"q.{layer}" in sites or f"k.{layer}" in sites
-            if angles is None and (adapts_heads or shows_rotated):
-                angles = self._cos_sin.index_select(0, batch.positions)
-            if angles is not None:  # the fused kernel hides the rotated heads, and knows only one position a row
-                rotated = partial(_rotated, qkv, angles, spec, block.rotary)
-                qkv = self._live.normed(block.rotary.query_norm, rotated(), rotated) if adapts_heads else rotated()
+            if is_rotated := adapts_heads or shows_rotated:  # the fused kernel hides the rotated heads
+                rotated = partial(_rotated, qkv, self._cos_sin.index_select(0, batch.positions), spec, rotary)
+                qkv = self._live.normed(rotary.query_norm, rotated(), rotated) if adapts_heads else rotated()
             if shows_rotated or f"value.{layer}" in sites:
                 for kind, rows in zip(("q", "k", "value"), qkv.split(_qkv_widths(spec), dim=1), strict=True):
                     visit(kind, layer, rows)
-            rotary = block.rotary if angles is None else None
-            return self._attention(layer, qkv, batch, spec, rotary)
+            return self._attention(layer, qkv, batch, spec, None if is_rotated else rotary)
 
         update = None
         for layer, block in enumerate(self._blocks):
@@ -150,8 +141,8 @@ class TunedDecoder:
             visit("resid_mid", layer, residual)
             if f"resid_mid.{layer}" in edited:
                 rows = add_rms_norm(residual, None, block.mlp_norm)
-            inner = visit(block.mlp.site, layer, block.mlp.first(visit("mlp_in", layer, rows)))
-            update = visit("mlp_out_post", layer, visit("mlp_out", layer, block.mlp.second(rows, inner)))
+            inner = visit("mlp_act", layer, block.gate_up(visit("mlp_in", layer, rows)))
+            update = visit("mlp_out_post", layer, visit("mlp_out", layer, block.down(inner)))
         final = enter(self.num_layers, update, self._final_norm)
         return visitor.visit(layer_site(self.num_layers + 1), final)
 
@@ -181,7 +172,7 @@ class TunedDecoder:
             update = visit("attn_out", layer, block.attention_out(visit("z", layer, attend(layer, block, qkv))))
             stream = visit("resid_mid", layer, stream + visit("attn_out_post", layer, update))
             rows = visit("mlp_in", layer, norm(stream, block.mlp_norm))
-            update = block.mlp.second(rows, visit(block.mlp.site, layer, block.mlp.first(rows)))
+            update = block.down(visit("mlp_act", layer, block.gate_up(rows)))
             stream = stream + visit("mlp_out_post", layer, visit("mlp_out", layer, update))
         stream = visitor.visit(layer_site(self.num_layers), stream)
         return visitor.visit(layer_site(self.num_layers + 1), norm(stream, self._final_norm))
@@ -225,7 +216,7 @@ def _sites_of(blocks: list[Block], width: int) -> SiteTable:
         for kind in "q", "k", "value", "z":
             count = spec.num_heads if kind in ("q", "z") else spec.num_kv_heads
             table.add(f"{kind}.{layer}", count * spec.head_dim, count)
-        table.add(f"{block.mlp.site}.{layer}", block.mlp.width)
+        table.add(f"mlp_act.{layer}", block.mlp_width)
         table.attention[layer] = AttentionLayout(f"k.{layer}", spec.scale, window=spec.window)
     table.sort(usual_place)
     return table
@@ -253,21 +244,13 @@ def _window(config: PreTrainedConfig, layer: int) -> int | None:
     return config.sliding_window if config.model_type == "mistral" else None
 
 
-def load_block(
-    config: PreTrainedConfig,
-    parts: PartLoader,
-    layer: int,
-    cos_sin: Tensor,
-    load_mlp: LoadMlp = load_dense,
-    *,
-    inputs: int = 0,
-) -> Block:
+def load_block(config: PreTrainedConfig, parts: PartLoader, layer: int, cos_sin: Tensor, *, inputs: int = 0) -> Block:
     """`inputs` is the width that attention reads, if that isn't the stream's."""
 
     def norm(name: str, width: int) -> Tensor:
         return parts.norm([f"{name}.weight"], width)[0]
 
-    hidden, head_dim = config.hidden_size, head_dim_of(config)
+    hidden, inner, head_dim = config.hidden_size, config.intermediate_size, head_dim_of(config)
     spec = AttentionSpec(
         config.num_attention_heads, config.num_key_value_heads, head_dim, head_dim**-0.5, _window(config, layer)
     )
@@ -284,5 +267,7 @@ def load_block(
         rotary=rotary,
         attention_out=parts.linear({"self_attn.o_proj": hidden}, spec.num_heads * head_dim, biased=biased),
         mlp_norm=norm("post_attention_layernorm", hidden),
-        mlp=load_mlp(config, parts.within("mlp.")),
+        gate_up=parts.within("mlp.").product("gated", ["gate_proj", "up_proj"], inner, hidden),
+        down=parts.within("mlp.").linear({"down_proj": hidden}, inner),
+        mlp_width=inner,
     )

@@ -134,7 +134,7 @@ class Eagle3:
                 if not len(wanted):
                     return residual
             rows = self._kernels.add_rms_norm(residual, block.attention_out(attended), block.mlp_norm, self._eps)
-            update = block.mlp.run(rows)
+            update = block.down(block.gate_up(rows))
         final = self._kernels.add_rms_norm(residual, update, self._final_norm, self._eps)
         return final if self._norms_output else residual
 

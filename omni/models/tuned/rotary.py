@@ -1,8 +1,5 @@
-"""RoPE's angles, and multimodal RoPE, in which a row has a time, a height and a width in place of a position."""
+"""RoPE's angles, and the rotation by them."""
 
-from collections.abc import Iterable, Sequence
-
-import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -21,30 +18,6 @@ def rope_table(config: PreTrainedConfig, head_dim: int, num_positions: int) -> T
         frequencies, gain = ROPE_INIT_FUNCTIONS[rope["rope_type"]](config)
     angles = torch.outer(torch.arange(num_positions, dtype=torch.float32), frequencies)
     return torch.cat([angles.cos(), angles.sin()], dim=1).mul_(gain)
-
-
-def grid_coordinates(grids: Iterable[tuple[int, int, int]], start: int, stop: int) -> np.ndarray:
-    """`[3, stop - start]`, given each image's first position, height and width, in order.
-
-    Text has its position on all three axes. An image is one moment, and text goes on from the end of its longer side.
-    """
-    positions = np.arange(start, stop, dtype=np.int32)
-    coordinates = np.tile(positions, (3, 1))
-    for first, height, width in grids:
-        index = positions - first
-        inside = (index >= 0) & (index < height * width)
-        index_in = index[inside]
-        coordinates[:, inside] += np.stack([0 * index_in, index_in // width, index_in % width]) - index_in
-        coordinates[:, index >= height * width] -= height * width - max(height, width)
-    return coordinates
-
-
-def interleaved_axes(sections: Sequence[int], head_dim: int) -> Tensor:
-    """The axis that each column of the RoPE table follows: they take turns, until height and width have their share."""
-    axes = torch.zeros(head_dim // 2, dtype=torch.int64)
-    for axis in (1, 2):
-        axes[axis : 3 * sections[axis] : 3] = axis
-    return axes.repeat(2)
 
 
 def rotate(qkv: Tensor, cos_sin: Tensor, spec: AttentionSpec, rotary: Rotary) -> None:
