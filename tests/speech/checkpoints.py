@@ -128,7 +128,8 @@ def save_higgs(folder, shape=TINY, codec_width=64, num_codebooks=NUM_CODEBOOKS):
         codebook_size=NUM_CODES + 2,
     )
     hearing = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
-    sizes = {"encoder_hidden_size": 2, "decoder_hidden_size": codec_width, "downsampling_ratios": [8, 5, 4, 2, 3]}
+    sizes = {"encoder_hidden_size": 2, "decoder_hidden_size": codec_width}
+    sizes |= {f"{way}sampling_ratios": [8, 5, 4, 2, 3] for way in ("up", "down")}
     codec_config = tf.HiggsAudioV2TokenizerConfig(
         target_bandwidths=[(num_codebooks + 0.5) * 25 * 6 / 1000],  # 25 frames a second, and 6 bits a code
         codebook_size=NUM_CODES,

@@ -37,7 +37,8 @@ def codecs(request, folder_of, tmp_path_factory):
     if request.param == "csm":
         codec = streaming(own, NUM_CODEBOOKS)
     else:
-        codec = WindowedCodec(own, own.decoder if request.param == "dia" else own.acoustic_decoder, 1, NUM_CODEBOOKS)
+        decoder = own.decoder if request.param == "dia" else own.acoustic_decoder
+        codec = WindowedCodec(own, decoder, RATE, NUM_CODEBOOKS)
     return codec, lambda codes: other.decode(audio_codes=codes).audio_values
 
 

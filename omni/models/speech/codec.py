@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 _FIRST_PIECE_S, _LONGEST_PIECE_S = 0.16, 2.0
+_BATCH_S = 3.0  # of sound in one call. More would outgrow a CPU's caches, and the memory that a GPU keeps free
 
 
 @dataclass(eq=False)
@@ -39,6 +40,7 @@ class Codec(ABC):
     def __init__(self, frame_rate: float, width: int, dtype: type = np.int32) -> None:
         self.first_piece_frames = max(1, round(_FIRST_PIECE_S * frame_rate))
         self.max_piece_frames = max(1, round(_LONGEST_PIECE_S * frame_rate))
+        self._batch_frames = round(_BATCH_S * frame_rate)
         self.width, self._dtype = width, dtype
 
     def open(self) -> CodecStream:
@@ -59,7 +61,10 @@ class Codec(ABC):
         for stream, count in counts.items():
             batches[count, self.shape_of(stream, count)].append(stream)
         for (count, _), alike in batches.items():
-            sounds.update(zip(alike, self.sounds(alike, count) if count else self.silences(len(alike)), strict=True))
+            for start in range(0, len(alike), size := max(1, self._batch_frames // max(1, count))):
+                batch = alike[start : start + size]
+                made = self.sounds(batch, count) if count else self.silences(len(batch))
+                sounds.update(zip(batch, made, strict=True))
         return [self._advance(each, counts[each], sounds[each]) if each in counts else None for each in streams]
 
     @abstractmethod
