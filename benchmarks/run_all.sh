@@ -41,6 +41,8 @@ measure gradients
 measure shared_image --rounds 1
 measure repeated_image --rounds 2 --longest-edge 512
 measure qwen3_omni --rounds 2
+measure transcription --rounds 2
+measure speaking
 measure families --models qwen3_5_text qwen3_moe
 measure families --models smollm2 --rounds 9
 for bits in 16 8 4; do measure compare --large --precision $bits-bit --systems omni-serve ik_llama.cpp OpenVINO; done
