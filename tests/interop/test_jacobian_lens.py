@@ -156,6 +156,6 @@ def test_the_pages_example_runs(tiny, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     page, names = (ROOT / "docs/transformer-lens.md").read_text().partition("## The Jacobian lens")[2], {}
     (code,) = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
-    exec(code.replace("tcp://127.0.0.1:5555", tiny.address).replace("8", "2"), names)  # the tiny model has no block 8
+    exec(code.replace("8", "2").replace("tcp://127.0.0.1:5555", tiny.address), names)  # the tiny model has no block 8
     names["client"].close()
     assert names["rows"].shape == (1, 11)
