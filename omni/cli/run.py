@@ -24,10 +24,12 @@ def run(
     audio: Annotated[list[str] | None, typer.Option(help="A recording's path or URL. Repeatable.")] = None,
     video: Annotated[list[str] | None, typer.Option(help="A video's path or URL. Repeatable.")] = None,
     media_option: options.MediaOption = None,
-    max_tokens: Annotated[int, typer.Option(help="Most tokens in the reply.")] = 32,
+    max_tokens: Annotated[int | None, typer.Option(help="Most tokens in the reply: 32 on a language model.")] = None,
     temperature: float | None = None,
     seed: int | None = None,
     speaker: Annotated[str | None, typer.Option(help="The voice of a spoken reply.")] = None,
+    ref_audio: Annotated[str | None, typer.Option(help="The path or URL of a recording of a voice to clone.")] = None,
+    ref_text: Annotated[str | None, typer.Option(help="The words of that recording.")] = None,
     out: Annotated[Path | None, typer.Option(help="Write the arrays here as safetensors; or speech, to X.wav.")] = None,
     model: options.Model = None,
     config: options.ConfigFile = None,
@@ -48,6 +50,9 @@ def run(
     as_wav = out is not None and out.suffix.lower() == ".wav"
     chunks: list[Chunk] = []
     with options.open_client(connect, keys, api_key, model, config) as client:
+        info = client.info()
+        if max_tokens is None and not (info.speech or info.transcription):
+            max_tokens = 32
         for chunk in client.stream(
             messages,
             max_tokens=max_tokens,
@@ -56,13 +61,14 @@ def run(
             capture=capture,
             program=given_program,
             speaker=speaker,
+            ref_audio=ref_audio,
+            ref_text=ref_text,
             media_options=media_options or None,
-            modalities=["text", "audio"] if as_wav else None,
+            modalities=["text", "audio"] if as_wav and not info.speech else None,
         ):
             typer.secho(chunk.reasoning, nl=False, err=True, dim=True)
             typer.echo(chunk.text, nl=False)
             chunks.append(chunk)
-        model_name = client.info().model
     typer.echo()
     result = join_chunks(chunks)
     for place in result.media:
@@ -75,7 +81,7 @@ def run(
         typer.echo(f"{name}: {array.shape} {array.dtype}")
     if out is not None:
         try:
-            out.write_bytes(_wav(result) if as_wav else _safetensors(result, model_name))
+            out.write_bytes(_wav(result) if as_wav else _safetensors(result, info.model))
         except OSError as error:
             raise OmniError(f"can't write {out}: {error.strerror}") from None
 

@@ -4,6 +4,8 @@ import base64
 import io
 import json
 import shutil
+import subprocess
+import sys
 import wave
 
 import httpx
@@ -70,7 +72,11 @@ def url(request, tmp_path):
 def speech(url, text=TEXT, voice="alloy", **extra):
     with openai.OpenAI(base_url=url, api_key="none", max_retries=0) as api:
         file = api.audio.speech.create(model="any", input=text, voice=voice, response_format="wav", extra_body=extra)
-    with wave.open(io.BytesIO(file.content)) as sound:
+    return samples_in(file.content)
+
+
+def samples_in(file):
+    with wave.open(io.BytesIO(file)) as sound:
         assert sound.getframerate() == 24_000
         return np.frombuffer(sound.readframes(10**7), np.int16) / 32768
 
@@ -87,6 +93,13 @@ def upload(url, name="Narrator", audio=RECORDING.options["ref_audio"]):
 def test_launching_a_model_serves_its_speech(folder, said):
     with launch("--model", folder, "--device", "cpu", "--kv-cache-tokens", 1024) as process:
         assert_same_pcm(speech(f"{process.url}/v1"), said(TEXT))
+
+
+def test_omni_run_writes_a_cloned_voice_to_a_file(alone, said, tmp_path):
+    (tmp_path / "voice.wav").write_bytes(RECORDING.options["ref_audio"])
+    flags = "--connect", alone.address, "--ref-audio", "voice.wav", "--out", "said.wav"
+    subprocess.run([sys.executable, "-m", "omni", "run", TEXT, *flags], cwd=tmp_path, check=True)
+    assert_same_pcm(samples_in((tmp_path / "said.wav").read_bytes()), said(TEXT, RECORDING))
 
 
 def test_a_voice_is_named_or_cloned(url, said):
