@@ -1,7 +1,6 @@
 """The layout of one forward pass, and what comes back from it."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
 
 import msgspec
 import numpy as np
@@ -78,4 +77,5 @@ class StepResult(msgspec.Struct):
     errors: dict[str, str] = {}  # by request: faults that concern that request alone
     num_accepted: Sequence[int] = ()  # guesses, for each span that samples. Empty if the step had none
     prompt_ranks: dict[str, list[int]] = {}  # beside `prompt_logprobs`: each token's rank, where 1 is the top
-    details: dict[str, Any] = {}  # by request: more `Details` for its chunk, such as sound
+    data: dict[str, dict[str, np.ndarray]] = {}  # by request: named arrays for its chunk, such as sound
+    sample_rate: int = 0  # of that sound

@@ -58,7 +58,7 @@ class OutputSplitter:
             news.ends[index], is_done[index] = closed_at, True
             news.errors.pop(index, None)  # the request ended before its fault
         has_details = is_done | table.has_details[slots]
-        if named := {*result.logprobs, *result.prompt_logprobs, *result.details}:
+        if named := {*result.logprobs, *result.prompt_logprobs, *result.data}:
             has_details |= [request.request_id in named for request in news.requests]
         for index in indices_of(has_details & is_live):
             try:
@@ -210,8 +210,9 @@ def _arrays_for(claims: Claims, result: StepResult) -> list[np.ndarray | None]:
 
 
 def _add_details(news: _News, index: int, result: StepResult, is_done: bool) -> None:
-    request = news.requests[index]
-    details = Details(**result.details.get(request.request_id, {}))
+    request, details = news.requests[index], Details()
+    if request.request_id in result.data:
+        details = Details(data=result.data[request.request_id], sample_rate=result.sample_rate)
     if (logprobs := result.logprobs.get(request.request_id)) is not None and news.token_ids[index]:
         details["logprobs"] = logprobs[: len(news.token_ids[index])]
     if request.scores_prompt and request.request_id in result.prompt_logprobs:

@@ -9,7 +9,6 @@ from omni.models.speech.speaker import FrameStep, Speaker
 from omni.options.sampling import GREEDY_BELOW, bad_logits_message
 from omni.runner.sampler import SampledRows, Sampler
 from scheduling.batch import StepResult
-from scheduling.delivery.chunks import Details
 
 _SALT_STRIDE = np.uint64(0x9E3779B97F4A7C15)  # odd and large, so that no salt gives a nearby seed's noise
 
@@ -64,4 +63,4 @@ def speak(
     sound = [each for each in computations if each.request_id not in result.errors]
     for computation, piece in zip(sound, speaker.codec.decode([each.utterance.stream for each in sound]), strict=True):
         if piece is not None:
-            result.details[computation.request_id] = Details(data=piece.data, sample_rate=speaker.info.sample_rate)
+            result.data[computation.request_id], result.sample_rate = piece.data, speaker.info.sample_rate

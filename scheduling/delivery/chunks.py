@@ -60,7 +60,7 @@ class Details(TypedDict, total=False):
     # On a watch.
     watched_id: str
     dropped: int
-    # From pipelines. A stage chooses its own layers, so its rows come named.
+    # From pipelines and models that speak. A stage chooses its own layers, so its rows come named.
     named_hidden: dict[Layer, np.ndarray]
     named_gradients: dict[Layer, np.ndarray]
     data: dict[str, np.ndarray]

@@ -3,7 +3,7 @@
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from dataclasses import KW_ONLY, dataclass
-from typing import Any, NamedTuple, cast
+from typing import NamedTuple, cast
 
 import numpy as np
 
@@ -121,7 +121,7 @@ class Reader:
 
 def _joined(earlier: Details, later: Details) -> Details:
     """But for sound, whatever two chunks can both have is a list, a text or a count, and so can be added."""
-    joined: dict[str, Any] = {**earlier, **later}
+    joined = {**earlier, **later}
     for name in (earlier.keys() & later.keys()) - {"data", "sample_rate"}:
         joined[name] = earlier[name] + later[name]  # type: ignore[literal-required]
     if "data" in earlier and "data" in later:

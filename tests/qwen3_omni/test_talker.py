@@ -17,7 +17,7 @@ from omni.models.weights import StoredWeights
 from omni.pipeline import Chunk
 from tests.qwen3_omni.checkpoint import ACCEPT_LAYER, CODEBOOK_SIZE, TOKEN_IDS
 from tests.qwen3_omni.reference import audio, image, turn
-from tests.servers import serve_in_thread, wait_until_idle
+from tests.servers import serve_in_thread, wait_until, wait_until_idle
 from tests.tiny_models import assert_rows_match
 
 pytestmark = pytest.mark.slow
@@ -123,7 +123,7 @@ def test_a_request_without_its_next_row_holds_up_no_one_and_loses_its_blocks(cra
     frames = []
     while len(frames) < 2:
         frames += next(starved).data.get("codes", np.empty(0)).tolist()
-    assert cramped.stats().parked == 1
+    wait_until(lambda: cramped.stats().parked == 1)
     assert [frames_of(each) for each in [case.start(cramped), case.start(cramped)]] == [case.codes] * 2
     assert cramped.stats().preemptions > before
     send(starved, rest)
@@ -193,8 +193,7 @@ def test_speech_is_cut_where_the_cache_is_full_and_a_longer_prompt_is_refused(cr
 def test_a_failed_step_ends_only_its_own_requests(roomy, cases, monkeypatch):
     given, rest = np.split(cases[0].rows, [len(cases[0].token_ids)], axis=1)
     send(parked := cases[0].open(roomy), given)
-    while roomy.stats().parked != 1:
-        time.sleep(0.01)
+    wait_until(lambda: roomy.stats().parked == 1)
     with monkeypatch.context() as patch:
         patch.setattr(Qwen3Talker, "next_frames", lambda *_: 1 / 0)
         with pytest.raises(ServerError):

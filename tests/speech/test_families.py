@@ -7,8 +7,9 @@ from contextlib import contextmanager
 import numpy as np
 import pytest
 import torch
+from peft import LoraConfig, get_peft_model
 
-from omni import Capture, Program, RequestError, Steer
+from omni import Capture, Lora, OmniError, Program, RequestError, Steer
 from omni.client.chunks import join_chunks
 from omni.errors import PromptTooLongError
 from tests.media.files import audio_file
@@ -43,7 +44,7 @@ def reference(folder_of, family):
 
 @pytest.fixture(scope="module")
 def client(reference):
-    with serve_in_thread(model=str(reference.folder), allow_watch=True, **CRAMPED) as client:
+    with serve_in_thread(model=str(reference.folder), allow_watch=True, allow_load=True, **CRAMPED) as client:
         assert not client.info().fallbacks and client.info().replayed_sizes
         yield client
         wait_until_idle(client)
@@ -162,6 +163,15 @@ def test_sites_within_a_block_have_a_row_for_text_and_for_sound_alike(client, ca
     assert_same_speech(result, cases[1][1])
 
 
+def test_a_watcher_gets_the_sound(client, longest):
+    with client.watch(None, lossless=False) as watch:
+        client.generate(**longest[0], **GREEDY)
+        chunks = [next(watch)]
+        while not chunks[-1].finish_reason:
+            chunks.append(next(watch))
+    assert_same_speech(join_chunks(chunks), longest[1])
+
+
 def test_a_watcher_gets_the_rows_of_a_request_that_captures_none(client, cases):
     expected = client.generate(**cases[1][0], capture=Capture(1), **GREEDY)
     with client.watch(Capture(1), lossless=True) as watch:
@@ -170,6 +180,37 @@ def test_a_watcher_gets_the_rows_of_a_request_that_captures_none(client, cases):
         while not chunks[-1].finish_reason:
             chunks.append(next(watch))
     assert_rows_match(join_chunks(chunks).hidden[1], expected.hidden[1])
+
+
+def test_a_request_that_overflows_fails_alone(client, longest):
+    def overflow(sites):
+        sites[1] = np.log(-np.abs(sites[1]) - 1)
+
+    asked = longest[0] | GREEDY
+    streams = [client.stream(**asked | own) for own in ({}, {"program": Program(overflow), "temperature": 1}, {})]
+    with pytest.raises(OmniError, match="NaN"):
+        list(streams[1])
+    for stream in streams[::2]:
+        assert_same_speech(join_chunks(list(stream)), longest[1])
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning:peft")
+def test_an_adapter_equals_its_merge_and_an_update_is_refused(client, reference, family, longest, tmp_path):
+    torch.manual_seed(0)
+    tuned, names = REFERENCES[family](reference.folder), rf"{BLOCKS.get(family, 'model.layers')}.*(q|down)_proj"
+    adapted = get_peft_model(tuned.model, LoraConfig(r=2, target_modules=names, init_lora_weights=False))
+    adapted.save_pretrained(tmp_path)
+    with pytest.raises(RequestError, match="not supported for a model that speaks"):
+        client.update_weights({"any": np.zeros(1, np.float32)})
+    if family == "dia":
+        with pytest.raises(RequestError, match="the adapter changes"):
+            client.load("tuned", Lora.from_peft(tmp_path))
+        return
+    client.load("tuned", Lora.from_peft(tmp_path))
+    tuned.model = adapted.merge_and_unload()
+    results = list(client.map([longest[0] | {"lora": "tuned"}, longest[0]], **GREEDY))
+    assert_same_speech(results[0], tuned.speak([longest[0]["prompt"]], MAX_TOKENS)[0])
+    assert_same_speech(results[1], longest[1])
 
 
 @pytest.mark.parametrize("max_tokens", [0, 1, 2])

@@ -34,6 +34,8 @@ class Transcribe(Stage):
     def __init__(
         self,
         model: str = "openai/whisper-tiny",
+        device: str = "auto",
+        dtype: str = "auto",
         language: str | None = None,
         max_batch_size: int = 16,
         skip_silence: bool = True,
@@ -42,7 +44,7 @@ class Transcribe(Stage):
         """`settings` are those of the server that it starts for its model."""
         check_names(settings, ["language", "max_batch_size", "skip_silence"])
         sizes = {"max_num_seqs": max_batch_size, "kv_cache_tokens": max_batch_size * _WINDOW_POSITIONS}
-        self._server = OwnServer({"model": model, **sizes, **settings})
+        self._server = OwnServer({"model": model, "device": device, "dtype": dtype, **sizes, **settings})
         self._limits, self._language, self._skips_silence = self._server.config, language, skip_silence
 
     @classmethod
