@@ -71,8 +71,9 @@ nav:
       - Media: media.md
   - Pipelines:
       - Pipelines: pipelines.md
+      - Speech models: speech.md
       - Live conversation: realtime.md
-      - Qwen3-Omni: qwen3-omni.md
+      - Qwen's omni models: qwen3-omni.md
   - Serving:
       - Operations: operations.md
       - Models: models.md
