@@ -41,7 +41,8 @@ measure gradients
 measure shared_image --rounds 1
 measure repeated_image --rounds 2 --longest-edge 512
 measure qwen3_omni --rounds 2
-measure transcription --rounds 2
+measure transcription --rounds 3 --bfloat16
+measure first_audio .
 measure speaking
 measure families --models qwen3_5_text qwen3_moe
 measure families --models smollm2 --rounds 9

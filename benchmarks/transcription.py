@@ -10,6 +10,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -40,19 +41,23 @@ def clips(volume: float) -> list[bytes]:
 
 
 @contextmanager
-def ours(model: str, dtype: str, checkout: Path | None = None) -> Iterator[Transcriber]:
+def serving(stages: list[dict[str, Any]], checkout: Path | None = None) -> Iterator[Client]:
     """Another `checkout` runs in a server of its own, which this one's client talks to."""
-    stages = [{"name": "ears", "type": "omni.pipeline.Transcribe", "options": {"model": model, "dtype": dtype}}]
     with ExitStack() as stack:
         if checkout is None:
-            client = stack.enter_context(Pipeline(stages))
-        else:
-            folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-            (folder / "ears.yaml").write_text(repr({"stages": stages, "zmq": f"ipc://{folder}/ears", "http": False}))
-            command = [sys.executable, "-m", "omni", "serve", "--config", folder / "ears.yaml"]
-            server = stack.enter_context(subprocess.Popen(command, cwd=checkout))
-            stack.callback(server.terminate)
-            client = stack.enter_context(Client(f"ipc://{folder}/ears", timeout=120))
+            yield stack.enter_context(Pipeline(stages))
+            return
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        (folder / "own.yaml").write_text(repr({"stages": stages, "zmq": f"ipc://{folder}/own", "http": False}))
+        command = [sys.executable, "-m", "omni", "serve", "--config", folder / "own.yaml"]
+        stack.callback(stack.enter_context(subprocess.Popen(command, cwd=checkout)).terminate)
+        yield stack.enter_context(Client(f"ipc://{folder}/own", timeout=120))
+
+
+@contextmanager
+def ours(model: str, dtype: str, checkout: Path | None = None) -> Iterator[Transcriber]:
+    stages = [{"name": "ears", "type": "omni.pipeline.Transcribe", "options": {"model": model, "dtype": dtype}}]
+    with serving(stages, checkout) as client:
 
         def transcribe(files: list[bytes]) -> list[str]:
             chats = [[{"role": "user", "content": [{"type": "audio", "audio": file}]}] for file in files]
