@@ -126,6 +126,8 @@ class Talker(_SpeechStage):
                             yield Chunk(hidden=said.hidden, positions=said.positions)
                         if said.data:
                             yield Chunk(data=said.data)
+                        if said.finish_reason == "abort":
+                            raise ServerError("the talker's server aborted this request")
                         if (finish_reason := said.finish_reason) is None:
                             pending.add(talking := asyncio.ensure_future(anext(talk)))
             finally:
