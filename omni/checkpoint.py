@@ -29,6 +29,7 @@ Content = TypeVar("Content", dict[str, Any], list[Any])
 
 _WEIGHTS = "model.safetensors"
 _INDEX = "model.safetensors.index.json"
+_WEIGHTS_NAME = re.compile(r"[\w.-]+\.safetensors(\.index\.json)?")
 _GGUF_DESCRIPTION = 4  # raise it whenever what is written there changes
 _TAGGED_NAME = re.compile(r"(\w[\w.-]*/[\w.-]+):([\w.-]+)")
 _COMPRESSED_TENSORS_KEYS = {"config_groups", "sparsity_config"}
@@ -103,16 +104,16 @@ class Checkpoint:
 
     def weight_files(self) -> list[Path]:
         """The safetensors files that hold the weights, downloaded if need be."""
-        is_listed = any((self.folder / file).is_file() for file in (_WEIGHTS, _INDEX))
+        is_listed = any((self.folder / file).is_file() for file in self._weight_entries)
         if self.revision and not (is_listed and all((self.folder / name).is_file() for name in self._weight_names())):
             progress.downloading(f"the weights of {self.name}")
             if not is_listed:
-                self.fetch([_WEIGHTS, _INDEX])
+                self.fetch(self._weight_entries)
             self.fetch(self._weight_names())
         paths = [self.folder / name for name in self._weight_names()]
         for path in paths:
             if not path.is_file():
-                raise LaunchError(f"model {self.name!r} lacks the shard {path.name}, which {_INDEX} names")
+                raise LaunchError(f"model {self.name!r} lacks the shard {path.name}, which its index names")
             try:
                 safe_open(path, framework="numpy")  # checks the header against the file's length
             except (SafetensorError, OSError) as error:
@@ -124,20 +125,27 @@ class Checkpoint:
         path = self.folder / name
         return _read_json(path, expected) if path.is_file() else expected()
 
-    def _weight_names(self) -> list[str]:
-        if (named := self.config.get("transformers_weights")) not in (None, _WEIGHTS, _INDEX):
+    @property
+    def _weight_entries(self) -> list[str]:
+        """The files that may hold the weights or list their shards. The first that exists counts."""
+        if (named := self.config.get("transformers_weights")) is None:
+            return [_WEIGHTS, _INDEX]
+        if not (isinstance(named, str) and _WEIGHTS_NAME.fullmatch(named)):
             raise LaunchError(
-                f"model {self.name!r} has its weights in {named}, by transformers_weights in its config.json: "
-                f"rename that file to {_WEIGHTS} or {_INDEX}, and delete the key"
+                f"transformers_weights in the config.json of model {self.name!r} is {named!r:.100}: "
+                "it must name a safetensors file, or an index of them, in the same folder"
             )
-        if (self.folder / _WEIGHTS).is_file():
-            return [_WEIGHTS]
-        index = self.folder / _INDEX
-        if not index.is_file():
+        return [named]
+
+    def _weight_names(self) -> list[str]:
+        index = next(filter(Path.is_file, (self.folder / name for name in self._weight_entries)), None)
+        if index is None:
             raise LaunchError(
-                f"model {self.name!r} has neither {_WEIGHTS} nor {_INDEX}: "
+                f"model {self.name!r} has no {' or '.join(self._weight_entries)}: "
                 "convert its weights to safetensors, or pass --load-format dummy for random ones"
             )
+        if index.suffix != ".json":
+            return [index.name]
         shard_of = _read_json(index, dict).get("weight_map")
         if not (isinstance(shard_of, dict) and shard_of and all(isinstance(name, str) for name in shard_of.values())):
             raise LaunchError(f"{index} has no weight_map from tensor names to file names")

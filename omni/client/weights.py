@@ -55,12 +55,14 @@ def _named_arrays(weights: NewWeights) -> Iterator[tuple[str, np.ndarray]]:
 def _stored(path: Path) -> Iterator[tuple[str, np.ndarray]]:
     import_module("ml_dtypes")  # it teaches numpy bfloat16
     files = [path] if path.is_file() else sorted(path.glob("*.safetensors"))
-    if (whole := path / "model.safetensors").is_file():
-        files = [whole]
-    elif (index := path / "model.safetensors.index.json").is_file():  # it says whether a shard is missing
-        files = [path / name for name in sorted(set(dict(json.loads(index.read_bytes())["weight_map"]).values()))]
+    config = dict(json.loads(file.read_bytes())) if (file := path / "config.json").is_file() else {}
+    usual = (name for name in ("model.safetensors", "model.safetensors.index.json") if (path / name).is_file())
+    if entry := config.get("transformers_weights") or next(usual, None):
+        files = [named := path / entry]
+        if named.suffix == ".json":  # an index says whether a shard is missing
+            files = [path / name for name in sorted(set(dict(json.loads(named.read_bytes())["weight_map"]).values()))]
         if any(file.parent != path for file in files):
-            raise ValueError(f"{index} names a file in another folder")
+            raise ValueError(f"{named} names a file in another folder")
     if not files:
         raise ValueError(f"{path} has no safetensors file")
     for file in files:

@@ -185,7 +185,7 @@ def test_partly_cached_model_is_completed(hub):
     [
         ("test/absent", "'test/absent' is neither a folder nor on the hub"),
         ("test/gated", "'test/gated' is gated.*HF_TOKEN"),
-        ("test/pickled", "'test/pickled' has neither model.safetensors"),
+        ("test/pickled", "'test/pickled' has no model.safetensors or"),
         ("test/gguf", "has no config.json.*'owner/model:Q4_K_M'"),
         ("test/gguf:Q2_K", "no file is tagged Q2_K, and its models are .*a-Q2_K_L.gguf"),
         ("test/gguf:Q5_0", "Q5_0 fits a-4k-Q5_0.gguf and a-8k-Q5_0.gguf"),
@@ -217,7 +217,7 @@ def test_unreachable_hub_is_named_as_the_cause(hub):
         ({"config.json": b"{"}, "config.json can't be read as JSON"),
         ({"config.json": b"[]"}, "must hold a JSON object"),
         ({"config.json": b'{"eos_token_id": "</s>"}'}, "eos_token_id .* not '</s>'"),
-        (DESCRIPTION, "has neither model.safetensors"),
+        (DESCRIPTION, "has no model.safetensors or"),
         (DESCRIPTION | {INDEX: b"{}"}, "has no weight_map"),
         (DESCRIPTION | {INDEX: SHARDS[INDEX], "1.safetensors": WEIGHTS}, "lacks the shard 2.safetensors"),
         (DESCRIPTION | SHARDS | {"2.safetensors": WEIGHTS[:-4]}, "2.safetensors is not a valid safetensors file"),

@@ -138,9 +138,24 @@ def test_an_adapter_beside_the_weights_is_refused(saved, tmp_path):
         load(folder)
 
 
-def test_a_config_that_names_another_file_of_weights_is_refused(saved, tmp_path):
-    with pytest.raises(LaunchError, match=r"weights in tuned\.safetensors, by transformers_weights"):
-        load(changed(saved("llama"), tmp_path, transformers_weights="tuned.safetensors"))
+@pytest.mark.parametrize("name", ["tuned.safetensors", "tuned.safetensors.index.json"])
+def test_a_config_may_name_its_own_file_of_weights(saved, tmp_path, name):
+    folder = changed(saved("llama"), tmp_path, transformers_weights=name)
+    tensors = {key: 2 * each for key, each in load_file(folder / "model.safetensors").items()}
+    save_file(tensors, folder / "tuned.safetensors", {"format": "pt"})
+    index = {"metadata": {}, "weight_map": dict.fromkeys(tensors, "tuned.safetensors")}
+    (folder / "tuned.safetensors.index.json").write_text(json.dumps(index))
+    with serve_in_thread(model=str(folder), device="cpu", kv_cache_tokens=256, allow_load=True) as client:
+        for _ in range(2):
+            result = client.generate(PROMPT, max_tokens=0, capture=Capture(["final"]))
+            assert_rows_match(result.hidden["final"], Reference(folder).states(PROMPT)["final"])
+            client.update_weights(folder)
+
+
+@pytest.mark.parametrize("name", ["../other/model.safetensors", "pytorch_model.bin", 3])
+def test_such_a_file_must_be_safetensors_in_the_same_folder(saved, tmp_path, name):
+    with pytest.raises(LaunchError, match="transformers_weights"):
+        load(changed(saved("llama"), tmp_path, transformers_weights=name))
 
 
 def test_the_tuned_decoder_leaves_a_field_that_it_does_not_know_to_transformers(saved, tmp_path, monkeypatch):
