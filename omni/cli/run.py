@@ -14,6 +14,7 @@ from omni.harvest.formats.interface import captured_tensors
 
 
 def run(
+    context: typer.Context,
     prompt: Annotated[str, typer.Argument(help="May be left out with --image, --audio or --video.")] = "",
     layers: options.Layers = None,
     positions: options.Positions = "all",
@@ -24,7 +25,7 @@ def run(
     audio: Annotated[list[str] | None, typer.Option(help="A recording's path or URL. Repeatable.")] = None,
     video: Annotated[list[str] | None, typer.Option(help="A video's path or URL. Repeatable.")] = None,
     media_option: options.MediaOption = None,
-    max_tokens: Annotated[int | None, typer.Option(help="Most tokens in the reply: 32 on a language model.")] = None,
+    max_tokens: Annotated[int, typer.Option(help="Most tokens in the reply. A speech model has no default.")] = 32,
     temperature: float | None = None,
     seed: int | None = None,
     speaker: Annotated[str | None, typer.Option(help="The voice of a spoken reply.")] = None,
@@ -51,11 +52,10 @@ def run(
     chunks: list[Chunk] = []
     with options.open_client(connect, keys, api_key, model, config) as client:
         info = client.info()
-        if max_tokens is None and not (info.speech or info.transcription):
-            max_tokens = 32
+        is_default = getattr(context.get_parameter_source("max_tokens"), "name", None) == "DEFAULT"
         for chunk in client.stream(
             messages,
-            max_tokens=max_tokens,
+            max_tokens=None if is_default and (info.speech or info.transcription) else max_tokens,
             temperature=temperature,
             seed=seed,
             capture=capture,
