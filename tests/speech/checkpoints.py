@@ -4,7 +4,7 @@ import json
 
 import torch
 import transformers as tf
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 
 from tests.tiny_models import byte_tokenizer
 
@@ -147,7 +147,11 @@ def save_higgs(folder, shape=TINY, codec_width=64, num_codebooks=NUM_CODEBOOKS):
         head = model.audio_lm_head.weight.view(num_codebooks, NUM_CODES + 2, -1)
         head[:, NUM_CODES], head[1:, NUM_CODES + 1] = 0, 0
         head[0, NUM_CODES + 1] *= 1.6
-    return _save(folder, model, processor, top_k=50, top_p=0.95, ras_win_len=7, ras_win_max_num_repeat=2)
+    _save(folder, model, processor, top_k=50, top_p=0.95, ras_win_len=7, ras_win_max_num_repeat=2)
+    tensors = {name: each.clone() for name, each in load_file(folder / "model.safetensors").items()}
+    tensors["audio_decoder_proj.audio_lm_head.weight"] = head.flatten(0, 1).detach().clone()  # as its converter has it
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+    return folder
 
 
 def save_pocket_tts(folder, shape=TINY, flow=(32, 2), codec=_MIMI):

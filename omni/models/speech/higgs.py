@@ -52,6 +52,7 @@ class _Reading(Reading):
 
 class Higgs(TextSpeaker):
     class_name = "HiggsAudioV2ForConditionalGeneration"
+    spare_tensors = (r"^audio_decoder_proj\.",)  # its heads again, under their first names
 
     def disguise(self, module: Any) -> None:
         super().disguise(module)

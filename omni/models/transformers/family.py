@@ -4,6 +4,7 @@ The code that batches a language model, finds its sites and checks it at start-u
 """
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from typing import Any
 
 from omni.checkpoint import Checkpoint
@@ -14,6 +15,7 @@ from omni.models.live_weights import LiveWeights
 class Family(ABC):
     class_name: str  # in transformers
     tensor_prefix = ""  # of its part of the checkpoint
+    spare_tensors: Sequence[str] = ()  # patterns of the names that its checkpoints hold for other programs
     folds = 1  # as in `EncoderInfo`
 
     def __init__(self, checkpoint: Checkpoint, config: Any) -> None:

@@ -112,18 +112,22 @@ def load_pretrained(
             stored = StoredWeights(checkpoint, kernels.device)  # fetches and checks the files
             with torch.device("meta"), meta_device_safe_creation_ops():  # as `from_pretrained` builds one
                 empty = build()
-            model, has_head = _load_stored(
-                checkpoint, stored, empty, options, is_kept, family.tensor_prefix if family else ""
-            )
+            model, has_head = _load_stored(checkpoint, stored, empty, options, is_kept, family)
         _settle(model, kernels.device)
         return model.to(kernels.device).eval().requires_grad_(False), has_head
 
 
 def _load_stored(
-    checkpoint: Checkpoint, stored: StoredWeights, empty: Any, options: Mapping[str, Any], is_kept: bool, prefix: str
+    checkpoint: Checkpoint,
+    stored: StoredWeights,
+    empty: Any,
+    options: Mapping[str, Any],
+    is_kept: bool,
+    family: Family | None,
 ) -> tuple[Any, bool]:
     """Given the folder, transformers would keep its files mapped. It takes our coded tensors for floats."""
     vars(empty.config).pop("quantization_config", None)
+    prefix, spare = (family.tensor_prefix, family.spare_tensors) if family else ("", ())
     names = [name for name in sorted(stored.unread) if name.startswith(prefix)]
     model, report = type(empty).from_pretrained(
         None,
@@ -145,7 +149,7 @@ def _load_stored(
     if (checkpoint.quantization_config or {}).get("quant_method") == "awq":
         _scale_activations(model, stored)
     if report["unexpected_keys"]:  # else the model's class lists all that it passed over as harmless
-        expected = list(model._keys_to_ignore_on_load_unexpected or ())
+        expected = [*(model._keys_to_ignore_on_load_unexpected or ()), *spare]
         if model.config.model_type != checkpoint.config.get("model_type"):  # it is one part of the checkpoint
             expected.append(f"^(?!{re.escape(prefix)})" if prefix else _OTHER_PARTS)
         stored.check_all_read(lambda name: any(re.search(pattern, name) for pattern in expected))
