@@ -195,7 +195,7 @@ class Vocoder(_SpeechStage):
         with devices.out_of_memory("loading the vocoder", "lower kv_cache_tokens above, or give it another device"):
             self._codec = codec = load_vocoder(checkpoint, kernels)
         codec.first_piece_frames, codec.max_piece_frames = options.first_piece_frames, options.max_piece_frames
-        self._batcher = Batcher(codec.decode)
+        self._batcher = Batcher(codec.decode, codec.max_streams)
 
     async def process(self, request: Request, chunks: AsyncIterator[Chunk]) -> AsyncIterator[Chunk]:
         if request.stage_options:

@@ -35,13 +35,14 @@ class Piece(NamedTuple):
 
 class Codec(ABC):
     lookahead = 0  # how many later frames shape a frame's sound
+    max_streams = 32  # that a vocoder decodes at once, and that then wait for one another
     fade_in = np.empty(0, np.float32)  # the gains of a stream's first samples
 
     def __init__(self, frame_rate: float, width: int, dtype: type = np.int32) -> None:
         self.first_piece_frames = max(1, round(_FIRST_PIECE_S * frame_rate))
         self.max_piece_frames = max(1, round(_LONGEST_PIECE_S * frame_rate))
         self._batch_frames = round(_BATCH_S * frame_rate)
-        self.width, self._dtype = width, dtype
+        self.frame_rate, self.width, self._dtype = frame_rate, width, dtype
 
     def open(self) -> CodecStream:
         return CodecStream(self.first_piece_frames)

@@ -69,6 +69,7 @@ class _Token2Wav(Codec):
     """
 
     lookahead = sys.maxsize
+    max_streams = 1
 
     def __init__(self, model: Any, speakers: dict[str, dict[str, Any]]) -> None:
         super().__init__(0, 1)
