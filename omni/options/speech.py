@@ -16,6 +16,7 @@ class SpeechInfo(msgspec.Struct, frozen=True):
     speakers: list[str] = []  # the default one first
     invents_voices: bool = False  # given no reference, it takes another voice each time
     thinker_layers: list[Layer] = []  # of a talker: those that it must be sent, in place of a text
+    max_seconds: float = 0  # of sound that its context holds, with any reference
 
     def speaker_named(self, name: str) -> str:
         """As the model spells it."""

@@ -36,11 +36,9 @@ def _first_break(text: str) -> int:
     return (text.rfind(" ") + 1 or len(text)) if len(text) == _MAX_CLAUSE_CHARS else 0
 
 
-def passages(text: str) -> list[str]:
-    """Of a text that is all there: as many clauses in each as one clause may be long."""
-    clauses, joined = Clauses(), [""]
-    for clause in (*clauses.push(text), clauses.rest):
-        if len(joined[-1]) + len(clause) > _MAX_CLAUSE_CHARS:
-            joined.append("")
-        joined[-1] += clause
-    return joined
+def first_passage(text: str, max_bytes: int) -> str:
+    """As many whole clauses as fit, or else whole words. A byte of UTF-8 takes about as long to say in any script."""
+    head = text[:max_bytes].encode()[:max_bytes].decode(errors="ignore")
+    if head == text:
+        return text
+    return "".join(Clauses().push(head)) or head[: head.rfind(" ") + 1] or head

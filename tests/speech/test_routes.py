@@ -114,6 +114,7 @@ def test_sampling_and_steering_reach_the_model(url):
     assert np.allclose(first, again, atol=1e-4) and not np.allclose(first, other, atol=1e-2)
     assert not np.allclose(speech(url, steer=[{"layer": 1, "vector": [3.0, -3.0] * 32}]), speech(url), atol=1e-2)
     assert len(speech(url, max_new_tokens=3)) == 3 * 1920
+    assert len(speech(url, ("word " * 40 + "end. ") * 3, max_new_tokens=3)) == 3 * 3 * 1920
 
 
 def test_an_uploaded_voice_is_listed_spoken_with_kept_and_deleted(url, said, tmp_path):

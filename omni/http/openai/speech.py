@@ -4,7 +4,6 @@ import asyncio
 import time
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
-from dataclasses import replace
 from typing import Annotated, Any, Literal
 
 import msgspec
@@ -16,7 +15,6 @@ from omni.http.core.errors import current_request, new_id
 from omni.http.core.replies import Streamed
 from omni.http.core.routing import Body, Router
 from omni.http.core.service import Service, stages_with
-from omni.pipeline.clauses import passages
 from omni.pipeline.recital import Recital
 from omni.program.program import Program
 from omni.program.steer import Steer
@@ -98,34 +96,29 @@ async def create_speech(service: Service, body: SpeechRequest) -> Response:
         async with aclosing(_speak(service, body)) as chunks:
             async for chunk in chunks:
                 if chunk.finish_reason == "length" and body.max_new_tokens is None:  # a sound file can't say so
-                    raise RequestError("the speech reached the model's limit before its end: try a shorter ref_audio")
+                    raise RequestError("the model reached its limit of frames before the end of a passage: try again")
                 if piece := await encoder.push(chunk):
                     yield piece
 
     return Streamed(pieces(), encoder.media_type)
 
 
-async def _speak(service: Service, body: SpeechRequest) -> AsyncGenerator[Chunk, None]:
-    """Through the pipeline's stage, or on a lone model much as that stage would."""
+def _speak(service: Service, body: SpeechRequest) -> AsyncGenerator[Chunk, None]:
     voice, own = body.voice_options(service), body.model_options
     if (speech := service.info.speech) is None:
         options = options_for_stage("speak", service.info, own | ({} if body.speed == 1 else {"speed": body.speed}))
-        async with service.client.stream(body.input, **voice, **options) as stream:
-            async for chunk in stream:
-                yield chunk
-        return
+        return _through_stage(service, body.input, voice | options)
     if body.speed != 1:
         raise RequestError(f"speed is {body.speed:g}, and this model sets its own pace: leave it out")
     if not body.input.strip():
         raise RequestError("input must be text, and not empty")
-    recital, texts = Recital(service.client, speech, voice | own), passages(body.input)
-    for number, text in enumerate(texts, 1):
-        async with aclosing(recital.say(text)) as chunks:
-            async for chunk in chunks:
-                is_last = chunk.finish_reason == "length" or number == len(texts)
-                yield chunk if is_last else replace(chunk, finish_reason=None)
-                if chunk.finish_reason == "length":
-                    return
+    return Recital(service.client, speech, voice | own).say(body.input)
+
+
+async def _through_stage(service: Service, text: str, options: dict[str, Any]) -> AsyncGenerator[Chunk, None]:
+    async with service.client.stream(text, **options) as stream:
+        async for chunk in stream:
+            yield chunk
 
 
 def _given(**options: Any) -> dict[str, Any]:

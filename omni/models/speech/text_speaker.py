@@ -8,6 +8,7 @@ from hashlib import sha256
 from typing import Any, NamedTuple
 
 import jinja2
+import msgspec
 import numpy as np
 import torch
 from cachetools import LRUCache, cached
@@ -70,6 +71,7 @@ class TextSpeaker(Speaker):
 
     def complete(self, model: Model) -> Model:
         self._max_chars = _CHARS_A_POSITION * model.decoder.max_positions
+        self.info = msgspec.structs.replace(self.info, max_seconds=model.decoder.max_positions / self.codec.frame_rate)
         return super().complete(model)
 
     def encode(self, prompt: Prompt | None, options: Options, config: ServerConfig) -> Encoded:
