@@ -84,13 +84,18 @@ def test_random_programs_equal_the_same_functions_in_hooks(seed, tmp_path):
     name, settings = SERVERS[seed]
     folder = save_tiny_type(name, tmp_path)
     with serve_in_thread(model=str(folder), **CROWDED, **settings) as client:
-        functions, requests = zip(*random_requests(seed, client.info(), 24), strict=True)
-        results = list(client.map(requests))
+        cases = list(random_requests(seed, client.info(), 24))
+        results = list(client.map([request for _, request in cases]))
+        # Whether the crowd finds a prefix depends on when each arrives, but a repeat is sure to.
+        repeated = [case for case in cases if len(case[1]["prompt"]) > 35 and case[1]["prompt_logprobs"] is None][:3]
+        for case in repeated:
+            cases += [case, case]
+            results += [client.generate(**case[1]) for _ in range(2)]
         wait_until_idle(client)
         stats = client.stats()
     assert stats.preemptions and stats.cached_tokens and bool(stats.accepted_tokens) == ("draft" in settings)
     model = load_reference(folder)
-    for function, request, result in zip(functions, requests, results, strict=True):
+    for (function, request), result in zip(cases, results, strict=True):
         assert_program_like_hooks(model, function, request, result)
 
 
