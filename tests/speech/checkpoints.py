@@ -149,7 +149,9 @@ def save_higgs(folder, shape=TINY, codec_width=64, num_codebooks=NUM_CODEBOOKS):
         head[0, NUM_CODES + 1] *= 1.6
     _save(folder, model, processor, top_k=50, top_p=0.95, ras_win_len=7, ras_win_max_num_repeat=2)
     tensors = {name: each.clone() for name, each in load_file(folder / "model.safetensors").items()}
-    tensors["audio_decoder_proj.audio_lm_head.weight"] = head.flatten(0, 1).detach().clone()  # as its converter has it
+    tensors["audio_decoder_proj.audio_lm_head.weight"] = tensors[
+        "audio_lm_head.weight"
+    ].clone()  # as its converter has it
     save_file(tensors, folder / "model.safetensors", {"format": "pt"})
     return folder
 
