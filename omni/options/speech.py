@@ -1,5 +1,6 @@
 """What a client needs to know of a model that speaks."""
 
+import re
 import reprlib
 
 import msgspec
@@ -7,6 +8,7 @@ import msgspec
 from scheduling.capture import Layer
 
 QWEN_SAMPLE_RATE = 24_000  # its omni models' checkpoints don't state it
+SPEAKER_MARK = re.compile(r"\[S\d\]")  # as Dia's dialogues have them
 REFERENCE_SECONDS = 0.5, 30.0  # the shortest and the longest recording of a voice to clone
 
 

@@ -1,6 +1,5 @@
 """A text of any length from a model that speaks, as one request for each passage."""
 
-import re
 from collections.abc import AsyncGenerator, Mapping
 from contextlib import aclosing
 from typing import Any
@@ -11,11 +10,10 @@ from omni.client.async_client import AsyncClient
 from omni.client.chunks import Chunk
 from omni.errors import ServerError
 from omni.media.pcm import wav_from_floats
-from omni.options.speech import REFERENCE_SECONDS, SpeechInfo
+from omni.options.speech import REFERENCE_SECONDS, SPEAKER_MARK, SpeechInfo
 from omni.pipeline.clauses import first_passage
 from omni.pipeline.stage import overall_end
 
-_SPEAKER_MARK = re.compile(r"\[S\d\]")  # as Dia's dialogues have them
 _BYTES_A_SECOND = 11  # of slow speech
 _PASSAGE_BYTES = 40, 240  # the least room that a passage gets, and the most
 
@@ -42,7 +40,7 @@ class Recital:
 
     async def _say_passage(self, text: str) -> AsyncGenerator[Chunk, None]:
         silence = Chunk(sample_rate=self._speech.sample_rate).with_data(audio=np.empty(0, np.float32))
-        if not any(map(str.isalnum, _SPEAKER_MARK.sub("", text))):
+        if not any(map(str.isalnum, SPEAKER_MARK.sub("", text))):
             yield Chunk(data=silence.data, sample_rate=silence.sample_rate, finish_reason="stop")
             return
         first, sounds = self._num_positions, []
@@ -66,15 +64,15 @@ class Recital:
 
     def _marked(self, text: str) -> str:
         """A passage that begins within a turn is still that speaker's."""
-        text = text if _SPEAKER_MARK.match(text) else f"{self._mark} {text}".lstrip()
-        self._mark = next(reversed(_SPEAKER_MARK.findall(text)), "")
+        text = text if SPEAKER_MARK.match(text) else f"{self._mark} {text}".lstrip()
+        self._mark = next(reversed(SPEAKER_MARK.findall(text)), "")
         return text
 
     def _keep_voice(self, text: str, samples: np.ndarray) -> None:
         """Later passages clone each speaker's first, or each would have another voice."""
         (shortest, longest), rate = REFERENCE_SECONDS, self._speech.sample_rate
         earlier = self._options.get("ref_text") or ""
-        is_new = not earlier or any(mark not in earlier for mark in _SPEAKER_MARK.findall(text))
+        is_new = not earlier or any(mark not in earlier for mark in SPEAKER_MARK.findall(text))
         if is_new and shortest * rate <= len(samples) <= longest * rate:
             self._kept, words = samples, f"{earlier} {text}".lstrip()
             self._options |= {"ref_audio": wav_from_floats(samples, rate), "ref_text": words, "speaker": None}

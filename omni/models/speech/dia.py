@@ -3,7 +3,6 @@
 Each codebook runs behind the first by a delay of its own.
 """
 
-import re
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -24,10 +23,8 @@ from omni.models.speech.windowed_codec import WindowedCodec
 from omni.models.transformers.encoder_decoder import EncoderDecoder
 from omni.models.transformers.guidance import Guided
 from omni.models.transformers.hooked import cache_name, replace_forward
-from omni.options.speech import SpeechInfo
+from omni.options.speech import SPEAKER_MARK, SpeechInfo
 from omni.transport.messages import Options
-
-_SPEAKER_MARK = re.compile(r"\[S\d\]")
 
 
 @dataclass(eq=False)
@@ -95,7 +92,7 @@ class Dia(TextSpeaker):
     def script(self, text: str, reference: Reference | None, options: Options) -> Encoded:
         config, delays = self._decoder_config, self._delays
         whole = text if reference is None else f"{reference.text} {text}"
-        whole = whole if _SPEAKER_MARK.match(whole.lstrip()) else f"[{options.speaker or 'S1'}] {whole}"
+        whole = whole if SPEAKER_MARK.match(whole.lstrip()) else f"[{options.speaker or 'S1'}] {whole}"
         if len(text_ids := self.tokenize(whole)) > (limit := self._encoder.max_positions):
             raise PromptTooLongError(f"the text has {len(text_ids)} bytes, with any ref_text, and Dia reads {limit}")
         source = self._encoder.source(text_ids)
