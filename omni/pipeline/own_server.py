@@ -49,9 +49,21 @@ class OwnServer:
         await self.client.close()
         self._process.stop()
 
-    async def load(self) -> Stats:
-        """Its stats, for a stage whose tokens are not those of the pipeline's replies."""
-        stats = await self.client.stats()
+
+class SpeechModelStage(Stage):
+    """A stage on a server of its own, whose tokens are not those of the pipeline's replies."""
+
+    _server: OwnServer
+
+    @classmethod
+    def check(cls, options: Mapping[str, Any]) -> None:
+        cls(**options)  # nothing loads before `start`
+
+    async def stop(self) -> None:
+        await self._server.stop()
+
+    async def stats(self) -> Stats:
+        stats = await self._server.client.stats()
         names = "running", "waiting", "parked", "kv_tokens_used", "preemptions"
         return Stats(**{name: getattr(stats, name) for name in names})
 

@@ -14,9 +14,8 @@ from omni.config import Count
 from omni.errors import LaunchError, RequestError, ServerError, reraising
 from omni.options.speech import QWEN_SAMPLE_RATE
 from omni.pipeline import Batcher, Chunk, Request, Stage
-from omni.pipeline.own_server import OwnServer, checked_model_options
+from omni.pipeline.own_server import OwnServer, SpeechModelStage, checked_model_options
 from omni.pipeline.stage import only_layers
-from omni.transport.messages import Stats
 
 _ROWS_A_MESSAGE = 256
 _PROBING = ("capture", "steer", "program")  # what else a request may pass on to the talker's server
@@ -62,17 +61,7 @@ class _VocoderOptions(_Placement, frozen=True, kw_only=True):
             )
 
 
-class _SpeechStage(Stage):
-    @classmethod
-    def check(cls, options: Mapping[str, Any]) -> None:
-        cls(**options)  # nothing loads before `start`
-
-    @classmethod
-    def wants(cls, request: Request) -> bool:
-        return request.wants_audio
-
-
-class Talker(_SpeechStage):
+class Talker(SpeechModelStage):
     """Sends the thinker's rows to the talker, passes its text on, and adds chunks of `data["codes"]`."""
 
     def __init__(self, **options: Any) -> None:
@@ -92,11 +81,9 @@ class Talker(_SpeechStage):
         with reraising(ValueError, LaunchError):
             speech.speaker_named(msgspec.convert(self._voice, Voice).speaker)
 
-    async def stop(self) -> None:
-        await self._server.stop()
-
-    async def stats(self) -> Stats:
-        return await self._server.load()
+    @classmethod
+    def wants(cls, request: Request) -> bool:
+        return request.wants_audio
 
     async def process(self, request: Request, chunks: AsyncIterator[Chunk]) -> AsyncIterator[Chunk]:
         options, first = self._options_for(request), await anext(chunks, None)
@@ -173,7 +160,7 @@ class Talker(_SpeechStage):
         return only_layers(chunk, lambda layer: layer in asked or layer not in own)
 
 
-class Vocoder(_SpeechStage):
+class Vocoder(Stage):
     """Turns the talker's codes into `data["audio"]`. Pieces start short, for a quick first sound, and double."""
 
     role = "speak"
@@ -181,6 +168,14 @@ class Vocoder(_SpeechStage):
 
     def __init__(self, **options: Any) -> None:
         self._options = msgspec.convert(options, _VocoderOptions)
+
+    @classmethod
+    def check(cls, options: Mapping[str, Any]) -> None:
+        cls(**options)  # nothing loads before `start`
+
+    @classmethod
+    def wants(cls, request: Request) -> bool:
+        return request.wants_audio
 
     async def start(self) -> None:
         from omni.checkpoint import Checkpoint

@@ -6,18 +6,25 @@ from typing import Any
 from omni.client.chunks import Chunk
 from omni.client.media import with_reference_bytes
 from omni.errors import LaunchError, RequestError, reraising
-from omni.pipeline.own_server import SETTINGS, OwnServer, check_names, check_types, checked_stage_options
+from omni.pipeline.own_server import (
+    SETTINGS,
+    OwnServer,
+    SpeechModelStage,
+    check_names,
+    check_types,
+    checked_stage_options,
+)
 from omni.pipeline.recital import Recital
-from omni.pipeline.stage import Request, Stage
+from omni.pipeline.stage import Request
 from omni.pipeline.stages.aloud import read_aloud
-from omni.transport.messages import VOICE_OPTIONS, Stats
+from omni.transport.messages import VOICE_OPTIONS
 
 _DEFAULTS = (*VOICE_OPTIONS, "temperature", "top_k", "top_p", "min_p", "seed", "max_tokens", "steer", "program")
 _ASKED = (*_DEFAULTS, "lora", "capture")
 _SHARED = (*VOICE_OPTIONS, "seed", "cache_salt", "topic", "metadata")  # of the whole request's options
 
 
-class Synthesize(Stage):
+class Synthesize(SpeechModelStage):
     """Speaks its sources' text clause by clause, as it comes, with a model such as CSM or Pocket TTS.
 
     It takes a server's settings, and defaults for the options that choose a voice, sample it and steer it.
@@ -32,10 +39,6 @@ class Synthesize(Stage):
         check_types(self._defaults)
 
     @classmethod
-    def check(cls, options: Mapping[str, Any]) -> None:
-        cls(**options)  # nothing loads before `start`
-
-    @classmethod
     def wants(cls, request: Request) -> bool:
         return request.wants_audio
 
@@ -48,12 +51,6 @@ class Synthesize(Stage):
             if self._defaults.keys() & VOICE_OPTIONS:  # so that a bad voice fails the launch, and a good one is cached
                 await client.generate("Ready.", **{**self._defaults, "max_tokens": 0})
         self._speech = speech
-
-    async def stop(self) -> None:
-        await self._server.stop()
-
-    async def stats(self) -> Stats:
-        return await self._server.load()
 
     async def process(self, request: Request, chunks: AsyncIterator[Chunk]) -> AsyncIterator[Chunk]:
         asked = {name: request.options[name] for name in request.options.keys() & _SHARED}

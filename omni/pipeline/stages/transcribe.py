@@ -1,7 +1,7 @@
 """The stage that turns speech into text."""
 
 import asyncio
-from collections.abc import AsyncGenerator, AsyncIterator, Iterator, Mapping
+from collections.abc import AsyncGenerator, AsyncIterator, Iterator
 from contextlib import aclosing
 from dataclasses import replace
 from typing import Any
@@ -14,16 +14,15 @@ from omni.errors import LaunchError, RequestError, reraising
 from omni.media.live_transcript import LiveTranscript
 from omni.media.parts import kind_of, media_parts
 from omni.media.voice_activity import Turn, VoiceActivity
-from omni.pipeline.own_server import OwnServer, check_names
-from omni.pipeline.stage import Ending, Request, Stage, await_prompt
+from omni.pipeline.own_server import OwnServer, SpeechModelStage, check_names
+from omni.pipeline.stage import Ending, Request, await_prompt
 from omni.pipeline.stages.listening import LiveAudio
 from omni.pipeline.transcription.transcriber import Asked, Transcriber
-from omni.transport.messages import Stats
 
 _WINDOW_POSITIONS = 2048  # of the KV cache: a window's source, and the longest transcript of it
 
 
-class Transcribe(Stage):
+class Transcribe(SpeechModelStage):
     """Yields the transcript of a chat's audio parts, then the chat with each one's words in its place.
 
     A live request's audio is transcribed as it comes, and becomes a last user message.
@@ -47,10 +46,6 @@ class Transcribe(Stage):
         self._server = OwnServer({"model": model, "device": device, "dtype": dtype, **sizes, **settings})
         self._limits, self._language, self._skips_silence = self._server.config, language, skip_silence
 
-    @classmethod
-    def check(cls, options: Mapping[str, Any]) -> None:
-        cls(**options)  # nothing loads before `start`
-
     async def start(self) -> None:
         client = await self._server.start(self)
         if (whisper := (await client.info()).transcription) is None:
@@ -59,12 +54,6 @@ class Transcribe(Stage):
             whisper.language_named(self._language or "en")
         self._transcriber = Transcriber(client, whisper, skips_silence=self._skips_silence)
         VoiceActivity()  # loads the model
-
-    async def stop(self) -> None:
-        await self._server.stop()
-
-    async def stats(self) -> Stats:
-        return await self._server.load()
 
     @classmethod
     def wants(cls, request: Request) -> bool:
