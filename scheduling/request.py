@@ -13,6 +13,7 @@ from scheduling.delivery.reader import Reader
 from scheduling.delivery.reader_table import Claims, ReaderTable
 from scheduling.plan import Spans
 from scheduling.table import Flags, Floats, Ints, Table
+from scheduling.tenants import Tenant, TenantTable
 
 _NO_READER = -1
 
@@ -59,6 +60,9 @@ class RequestState:
     max_tokens: int
     readers: Sequence[Reader] = ()  # the first is the request's own
     _: KW_ONLY
+    tenant: Tenant = Tenant()  # noqa: RUF009
+    priority: int = 0  # among its tenant's requests, the lowest goes first
+    on_admitted: Callable[[], object] = lambda: None  # each time that it leaves the queue
     stop_token_ids: Collection[int] = ()
     check_token: Callable[[int, Sequence[int]], None] | None = None  # raises if it can't follow those before it
     text: TextStream | None = None
@@ -77,7 +81,7 @@ class RequestState:
     def __post_init__(self) -> None:
         self.token_ids = list(self.token_ids)
         self.num_prompt_tokens = len(self.token_ids)
-        self.slot = self.serial = -1
+        self.slot = self.serial = self.tenant_slot = -1
         self.num_scored_tokens = self.origin if self.scores_prompt else self.num_prompt_tokens
         self.has_prompt_logprobs = False  # whether any have gone out
         self.stopped = False  # by a stop token or string. The last token's own row may still be owed
@@ -113,6 +117,8 @@ class RequestState:
 class RequestTable(Table):
     """Every unfinished request's counts and limits. The scheduler and the splitter share one table."""
 
+    tenant_slot: Ints
+    priority: Ints
     num_prompt_tokens: Ints
     max_length: Ints  # of the prompt and the reply
     end_position: Ints  # the number of positions to compute in all
@@ -139,10 +145,14 @@ class RequestTable(Table):
     def __init__(self, credit: CreditTable) -> None:
         super().__init__()
         self.readers = ReaderTable(credit)
+        self.tenants = TenantTable()
 
     def add(self, request: RequestState) -> None:
+        request.tenant_slot = self.tenants.join(request.tenant)
         request.slot = self.insert(
             request,
+            tenant_slot=request.tenant_slot,
+            priority=request.priority,
             num_prompt_tokens=request.num_prompt_tokens,
             num_tokens=len(request.token_ids),
             num_known_tokens=len(request.token_ids),
@@ -179,6 +189,7 @@ class RequestTable(Table):
             request.finished = True
             for reader in request.readers:
                 self.close_reader(request, reader)
+            self.tenants.leave(request.tenant_slot)
             self.delete(request.slot)
 
     def close_reader(self, request: RequestState, reader: Reader) -> None:

@@ -8,6 +8,7 @@ import numpy as np
 from scheduling.cache.blocks import BlockPool, BlockTables
 from scheduling.cache.prefix import Prefix
 from scheduling.cache.snapshots import RecurrentConfig, SnapshotPool
+from scheduling.core.victims import victim_for, victim_of_shortage
 from scheduling.core.waiting import WaitingQueue
 from scheduling.request import RequestState, RequestTable
 
@@ -39,7 +40,7 @@ class RunningSet:
         self.state_blocks = BlockPool(config.num_state_blocks)
         self.snapshots = config.recurrent and SnapshotPool(config.recurrent, config.block_size, config.max_num_seqs)
         self.block_tables = BlockTables(config.max_num_seqs)
-        self.waiting = WaitingQueue()
+        self.waiting = WaitingQueue(table.tenants)
         self.prefixes: dict[RequestState, Prefix] = {}  # of the waiting ones too
         self.slots = np.zeros(0, np.int64)  # in order of admission. Replaced on every change, never written to
         self.num_preemptions = 0
@@ -79,35 +80,41 @@ class RunningSet:
         """How many positions each of these requests' blocks hold."""
         return self.block_tables.lengths[self._table.running_index[slots]] * self._config.block_size
 
-    def admit(self) -> RequestState | None:
-        """Start the first waiting request that can run, if there is room for it."""
+    def first_in_line(self) -> RequestState | None:
         table = self._table
-        while (len(self) < self._config.max_num_seqs or self._parked_victim()) and (request := self.waiting.pop()):
-            if blocked := [each for each in request.readers if each.is_blocked()]:
-                blocked[0].channel.note_blocked()
-                self.waiting.park(request, blocked[0].channel)
-                continue
-            prefix, slot = self.prefixes[request], request.slot
-            cached, states = prefix.find()
-            if leader := self._leader_for(request, prefix, len(cached)):
-                self.waiting.follow(request, leader)
-                continue
-            # Blocks for the whole input, so that a prompt is never started only to be preempted by its own growth.
-            needed = self._blocks_for(min(table.num_known_tokens[slot], table.end_position[slot])) - len(cached)
-            if table.last_step[slot] > self._completed_step or not self._make_room(needed, cached):
-                self.waiting.add(request)
-                return None
-            table.num_computed_tokens[slot] = prefix.take(cached, states)
-            table.num_cached_tokens[slot] = num_cached = len(cached) * self._config.block_size
-            table.running_index[slot] = row = self.block_tables.open()
-            table.is_parked[slot] = False
-            self.block_tables.extend(row, cached + self.kv_blocks.allocate(needed))
-            self.num_cached_tokens += num_cached
-            self._members.add(request)
-            self.slots = np.append(self.slots, slot)
-            self._lead(request, prefix, len(cached))
-            return request
-        return None
+        tenant_slot = table.tenants.first_in_line(table.tenant_slot[self.slots])
+        return None if tenant_slot is None else self.waiting.first(tenant_slot)
+
+    def admit(self, request: RequestState) -> bool:
+        """Start the request that is first in line, or set it aside. False if it has to wait for room, and so do all."""
+        table = self._table
+        if self._is_full and not self._victim_for(request):
+            return False
+        if blocked := [each for each in request.readers if each.is_blocked()]:
+            blocked[0].channel.note_blocked()
+            self.waiting.park(request, blocked[0].channel)
+            return True
+        prefix, slot = self.prefixes[request], request.slot
+        cached, states = prefix.find()
+        if leader := self._leader_for(request, prefix, len(cached)):
+            self.waiting.follow(request, leader)
+            return True
+        # Blocks for the whole input, so that a prompt is never started only to be preempted by its own growth.
+        needed = self._blocks_for(min(table.num_known_tokens[slot], table.end_position[slot])) - len(cached)
+        if table.last_step[slot] > self._completed_step or not self._make_room(request, needed, cached):
+            return False
+        self.waiting.remove(request)
+        table.num_computed_tokens[slot] = prefix.take(cached, states)
+        table.num_cached_tokens[slot] = num_cached = len(cached) * self._config.block_size
+        table.running_index[slot] = row = self.block_tables.open()
+        table.is_parked[slot] = False
+        self.block_tables.extend(row, cached + self.kv_blocks.allocate(needed))
+        self.num_cached_tokens += num_cached
+        self._members.add(request)
+        self.slots = np.append(self.slots, slot)
+        self._lead(request, prefix, len(cached))
+        request.on_admitted()
+        return True
 
     def grow(self, request: RequestState, num_positions: int, *, may_preempt: bool) -> bool:
         """Give a running request blocks for this many positions. False if there is no room."""
@@ -116,7 +123,7 @@ class RunningSet:
         while not self.kv_blocks.can_allocate(needed):
             if self._retired or not may_preempt:
                 return False  # blocks come back with the step in flight, so no one else need lose theirs
-            victim = self._parked_victim() or self._table.member[self.slots[-1]]
+            victim = self._parked_victim() or victim_of_shortage(self._table, self.slots, self.capacities(self.slots))
             self._preempt(victim)
             if victim is request:
                 return False
@@ -135,13 +142,27 @@ class RunningSet:
         for last_step, blocks in retired:
             self._release(blocks, last_step)
 
-    def _make_room(self, num_blocks: int, cached: Sequence[int]) -> bool:
-        """A newcomer may displace parked requests, and no others."""
-        while len(self) >= self._config.max_num_seqs or not self.kv_blocks.can_allocate(num_blocks, cached):
-            if (victim := self._parked_victim()) is None:
+    @property
+    def _is_full(self) -> bool:
+        return len(self) >= self._config.max_num_seqs
+
+    def _make_room(self, request: RequestState, num_blocks: int, cached: Sequence[int]) -> bool:
+        while self._is_full or not self.kv_blocks.can_allocate(num_blocks, cached):
+            if (victim := self._victim_for(request, None if self._is_full else num_blocks + len(cached))) is None:
                 return False
             self._preempt(victim)
         return True
+
+    def _victim_for(self, newcomer: RequestState, num_blocks: int | None = None) -> RequestState | None:
+        """Who gives up a slot, or else blocks: a parked request, or one of a tenant that holds more than its part."""
+        if (parked := self._parked_victim()) or len(self._table.tenants) == 1:
+            return parked
+        if num_blocks is None:
+            return victim_for(self._table, self.slots, np.ones(len(self.slots)), newcomer, 1)
+        if self._retired:  # blocks come back with the step in flight
+            return None
+        wanted = num_blocks * self._config.block_size
+        return victim_for(self._table, self.slots, self.capacities(self.slots), newcomer, wanted)
 
     def _parked_victim(self) -> RequestState | None:
         table, slots = self._table, self.slots

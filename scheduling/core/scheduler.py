@@ -7,11 +7,12 @@ from typing import NamedTuple
 import numpy as np
 
 from scheduling.batch import StepResult
+from scheduling.core.budget import within_budget
 from scheduling.core.planner import Planner, Step
 from scheduling.core.running import RunningSet, SchedulerConfig
 from scheduling.delivery.credit import CreditTable
 from scheduling.request import RequestState, RequestTable
-from scheduling.table import indices_of, starts_of
+from scheduling.table import indices_of
 
 _RECALL_COST = 1 / 64  # of a row that is only copied from the state cache, against one that is computed
 _STEPS_A_VERSION = 32  # a change of version copies or repacks weights, and costs a few steps' time
@@ -66,18 +67,21 @@ class Scheduler:
         if spent:
             budget = min(budget, max(int(budget - spent), math.ceil(demand.row_costs.sum())))
         if self._grow(demand) and self.waiting:
-            self._admit(budget - demand.num_rows @ demand.row_costs)
+            self._admit(demand, budget)
         if self.running.slots is not demand.slots:  # someone was admitted or preempted
             demand = self._demand()
 
         num_rows = np.minimum(demand.num_rows, self._room(demand))
         num_rows *= self._has_next_version(demand.slots, num_rows > 0)
-        num_rows = self._within_budget(num_rows, demand.row_costs, budget)
+        num_rows = within_budget(
+            self.table, demand.slots, num_rows, demand.row_costs, budget, whole=not self.config.causal
+        )
         if self.config.max_run_rows:
             self._keep_runs_whole(demand, num_rows)
         if not len(chosen := num_rows.nonzero()[0]):
             return None
         slots, first_positions = demand.slots[chosen], demand.first_positions[chosen]
+        self.table.tenants.charge(self.table.tenant_slot[demand.slots], num_rows * demand.row_costs)
         step = self._planner.plan(slots, first_positions, num_rows[chosen], self._weights_version)
         self.num_computed_tokens += step.plan.num_rows
         return step
@@ -131,14 +135,21 @@ class Scheduler:
                 has_room &= running.grow(request, min(stop, table.num_known_tokens[request.slot]), may_preempt=True)
         return has_room
 
-    def _admit(self, budget: float) -> None:
-        table = self.table
-        while budget > 0 and (request := self.running.admit()):
-            slot = request.slot
+    def _admit(self, demand: _Demand, budget: int) -> None:
+        """While the budget has room, beside what is wanted by the newcomer's tenant and by those further behind."""
+        table, running, served = self.table, self.running, self.table.tenants.served
+        wanted = table.tenants.totals(table.tenant_slot[demand.slots], demand.num_rows * demand.row_costs)
+        wanted = wanted.astype(np.float64, copy=False)  # the totals of no requests are integers
+        while request := running.first_in_line():
+            slot, own = request.slot, request.tenant_slot
+            if wanted[own] + wanted @ (served < served[own]) >= budget or not running.admit(request):
+                return
+            if request not in running:  # it was set aside
+                continue
             if num_recalled := table.num_cached_tokens[slot] - table.num_computed_tokens[slot]:
-                budget -= num_recalled * (table.row_cost[slot] - 1 + _RECALL_COST)
+                wanted[own] += num_recalled * (table.row_cost[slot] - 1 + _RECALL_COST)
             else:
-                budget -= (table.num_known_tokens[slot] - table.num_computed_tokens[slot]) * table.row_cost[slot]
+                wanted[own] += (table.num_known_tokens[slot] - table.num_computed_tokens[slot]) * table.row_cost[slot]
 
     def _room(self, demand: _Demand) -> np.ndarray:
         """How many more positions each request's blocks hold, up to its next snapshot."""
@@ -159,18 +170,6 @@ class Scheduler:
                 self._steps_left_on_version = _STEPS_A_VERSION
                 is_current = versions == self._weights_version
         return is_current
-
-    def _within_budget(self, num_rows: np.ndarray, row_costs: np.ndarray, budget: int) -> np.ndarray:
-        """One row for each request, and then the rest, both in order of admission."""
-        if num_rows @ row_costs <= budget:
-            return num_rows
-        if not self.config.causal:
-            return num_rows * (num_rows.cumsum() <= budget)
-        gets_one = num_rows > 0
-        gets_one &= starts_of(gets_one * row_costs) < budget
-        num_more = (num_rows - 1) * gets_one
-        budget_left = budget - gets_one @ row_costs - starts_of(num_more * row_costs)
-        return gets_one + np.clip(budget_left // row_costs, 0, num_more).astype(np.int64)
 
     def _keep_runs_whole(self, demand: _Demand, num_rows: np.ndarray) -> None:
         """A span that would end inside a run ends before it, or else takes it all, even past its credit."""

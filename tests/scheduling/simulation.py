@@ -30,6 +30,7 @@ from scheduling.delivery.reader import Reader
 from scheduling.plan import Plan
 from scheduling.request import RequestState
 from scheduling.splitter import OutputSplitter
+from scheduling.tenants import Tenant
 
 VOCAB = 6
 STOP_TOKEN = 0
@@ -106,6 +107,8 @@ class Case:
     is_monitored: bool = False
     runs: tuple = ()  # of positions that must share a step
     origin: int = 0  # the positions before it stand for an encoder's
+    tenant: Tenant = field(default_factory=Tenant)
+    priority: int = 0
     request: RequestState = None
     flags: list = field(default_factory=list)
 
@@ -183,6 +186,8 @@ class Simulation:
             case.prompt,
             case.max_tokens,
             readers,
+            tenant=case.tenant,
+            priority=case.priority,
             gate=gate,
             scores_prompt=case.scores_prompt,
             runs=case.runs,
@@ -339,6 +344,7 @@ class Simulation:
         running, table = self.scheduler.running, self.scheduler.table
         assert running.kv_blocks.num_held == running.state_blocks.num_held == 0
         assert len(running) == len(running.waiting) == len(running.prefixes) == len(table) == len(table.readers) == 0
+        assert len(table.tenants) == 0 and not table.tenants.is_queued.any()
         assert self.outbox.total.used == 0 and not self._told
         assert running.snapshots is None or running.snapshots.num_held == 0
 

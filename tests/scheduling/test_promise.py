@@ -8,9 +8,11 @@ import pytest
 from scheduling import Capture
 from scheduling.cache.snapshots import RecurrentConfig
 from scheduling.core.running import SchedulerConfig
+from scheduling.tenants import Tenant
 from tests.scheduling.simulation import ROW_BYTES, VOCAB, WIDE_SITE, Case, Consumer, Simulation
 
 LONGEST = 48
+TENANTS = [Tenant("a"), Tenant("b", 3), Tenant("c", 0.5)]
 
 
 def random_capture(rng, is_own):
@@ -63,6 +65,7 @@ def run_schedule(seed, overlap):
     for _ in range(rng.randint(10, 70)):
         while rng.random() < 0.2:
             case = random_case(rng, stems)
+            case.tenant, case.priority = TENANTS[len(cases) % (1 + seed % 3)], len(case.prompt) % 3
             case.runs = [
                 run for run in (range(2, 9), range(13, 18)) if config.max_run_rows and run.stop <= len(case.prompt)
             ]
@@ -93,7 +96,7 @@ def run_schedule(seed, overlap):
 @pytest.mark.parametrize("overlap", [False, True])
 def test_random_schedules_keep_the_promise(overlap):
     preemptions = cached_tokens = dropped = accepted = rejected = restored = flagged = 0
-    for seed in range(250):
+    for seed in range(275):
         try:
             simulation = run_schedule(seed, overlap)
         except Exception as error:
