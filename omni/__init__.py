@@ -7,6 +7,7 @@ from omni.client.client import Client
 from omni.client.engine import Engine
 from omni.client.stream import AsyncStream, Stream
 from omni.errors import (
+    ForbiddenError,
     LaunchError,
     OmniError,
     ProgramError,
@@ -36,6 +37,7 @@ __all__ = [
     "Client",
     "Engine",
     "Features",
+    "ForbiddenError",
     "Guide",
     "LaunchError",
     "Lora",

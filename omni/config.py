@@ -3,6 +3,7 @@
 import difflib
 import math
 import os
+import secrets
 from collections.abc import Mapping
 from itertools import combinations
 from pathlib import Path
@@ -48,7 +49,7 @@ CHANGING_OPTIONS = ("steer", "prompt_embeds", "lora")
 REVEALING_OPTIONS = ("capture", "logprobs", "logprob_token_ids", "prompt_logprobs")
 RESTRICTED_OPTIONS = CHANGING_OPTIONS + REVEALING_OPTIONS
 _UNSAFE = (*RESTRICTED_OPTIONS, "update_weights")
-_DENIABLE = (*_UNSAFE, "program")  # a program that edits counts as a steer too
+DENIABLE = (*_UNSAFE, "program")  # a program that edits counts as a steer too
 
 
 class MonitorConfig(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
@@ -103,9 +104,10 @@ class ServerConfig(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fie
 
     zmq: Annotated[str, "Address to serve on: tcp:// or ipc://."] = DEFAULT_ADDRESS
     api_key: Annotated[str | None, "Key that every client must give, over HTTP and ZMQ. Default: $OMNI_API_KEY."] = None
+    api_keys: Annotated[str | None, "YAML file of named keys, with their rights. Read again when it changes."] = None
     zmq_keys: Annotated[str | None, "Folder of CURVE keys, made by `omni keygen`."] = None
     insecure: Annotated[bool, "Allow binding beyond loopback without keys."] = False
-    allow_watch: Annotated[bool, "Let clients watch requests that aren't theirs."] = False
+    allow_watch: Annotated[bool, "Let clients watch each other's requests."] = False
     watch_stall_s: Annotated[Positive, "How long a lossless watcher may hold requests back."] = 10.0
     lease_s: Annotated[Positive, "How long a disconnected client's requests are kept."] = 15.0
     drain_s: Annotated[NonNegative, "How long SIGTERM waits for running requests."] = 30.0
@@ -116,7 +118,7 @@ class ServerConfig(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fie
     allow_load: Annotated[bool, "Let clients read weights, and load things and weights for everyone."] = False
     monitors: list[MonitorConfig] = []  # probes that score every request. It has no flag
     audit_log: Annotated[str | None, "File that gets a JSON line for each flag of a monitor."] = None
-    deny: Annotated[list[str] | str, f"Options to refuse: any of {', '.join(_DENIABLE)}; or none."] = []
+    deny: Annotated[list[str] | str, f"Options to refuse: any of {', '.join(DENIABLE)}; or none."] = []
     allow: Annotated[list[str] | str, "Those of --deny's options to take, although a monitor can stop requests."] = []
 
     stream_window_mb: Annotated[Positive | None, "Unacknowledged bytes of one stream."] = None
@@ -175,10 +177,10 @@ class ServerConfig(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fie
             raise LaunchError("two monitors have one name: give each its own")
         if self.audit_log is not None and not self.monitors:
             raise LaunchError("audit_log records what monitors flag, and the config has no `monitors`")
-        for flag, names in ("deny", _names_in(self.deny) - {"none"}), ("allow", _names_in(self.allow)):
-            if unknown := names.difference(_DENIABLE):
-                raise LaunchError(f"--{flag} has the unknown option {min(unknown)!r}: use {', '.join(_DENIABLE)}")
-        if both := _names_in(self.deny) & _names_in(self.allow):
+        for flag, names in ("deny", names_in(self.deny) - {"none"}), ("allow", names_in(self.allow)):
+            if unknown := names.difference(DENIABLE):
+                raise LaunchError(f"--{flag} has the unknown option {min(unknown)!r}: use {', '.join(DENIABLE)}")
+        if both := names_in(self.deny) & names_in(self.allow):
             raise LaunchError(f"--deny and --allow both name {min(both)}: take it out of one")
         if self.allow and not self.monitors:
             raise LaunchError("--allow names what a monitor would deny, and the config has no `monitors`")
@@ -198,10 +200,10 @@ class ServerConfig(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fie
 
     def denied(self, *, generates: bool = True) -> dict[str, str]:
         """Each option to refuse, and why. A model that generates nothing has no next token to reveal."""
-        listed, reasons = _names_in(self.deny), {}
+        listed, reasons = names_in(self.deny), {}
         if "none" not in listed and any(monitor.action == "stop" for monitor in self.monitors):
             for name in _UNSAFE:
-                if name not in _names_in(self.allow) and (generates or name not in REVEALING_OPTIONS):
+                if name not in names_in(self.allow) and (generates or name not in REVEALING_OPTIONS):
                     harm = "reveal a token that a monitor stops" if name in REVEALING_OPTIONS else "blind a monitor"
                     reasons[name] = f"it could {harm}, so it needs --allow {name}"
         return reasons | dict.fromkeys(listed - {"none"}, "--deny names it")
@@ -228,11 +230,18 @@ def api_key_or_default(given: str | None) -> str | None:
     return os.environ.get("OMNI_API_KEY") if given is None else given
 
 
-def _names_in(given: list[str] | str) -> set[str]:
+def server_key(settings: Mapping[str, Any]) -> str | None:
+    """The key of a server's own processes. Beside named keys it isn't $OMNI_API_KEY, which may be a revoked one."""
+    if settings.get("api_keys") is None:
+        return api_key_or_default(settings.get("api_key"))
+    return settings.get("api_key") or secrets.token_urlsafe()
+
+
+def names_in(given: list[str] | str) -> set[str]:
     return {each.strip() for each in (given.split(",") if isinstance(given, str) else given)}
 
 
-class _StrictLoader(yaml.SafeLoader):
+class StrictLoader(yaml.SafeLoader):
     """YAML's own loader keeps only the last of a key's values."""
 
     def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
@@ -247,7 +256,7 @@ class _StrictLoader(yaml.SafeLoader):
 def read_config_file(path: Path) -> dict[str, Any]:
     try:
         with path.open("rb") as file:  # given the text itself, YAML's errors would quote lines, and so the API key
-            options = yaml.load(file, _StrictLoader)
+            options = yaml.load(file, StrictLoader)
     except (OSError, yaml.YAMLError) as error:
         raise LaunchError(f"can't read {path}: {' '.join(str(error).split())}") from None
     if not isinstance(options, dict | None):

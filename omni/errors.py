@@ -9,11 +9,19 @@ class OmniError(Exception):
 
 
 class RequestError(OmniError):
-    """The request was refused. If `retryable`, the server was only too busy, and the same request may pass later."""
+    """The request was refused. If `retryable`, a limit was reached, and the same request may pass later.
 
-    def __init__(self, message: str, *, retryable: bool = False) -> None:
+    `retry_after_s` is how much later, if the server can tell.
+    """
+
+    def __init__(self, message: str, *, retryable: bool = False, retry_after_s: float | None = None) -> None:
         super().__init__(message)
         self.retryable = retryable
+        self.retry_after_s = retry_after_s
+
+
+class ForbiddenError(RequestError):
+    """Only an admin's key may do this."""
 
 
 class PromptTooLongError(RequestError):

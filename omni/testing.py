@@ -8,7 +8,7 @@ from typing import Any, Self
 from prometheus_client.parser import text_string_to_metric_families
 
 from omni.client.engine import Engine
-from omni.config import HTTP_SETTINGS, ServerConfig
+from omni.config import HTTP_SETTINGS, ServerConfig, server_key
 from omni.http.gateway import Gateway
 
 
@@ -21,6 +21,7 @@ class FakeServer:
     def __init__(self, max_model_len: int = 4096, **settings: Any) -> None:
         defaults = {"model": "fake", "zmq": "tcp://127.0.0.1:*", "port": 0, "log_interval_s": 0, "api_key": ""}
         self._settings: dict[str, Any] = defaults | settings | {"backend": "fake", "max_model_len": max_model_len}
+        self._settings["api_key"] = server_key(self._settings)
         self._config = ServerConfig.from_options(self._settings)
         self._final_calls: Counter[str] | None = None
 

@@ -6,7 +6,6 @@ in slices between steps, and the states go out with their gradients.
 """
 
 import logging
-from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Protocol
@@ -23,6 +22,7 @@ from scheduling.capture import ENDLESS
 from scheduling.delivery.chunks import ChunkBatch, Details
 from scheduling.delivery.outbox import Channel, Outbox
 from scheduling.delivery.reader import Reader
+from scheduling.fair_queue import FairQueue
 from scheduling.request import RequestState
 from scheduling.splitter import OVERFLOW, StepOutput
 
@@ -93,7 +93,8 @@ class GradientQueue:
         self._jobs: dict[Reader, _Job] = {}  # by each one's request's own reader, in order of arrival
         self._by_own_reader: dict[Reader, _Job] = {}
         # A job passes through these in turn.
-        self._waiting: deque[_Job] = deque()
+        self._waiting: set[_Job] = set()
+        self._turns: FairQueue[_Job] = FairQueue()  # of those, and of some that have ended since
         self._ready: list[_Job] = []
         self._going_back: list[_Job] = []
         self._sending: list[_Job] = []
@@ -171,7 +172,7 @@ class GradientQueue:
         if (job := self._jobs.get(reader)) and "finish_reason" in details:
             if details["finish_reason"] in ("stop", "length"):
                 job.finish_reason = details.pop("finish_reason")
-                self._waiting.append(job)
+                self._wait(job)
             else:
                 self._forget(job)
 
@@ -184,14 +185,18 @@ class GradientQueue:
         """A step's worth at a time, and only while the backward pass would soon have nothing to do."""
         num_rows, has_admitted = sum(job.num_positions for job in self._ready), False
         while self._waiting and num_rows < self._max_rows:
-            job = self._waiting[0]
+            if (job := self._turns.first()) not in self._waiting:
+                self._turns.pop()
+                continue
             captured = job.captured
             if not self._make_room(num_bytes := job.query.memory(job.num_positions, len(captured))):
                 break
-            self._waiting.popleft()
+            self._waiting.remove(self._turns.pop())
             self.num_bytes, job.num_bytes = self.num_bytes + num_bytes, num_bytes
             self._start_forward(job, captured)
             num_rows, has_admitted = num_rows + job.num_positions, True
+        while self._turns and not self._waiting:
+            self._turns.pop()
         return has_admitted
 
     def _make_room(self, num_bytes: int) -> bool:
@@ -200,12 +205,13 @@ class GradientQueue:
         for job in [each for each in self._sending if each.channel.is_stalled(now)]:
             if self.num_bytes + num_bytes > self._max_bytes:
                 self._release(job)
-                job.channel.when_credited(lambda job=job: self._wait_again(job))  # type: ignore[misc]
+                job.channel.when_credited(lambda job=job: self._wait(job))  # type: ignore[misc]
         return self.num_bytes + num_bytes <= self._max_bytes
 
-    def _wait_again(self, job: _Job) -> None:
-        if job.request.readers[0] in self._jobs:
-            self._waiting.appendleft(job)
+    def _wait(self, job: _Job) -> None:
+        if (request := job.request).readers[0] in self._jobs:
+            self._waiting.add(job)
+            self._turns.put(job, request.tenant, request.priority, job.num_positions)
 
     def _start_forward(self, job: _Job, captured: Sequence[int]) -> None:
         request, token_ids = job.request, job.request.token_ids[: job.num_positions]
@@ -223,6 +229,7 @@ class GradientQueue:
         )
         job.rows = GradientRows(job.query, computation, captured)
         same = {"runs": request.runs, "extra_keys": job.extra_keys, "weights_version": request.weights_version}
+        same |= {"tenant": request.tenant, "priority": request.priority, "on_admitted": request.on_admitted}
         job.forward = RequestState(request.request_id, token_ids, 0, list(job.reading), **same)  # type: ignore[arg-type]
         self._loop.start(job.forward, computation)
 

@@ -13,7 +13,7 @@ import msgspec
 import typer
 
 from omni.cli.options import ConfigFile, parse_layers, split_list
-from omni.config import LOADING_FLAGS, ServerConfig, api_key_or_default, read_config_file
+from omni.config import LOADING_FLAGS, ServerConfig, read_config_file, server_key
 from omni.errors import OmniError
 from omni.http.gateway import Gateway
 from omni.pipeline.config import pipeline_config
@@ -32,7 +32,7 @@ def serve(config: Path | None = None, model_name: str | None = None, **flags: An
     if model_name is not None and given.setdefault("model", model_name) != model_name:
         raise typer.BadParameter(f"the model is given twice, as {model_name!r} and with --model: give it once")
     options = (read_config_file(config) if config else {}) | given
-    options["api_key"] = api_key_or_default(options.get("api_key"))
+    options["api_key"] = server_key(options)
     is_pipeline = "stages" in options
     settings = pipeline_config(options, config) if is_pipeline else ServerConfig.from_options(options)
     logging.basicConfig(format="%(name)s: %(message)s")

@@ -24,6 +24,7 @@ from omni.loadables.lora import Lora
 from omni.program.program import Program
 from omni.program.steer import Clamp, Steer
 from omni.transport import framing, security
+from omni.transport.caller import ANYONE, current_caller
 from omni.transport.messages import Options, Stats
 from scheduling.capture import Capture, as_floats, as_plain
 
@@ -220,6 +221,8 @@ def _message(kind: str, request_id: str | None = None, **fields: Any) -> tuple[s
         request_id = uuid.uuid4().hex
     if not isinstance(request_id, str):
         raise RequestError(f"request_id must be a string, not {request_id!r}")
+    if (caller := current_caller.get()) is not ANYONE:
+        fields["caller"] = caller
     with reraising(_UNSENDABLE, RequestError, "the request can't be sent"):
         return request_id, framing.encode({"type": kind, "request_id": request_id, **fields})
 

@@ -9,7 +9,7 @@ from typing import Any
 import msgspec
 
 from omni.client.client import Client
-from omni.config import DEFAULT_MODEL, HTTP_SETTINGS, PRIVATE, ServerConfig, api_key_or_default, read_config_file
+from omni.config import DEFAULT_MODEL, HTTP_SETTINGS, PRIVATE, ServerConfig, read_config_file, server_key
 from omni.errors import LaunchError
 from omni.runtime.process import Child
 from scheduling.capture import as_plain
@@ -52,7 +52,7 @@ class Engine(OwningClient):
         self, model: str | os.PathLike[str] = DEFAULT_MODEL, *, timeout: float = 30.0, **server_options: Any
     ) -> None:
         options = {"model": model, "zmq": PRIVATE, **server_options}
-        options["api_key"] = api_key_or_default(options.get("api_key"))
+        options["api_key"] = server_key(options)
         if names := [name for name in HTTP_SETTINGS if options.get(name)]:
             raise LaunchError(f"{names[0]} is a setting of HTTP, which an Engine doesn't serve: use `omni serve`")
         config = ServerConfig.from_options(msgspec.to_builtins(options, enc_hook=_plain))

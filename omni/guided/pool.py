@@ -3,10 +3,10 @@
 import socket
 import threading
 import time
-from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
+from concurrent.futures import CancelledError, Future
 from functools import partial
 from operator import itemgetter
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import msgspec
 from cachetools import LRUCache
@@ -15,14 +15,21 @@ from omni.config import MB, ServerConfig
 from omni.errors import RequestError, ServerError, reraising
 from omni.guided.preamble import Preamble
 from omni.options.guide import Guide
+from omni.runtime.fair_pool import FairPool
 from omni.runtime.process import Child
+from omni.transport.caller import ANYONE, Caller
 
 if TYPE_CHECKING:
     from omni.guided.constraint import Compiled, Vocabulary
 
 NUM_WORKERS = 4
-MAX_QUEUED = 128  # different guides that wait for a worker
+MAX_QUEUED = 128  # different guides of one key that wait for a worker
 CACHE_BYTES = 256 * MB
+
+
+class _Job(NamedTuple):
+    cache_scope: str  # or a quick answer would show that another key had sent the same guide
+    text: bytes
 
 
 class GrammarPool:
@@ -32,12 +39,12 @@ class GrammarPool:
         self._config = config
         self._tokenizer = tokenizer
         self._vocab_size = vocab_size
-        self._threads = ThreadPoolExecutor(NUM_WORKERS, "omni-guides")  # each waits on one worker process
+        self._threads = FairPool(NUM_WORKERS, "omni-guides")  # each waits on one worker process
 
         self._cache_lock = threading.Lock()
-        self._finished: LRUCache[bytes, tuple[Future[Compiled], int]] = LRUCache(CACHE_BYTES, getsizeof=itemgetter(1))
-        self._unfinished: dict[bytes, Future[Compiled]] = {}
-        self._queued: dict[bytes, list[Future[Any]]] = {}  # those not yet begun, and the requests that wait for each
+        self._finished: LRUCache[_Job, tuple[Future[Compiled], int]] = LRUCache(CACHE_BYTES, getsizeof=itemgetter(1))
+        self._unfinished: dict[_Job, Future[Compiled]] = {}
+        self._queued: dict[_Job, list[Future[Any]]] = {}  # those not yet begun, and the requests that wait for each
 
         self._start_lock = threading.Lock()
         self._vocabulary: Vocabulary | None = None
@@ -45,12 +52,14 @@ class GrammarPool:
         self._address = ""
         self._closed = False
 
-    def compile(self, guide: Guide, preamble: Preamble | None, request: Future[Any]) -> "Future[Compiled]":
+    def compile(
+        self, guide: Guide, preamble: Preamble | None, request: Future[Any], caller: Caller = ANYONE
+    ) -> "Future[Compiled]":
         """`guide` is checked. A guide that can't be enforced ends in a `RequestError`.
 
         It is skipped if every `request` for it is cancelled before its turn.
         """
-        job = msgspec.json.encode((guide, preamble))
+        job = _Job(caller.cache_scope, msgspec.json.encode((guide, preamble)))
         with self._cache_lock:
             if job in self._finished:
                 return self._finished[job][0]
@@ -58,30 +67,32 @@ class GrammarPool:
                 self._queued[job].append(request)
             if job in self._unfinished:
                 return self._unfinished[job]
-            if len(self._queued) >= MAX_QUEUED:
+            if sum(each.cache_scope == job.cache_scope for each in self._queued) >= MAX_QUEUED:
                 raise RequestError(f"{MAX_QUEUED} guides are waiting to be compiled: try again", retryable=True)
             self._queued[job] = [request]
-            self._unfinished[job] = future = self._threads.submit(self._compile, job, guide, preamble)
+            self._unfinished[job] = future = self._threads.submit(
+                partial(self._compile, job, guide, preamble), caller.tenant
+            )
         future.add_done_callback(partial(self._account, job))
         return future
 
     def close(self) -> None:
         self._closed = True
-        self._threads.shutdown(wait=False, cancel_futures=True)
+        self._threads.close()
         if self._workers is not None:
             self._workers.stop()
 
-    def _account(self, job: bytes, future: "Future[Compiled]") -> None:
+    def _account(self, job: _Job, future: "Future[Compiled]") -> None:
         with self._cache_lock:
             if self._unfinished.get(job) is not future:  # it was skipped
                 return
             del self._unfinished[job]
             if future.cancelled() or future.exception():
                 return
-            if (size := len(job) + future.result().num_bytes) <= CACHE_BYTES:
+            if (size := len(job.text) + future.result().num_bytes) <= CACHE_BYTES:
                 self._finished[job] = future, size
 
-    def _compile(self, job: bytes, guide: Guide, preamble: Preamble | None) -> "Compiled":
+    def _compile(self, job: _Job, guide: Guide, preamble: Preamble | None) -> "Compiled":
         with self._cache_lock:
             if all(request.cancelled() for request in self._queued.pop(job)):
                 del self._unfinished[job]  # now, so that no later request joins it
@@ -94,7 +105,7 @@ class GrammarPool:
         started = time.monotonic()
         with socket.socket(socket.AF_UNIX) as connection, connection.makefile("rb") as reader:
             connection.connect(address)
-            connection.sendall(job)
+            connection.sendall(job.text)
             connection.shutdown(socket.SHUT_WR)
             reply = reader.read()
         if not reply:

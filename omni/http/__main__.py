@@ -52,7 +52,7 @@ def main(settings: dict[str, Any], ready: Callable[[None], None]) -> None:
         client = AsyncClient(address, reconnect_s=_RECONNECT_SECONDS, api_key=config.api_key)
         client.reads_files = False  # the prompts are other people's
         try:
-            app = create_app(Service(config, client, info))
+            app = create_app(service := Service(config, client, info))
             server = _WebServer(
                 uvicorn.Config(
                     app,
@@ -69,11 +69,12 @@ def main(settings: dict[str, Any], ready: Callable[[None], None]) -> None:
             )
             asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, server.drain)
             asyncio.get_running_loop().add_signal_handler(signal.SIGINT, server.stop)
-            log = asyncio.create_task(log_throughput(client, config.log_interval_s))
+            chores = asyncio.gather(log_throughput(client, config.log_interval_s), service.access.follow_keys())
             gc.freeze()  # a full collection over the libraries' objects would pause every stream
             ready(None)
             await server.serve([port])
-            log.cancel()
+            chores.cancel()
+            await asyncio.gather(chores, return_exceptions=True)
         finally:
             await client.close()
 

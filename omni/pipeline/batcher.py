@@ -1,10 +1,12 @@
 """Batching across requests, for stages."""
 
 import asyncio
-from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Generic, TypeVar
+
+from omni.transport.caller import current_caller
+from scheduling.fair_queue import FairQueue
 
 Item = TypeVar("Item")
 Value = TypeVar("Value")
@@ -14,6 +16,7 @@ class Batcher(Generic[Item, Value]):
     """Calls `work` on a thread of its own with whatever items are ready, and never waits for more.
 
     `work` returns a value for each item, or an exception to fail that item alone. If it raises, the batch fails.
+    When more are ready than fit a batch, the callers' keys take turns by weight.
     """
 
     def __init__(self, work: Callable[[list[Item]], Sequence[Value | Exception]], max_size: int = 32) -> None:
@@ -22,13 +25,14 @@ class Batcher(Generic[Item, Value]):
         self._work = work
         self._max_size = max_size
         self._thread = ThreadPoolExecutor(1, "omni-batch")
-        self._waiting: deque[tuple[Item, asyncio.Future[Value]]] = deque()
+        self._waiting: FairQueue[tuple[Item, asyncio.Future[Value]]] = FairQueue()
         self._task: asyncio.Task[None] | None = None
 
     async def submit(self, item: Item) -> Value:
         """Cancelling it withdraws the item, unless its batch has begun."""
         future: asyncio.Future[Value] = asyncio.get_running_loop().create_future()
-        self._waiting.append((item, future))
+        caller = current_caller.get()
+        self._waiting.put((item, future), caller.tenant, caller.priority)
         if self._task is None or self._task.done():
             self._task = asyncio.create_task(self._drain())
         return await future
@@ -49,7 +53,7 @@ class Batcher(Generic[Item, Value]):
     def _take(self) -> list[tuple[Item, asyncio.Future[Value]]]:
         batch: list[tuple[Item, asyncio.Future[Value]]] = []
         while self._waiting and len(batch) < self._max_size:
-            item, future = self._waiting.popleft()
+            item, future = self._waiting.pop()
             if not future.done():
                 batch.append((item, future))
         return batch

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from omni.client.engine import OwningClient, private_settings
-from omni.config import HTTP_SETTINGS, PRIVATE, api_key_or_default
+from omni.config import HTTP_SETTINGS, PRIVATE, server_key
 from omni.errors import LaunchError
 from omni.pipeline.config import check_not_importing, type_name
 
@@ -31,7 +31,7 @@ class Pipeline(OwningClient):
         if isinstance(stages, list | tuple):  # the server names whatever else is wrong with them
             stages = [_with_type_name(entry) for entry in stages]
         settings = {"zmq": PRIVATE, **server_options, "stages": stages}
-        settings["api_key"] = api_key_or_default(settings.get("api_key"))
+        settings["api_key"] = server_key(settings)
         launch = {"settings": settings, "file": config_file}
         super().__init__("omni.pipeline", launch, timeout, settings.get("zmq_keys"), settings["api_key"])
 

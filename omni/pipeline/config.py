@@ -21,7 +21,7 @@ from omni.runtime.scopes import setting
 # Every other setting is about one model, and belongs to that model's stage.
 _PIPELINE_SETTINGS = (
     *HTTP_SETTINGS,
-    *("served_model_name", "zmq", "zmq_keys", "api_key", "insecure", "lease_s", "drain_s"),
+    *("served_model_name", "zmq", "zmq_keys", "api_key", "api_keys", "insecure", "lease_s", "drain_s"),
     *("stream_window_mb", "max_buffered_mb", "max_message_mb", "max_waiting_requests"),
 )
 _MAX_NAME_CHARS = 100  # of a misspelt name, which may be a request's: comparing is slow

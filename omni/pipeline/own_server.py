@@ -7,7 +7,7 @@ from typing import Any
 import msgspec
 
 from omni.client.async_client import AsyncClient
-from omni.config import HTTP_SETTINGS, PRIVATE, ServerConfig
+from omni.config import HTTP_SETTINGS, PRIVATE, ServerConfig, server_key
 from omni.errors import RequestError, reraising
 from omni.pipeline.config import hint
 from omni.pipeline.stage import Request, Stage
@@ -35,13 +35,15 @@ class OwnServer:
         self.config = ServerConfig.from_options({"zmq": PRIVATE, **settings})
 
     async def start(self, stage: Stage) -> AsyncClient:
-        window_mb = self.config.stream_window_mb or stage.stream_window_mb
-        # Its `zmq` may open a port, which must be no way around the pipeline's key.
-        api_key = self.config.api_key or stage.pipeline_api_key
-        config = msgspec.structs.replace(self.config, stream_window_mb=window_mb, api_key=api_key)
+        # Its `zmq` may open a port, which must be no way around the pipeline's keys.
+        defaults = {name: value for name, value in stage.server_defaults.items() if not getattr(self.config, name)}
+        if self.config.zmq == PRIVATE:
+            defaults.pop("api_keys", None)
+        config = msgspec.structs.replace(self.config, **defaults)
+        config = msgspec.structs.replace(config, api_key=server_key(msgspec.structs.asdict(config)))
         self._process = Child("omni.server", config)
         address = await asyncio.to_thread(self._process.wait_ready)
-        self.client = AsyncClient(address, keys=config.zmq_keys, reconnect_s=2, api_key=api_key)
+        self.client = AsyncClient(address, keys=config.zmq_keys, reconnect_s=2, api_key=config.api_key)
         self.client.reads_files = False  # the prompts are other people's
         return self.client
 

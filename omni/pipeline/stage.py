@@ -93,7 +93,7 @@ class Stage:
     # Set before `start`.
     name: str
     stream_window_mb: float | None = None
-    pipeline_api_key: str | None = None  # for a stage that opens a port of its own
+    server_defaults: Mapping[str, Any] = {}  # the pipeline's settings for a server that the stage starts, such as keys
 
     model: AsyncClient | None = None  # a stage that sets this answers the pipeline's `info` and `tokenize`
 

@@ -23,8 +23,8 @@ from omni.transport.messages import (
     UpdateWeights,
 )
 
-Privileged = Load | Unload | UpdateWeights | GetWeight | ResetPrefixCache
-Answerable = Detokenize | TokenBytes | ListAdapters | Privileged
+Loading = Load | Unload | UpdateWeights | GetWeight | ResetPrefixCache  # which need --allow-load
+Answerable = Detokenize | TokenBytes | ListAdapters | Loading
 
 _CHANGES_THE_SERVER = "loading, unloading, updating, pausing and resetting change the server for everyone"
 
@@ -43,16 +43,16 @@ class Calls:
 
     def answer(self, call: Answerable) -> Any:
         if isinstance(call, ListAdapters):
-            return self.loaded.names(Lora)
-        if isinstance(call, Privileged):
-            return self._answer_privileged(call)
+            return self.loaded.seen_by(call.caller).names(Lora)
+        if isinstance(call, Loading):
+            return self._answer_loading(call)
         tokenizer = self._backend.tokenizer
         check_token_ids("ids", call.token_ids, self._backend.info.vocab_size)
         if isinstance(call, TokenBytes):
             return [tokenizer.token_bytes(token_id) for token_id in call.token_ids]
         return tokenizer.decode(call.token_ids, call.skip_special_tokens)
 
-    def _answer_privileged(self, call: Privileged) -> Callable[[], Any] | None:
+    def _answer_loading(self, call: Loading) -> Callable[[], Any] | None:
         """Gives what must still be done between steps."""
         self.check_may_load("weights gives the model away" if isinstance(call, GetWeight) else _CHANGES_THE_SERVER)
         if isinstance(call, GetWeight):

@@ -221,7 +221,7 @@ class Dispatcher:
     def _note_loaded(self) -> None:
         loaded = self._intake.loaded
         self._backend.info = msgspec.structs.replace(
-            self.info, adapter_ids=loaded.adapter_ids(), programs=loaded.programs()
+            self.info, adapter_ids=loaded.adapter_ids(), programs=loaded.programs(), loaded_at_launch=loaded.at_launch
         )
 
     def _start_watch(self, stream: ServerStream, watch: Watch, checked: Future[Readout]) -> None:
@@ -273,6 +273,8 @@ class Dispatcher:
             prompt,
             options.max_tokens,
             list(readers),
+            tenant=stream.caller.tenant,
+            priority=options.priority,
             stop_token_ids=accepted.stop_token_ids,
             check_token=None if accepted.bans is None else accepted.bans.check,
             text=accepted.text,
@@ -287,6 +289,7 @@ class Dispatcher:
         parts.token_ids = request.token_ids
         if monitors:  # a flag is logged as it is found, so that no client knows of a stop that the log doesn't
             about = {"request_id": stream.request_id, "topic": options.topic, "metadata": options.metadata}
+            about |= {"key": stream.caller.name} if stream.caller.name else {}
             log = partial(self._audit_log.write, token_ids=request.token_ids, origin=origin, request=about)
             request.gate = Screening(monitors, range(origin, len(prompt)), log, causal=self.info.generates)
         self._backend.add(request, computation)
@@ -315,7 +318,7 @@ class Dispatcher:
         else:  # its rows come later, with their gradients
             readers, query.keeps = {Reader(stream, query.format, **own): Readout()}, parts.filter(options.capture)
         for watcher, (watch, readout) in list(self.watches.items()):
-            if watch.topic not in (None, options.topic):
+            if watch.topic not in (None, options.topic) or not watcher.caller.sees_requests_of(stream.caller):
                 continue
             if _wants_turns(watch) and accepted.positions.assistant is None:
                 reason = f"the assistant's turns of request {stream.request_id!r} are unknown"

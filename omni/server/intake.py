@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from concurrent.futures import Future, InvalidStateError, ThreadPoolExecutor
+from concurrent.futures import Future, InvalidStateError
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import cache, partial
@@ -27,12 +27,14 @@ from omni.program.computation import Edit
 from omni.program.gradient import GradientQuery, before
 from omni.program.readout import Readout
 from omni.program.steer import Steer
-from omni.server.calls import Answerable, Calls, Privileged
+from omni.runtime.fair_pool import FairPool
+from omni.server.calls import Answerable, Calls, Loading
 from omni.server.detokenizer import Detokenizer
 from omni.server.lengths import fit, tokens_to_keep
-from omni.server.loaded import Thing
+from omni.server.loaded import Loaded, Thing
 from omni.server.positions import Positions
 from omni.server.prompts import PromptEncoder
+from omni.transport.caller import Caller
 from omni.transport.messages import (
     PIPELINE_OPTIONS,
     VOICE_OPTIONS,
@@ -102,36 +104,38 @@ class Intake:
                 reason = "this model's chat template shows no thoughts: set --reasoning-parser if it has them"
                 raise LaunchError(f'monitor {monitor.name!r} has the positions "reasoning", and {reason}')
         self._prompts = PromptEncoder(config, backend, self._chat_format)
-        self._pool = ThreadPoolExecutor(2, "omni-intake")
-        self._media_pool = ThreadPoolExecutor(4, "omni-media")  # a fetch can take seconds, which text must not wait for
+        self._pool = FairPool(2, "omni-intake")
+        self._media_pool = FairPool(4, "omni-media")  # a fetch can take seconds, which text must not wait for
         self._grammars = GrammarPool(config, backend.tokenizer, backend.info.vocab_size)
 
     def accept(self, submit: Submit) -> PendingRequest:
         pending = PendingRequest()
-        self._pool_for(submit).submit(self._prepare, submit, pending)
+        submit.options.priority = priority = submit.options.priority or submit.caller.priority
+        self._pool_for(submit).submit(partial(self._prepare, submit, pending), submit.caller.tenant, priority)
         return pending
 
     def answer(self, call: Tokenize | Answerable) -> Future[Any]:
         def answer() -> Any:
             if not isinstance(call, Tokenize):
                 return self.calls.answer(call)
+            self._scope_caches(call.options, call.caller)
             return self._prompts.encode(call.prompt, call.options, tokens_to_keep(self._info, call.options)).token_ids
 
-        return self._pool_for(call).submit(_refusing()(answer))
+        return self._pool_for(call).submit(_refusing()(answer), call.caller.tenant)
 
     def accept_watch(self, watch: Watch) -> Future[Readout]:
-        return self._pool.submit(_refusing()(self._check_watch), watch)
+        return self._pool.submit(partial(_refusing()(self._check_watch), watch), watch.caller.tenant)
 
     def close(self) -> None:
         self._is_closed = True
         for pool in (self._pool, self._media_pool):
-            pool.shutdown(wait=False, cancel_futures=True)
+            pool.close()
         self._grammars.close()
 
-    def _pool_for(self, message: Any) -> ThreadPoolExecutor:
+    def _pool_for(self, message: Any) -> FairPool:
         has_media = isinstance(message, Submit | Tokenize) and self._prompts.has_media(message.prompt)
         has_media |= isinstance(message, Submit) and message.options.ref_audio is not None
-        return self._media_pool if has_media or isinstance(message, Privileged) else self._pool
+        return self._media_pool if has_media or isinstance(message, Loading) else self._pool
 
     def _prepare(self, submit: Submit, pending: PendingRequest) -> None:
         def constrain(compiled: "Future[Compiled]") -> None:
@@ -149,7 +153,7 @@ class Intake:
             if (guide := accepted.options.guide) is None:
                 pending.set_result(accepted)
             else:  # by a callback, so that no intake thread waits for a compile
-                _when_done(self._grammars.compile(guide, accepted.expected.preamble, pending), constrain)
+                _when_done(self._grammars.compile(guide, accepted.expected.preamble, pending, submit.caller), constrain)
 
     def _accept(self, submit: Submit, is_wanted: Callable[[], bool]) -> Accepted:
         options, info = self._with_defaults(submit), self._info
@@ -160,8 +164,9 @@ class Intake:
                 "`open` sends live input to a pipeline's stages, and this server is one model: use `stream`"
             )
         self._check_options(options)
-        program, adapter = self._program(options), self.loaded.adapter(options.lora)
-        readout = self._readout(options.capture, program)
+        loaded = self.loaded.seen_by(submit.caller)
+        program, adapter = self._program(options, loaded), loaded.adapter(options.lora)
+        readout = self._readout(options.capture, program, loaded)
         prompt = self._prompts.for_request(submit.prompt, options, tokens_to_keep(info, options))
         length, origin = len(prompt.token_ids), prompt.source.origin if prompt.source else 0
         fit(info, length, origin, options)
@@ -173,7 +178,7 @@ class Intake:
             expected = replace(expected, begins_text=not self._tokenizer.decode(prompt.token_ids, True))
         options.guide = expected.guide
         self._backend.check(options, readout, PromptShape(length, bool(prompt.media)))
-        edits, gradient = self._edits([*prompt.steers, *(options.steer or ())], program, positions), None
+        edits, gradient = self._edits([*prompt.steers, *(options.steer or ())], program, positions, loaded), None
         if (capture := options.capture) is not None and capture.gradient_of is not None:
             captured = before(positions.select(capture.positions), positions.count)
             summed = positions.reached("the program", program.program.positions) if program else ()
@@ -205,10 +210,14 @@ class Intake:
             if name not in submit.given and getattr(options, name) == getattr(_DEFAULTS, name):
                 setattr(options, name, value)
                 options.fit_max_tokens |= name == "max_tokens"
-        if self.calls.reset_salt is not None:
-            options.cache_salt = f"{self.calls.reset_salt} {options.cache_salt!r}"
+        self._scope_caches(options, submit.caller)
         options.logprobs_mode = options.logprobs_mode or self._info.logprobs_mode
         return options
+
+    def _scope_caches(self, options: Options, caller: Caller) -> None:
+        """Every cache of prefixes or media goes by the salt."""
+        if caller.cache_scope or self.calls.reset_salt or options.cache_salt is not None:
+            options.cache_salt = repr((self.calls.reset_salt, caller.cache_scope, options.cache_salt))
 
     def _check_memory(self, gradient: GradientQuery, num_positions: int) -> None:
         if (needed := gradient.memory(num_positions, len(gradient.positions)) / MB) > self._gradient_memory_mb:
@@ -277,18 +286,18 @@ class Intake:
         if capture is not None:
             capture.check_order(self._info.max_model_len)  # a short prompt must not fail the watch
         self._check_allowed(options)
-        program = self._program(options)
+        program = self._program(options, loaded := self.loaded.seen_by(watch.caller))
         if options.edited_sites:
             raise ValueError(f"watchers only observe, and this program edits {options.edited_sites[0]!r}")
-        readout = self._readout(capture, program)
+        readout = self._readout(capture, program, loaded)
         if readout.scans and not watch.lossless:
             raise ValueError("what runs along positions needs every row, so it needs a watch with lossless=True")
         self._backend.check(options, readout, None)
         return readout
 
-    def _program(self, options: Options) -> BoundProgram | None:
+    def _program(self, options: Options, loaded: Loaded) -> BoundProgram | None:
         """A loaded one takes the place of its name in the options."""
-        if (program := self.loaded.program(options.program)) is not None:
+        if (program := loaded.program(options.program)) is not None:
             captured = options.capture.layer_names(self._info.num_layers) if options.capture else ()
             if not (program.program.edited or (options.capture and options.capture.gradient_of is not None)):
                 _check_reading(program, captured, is_loaded=options.program is not program.program)
@@ -297,18 +306,20 @@ class Intake:
             raise ValueError(f"a program that edits counts as a steer, and steer is denied on this server: {reason}")
         return program
 
-    def _readout(self, capture: Capture | None, program: BoundProgram | None) -> Readout:
+    def _readout(self, capture: Capture | None, program: BoundProgram | None, loaded: Loaded) -> Readout:
         if capture is None:
             return _NO_READOUT
         if program or capture.project is not None or capture.features is not None:  # arrays mustn't outlive requests
-            return compile_capture(self._info, capture, self.loaded.features(capture.features), program)
+            return compile_capture(self._info, capture, loaded.features(capture.features), program)
         check_positions(capture.positions)
         return self._compile_plain(msgspec.structs.replace(capture, positions=capture.part or "all"))
 
-    def _edits(self, steers: Sequence[Steer], program: BoundProgram | None, positions: Positions) -> list[Edit]:
+    def _edits(
+        self, steers: Sequence[Steer], program: BoundProgram | None, positions: Positions, loaded: Loaded
+    ) -> list[Edit]:
         edits = []
         for steer in steers:
-            half, features = positions.of([self._info.site(steer.layer)]), self.loaded.features(steer.features)
+            half, features = positions.of([self._info.site(steer.layer)]), loaded.features(steer.features)
             edits.append(
                 compile_steer(self._info, steer, half.reached("steer", steer.positions), half.prompt_length, features)
             )

@@ -1,7 +1,8 @@
 """The autoencoders, adapters and programs that requests may name."""
 
+import copy
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Self
 
 from omni.backends.interface import Backend
 from omni.config import ServerConfig
@@ -11,6 +12,7 @@ from omni.loadables.lora import Lora
 from omni.program.autoencoder import Autoencoder
 from omni.program.binding import BoundProgram
 from omni.program.program import Program
+from omni.transport.caller import Caller
 from omni.transport.info import LoadedProgram
 
 Thing = Features | Lora | Program
@@ -30,11 +32,20 @@ class Loaded:
     """Safe in any thread. A request keeps the ones that it began with, whatever is loaded or unloaded meanwhile."""
 
     def __init__(self, backend: Backend, at_launch: Mapping[str, Thing]) -> None:
+        self.at_launch = list(at_launch)
         self._backend = backend
         self._by_name: dict[str, tuple[type, Any]] = {}
         for name, thing in at_launch.items():
             with reraising(ValueError, LaunchError, f"--{_FLAGS[type(thing)]}"):
                 self.load(name, thing)
+
+    def seen_by(self, caller: Caller) -> Self:
+        """For looking up. What the caller may not use is missing from it, and so from its errors."""
+        if caller.admin:
+            return self
+        seen = copy.copy(self)
+        seen._by_name = {name: each for name, each in list(self._by_name.items()) if caller.sees(name, self.at_launch)}
+        return seen
 
     def features(self, name: str | None) -> Autoencoder | None:
         return None if name is None else self._find(Features, name, "features are", "no features named {} are loaded")
@@ -53,7 +64,9 @@ class Loaded:
     def programs(self) -> dict[str, LoadedProgram]:
         bound = {name: found for name, (kind, found) in list(self._by_name.items()) if kind is Program}
         return {
-            name: LoadedProgram(each.program.digest, each.widths, each.program.positions == "all")
+            name: LoadedProgram(
+                each.program.digest, each.widths, each.program.positions == "all", bool(each.program.edited)
+            )
             for name, each in bound.items()
         }
 

@@ -1,5 +1,6 @@
 """What a server says about its model."""
 
+from functools import partial
 from typing import Literal, Self
 
 import msgspec
@@ -10,12 +11,14 @@ from omni.options.transcription import TranscriptionInfo
 from omni.program.binding import BoundProgram
 from omni.program.model_sites import ModelSites
 from omni.program.program import Program
+from omni.transport.caller import Caller
 
 
 class LoadedProgram(msgspec.Struct, frozen=True):
     digest: str
     sites: dict[str, int]  # the width of each new one
     applies_everywhere: bool  # whether its positions are "all"
+    edits: bool = False
 
 
 class Info(ModelSites, frozen=True, kw_only=True):
@@ -33,6 +36,7 @@ class Info(ModelSites, frozen=True, kw_only=True):
     weights_id: str | None = None  # a digest of the weights' values. None for a pipeline that has no model
     adapter_ids: dict[str, str] = {}  # a digest of each loaded adapter, by its name
     programs: dict[str, LoadedProgram] = {}  # by name
+    loaded_at_launch: list[str] = []  # the names of adapters, autoencoders and programs
     takes_adapters: bool = False  # it has some, or clients may load them
     config_id: str | None = None  # a digest of the checkpoint's config, tokenizer and template files
     short_context: int | None = None  # under long RoPE, what a prompt no longer than this must stay within
@@ -46,6 +50,20 @@ class Info(ModelSites, frozen=True, kw_only=True):
     media: list[str] = []  # the kinds that it reads: "image", "audio" and "video"
     transcription: TranscriptionInfo | None = None  # of a Whisper
     speech: SpeechInfo | None = None  # of a model that speaks
+    max_running: int | None = None  # the most requests that this client's key may have under way
+
+    def seen_by(self, caller: Caller) -> Self:
+        """With its key's limit, and without the names that are not for it to use."""
+        if not caller.name:
+            return self
+        sees = partial(caller.sees, loaded_at_launch=self.loaded_at_launch)
+        return msgspec.structs.replace(
+            self,
+            adapter_ids={name: each for name, each in self.adapter_ids.items() if sees(name)},
+            programs={name: each for name, each in self.programs.items() if sees(name)},
+            loaded_at_launch=list(filter(sees, self.loaded_at_launch)),
+            max_running=caller.max_running,
+        )
 
     def digest_of(self, program: Program | str | None) -> str | None:
         """None for a name that isn't loaded."""

@@ -3,8 +3,8 @@
 Whoever sends takes the socket under a lock, since a hand-over to that thread would cost more than the send.
 """
 
-import hmac
 import logging
+import secrets
 import selectors
 import tempfile
 import threading
@@ -13,12 +13,15 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import cast
 
+import msgspec
 import zmq
 
 from omni.config import MB, PRIVATE, ServerConfig
 from omni.errors import LaunchError
 from omni.transport import framing, security
+from omni.transport.caller import Caller
 from omni.transport.info import Info
+from omni.transport.keys import REVOKED, Keyring
 from omni.transport.mailbox import Mailbox
 from omni.transport.messages import ClientMessage, Failure, Goodbye, Heartbeat, Hello, Message
 
@@ -35,23 +38,27 @@ _WRONG_KEY = "the API key is missing or wrong: give the server's key as `api_key
 class Session:
     """One client, across all its connections."""
 
-    def __init__(self, secret: bytes, route: bytes) -> None:
-        self.secret = secret
+    def __init__(self, hello: Hello, caller: Caller, route: bytes) -> None:
+        self.identity = caller.name, hello.session  # so that no key can resume another's session
+        self.api_key = hello.api_key.encode()
+        self.caller = caller if caller.name else msgspec.structs.replace(caller, client=secrets.token_hex(8))
         self.route = route
         self.attempt = -1
         self.reached_at = time.monotonic()
 
 
 class Listener:
-    """Binds at once. `deliver` is called on the listener's thread; each session's last message is a `Goodbye`."""
+    """Binds at once. It makes its calls on its own thread, and each session's last message is a `Goodbye`."""
 
-    def __init__(self, config: ServerConfig, deliver: Callable[[Session, ClientMessage], None]) -> None:
+    def __init__(
+        self, config: ServerConfig, deliver: Callable[[Session, ClientMessage], None], on_new_keys: Callable[[], None]
+    ) -> None:
         self.max_message_bytes = int(config.max_message_mb * MB)
         self.load = 0  # told to clients, for choosing among replicas
         self._lease_s = config.lease_s
-        self._api_key = (config.api_key or "").encode()
-        self._deliver = deliver
-        self._by_secret: dict[bytes, Session] = {}
+        self._keys = Keyring(config)
+        self._deliver, self._on_new_keys = deliver, on_new_keys
+        self._sessions: dict[tuple[str, bytes], Session] = {}
         self._by_route: dict[bytes, Session] = {}
         self._closing = False
         self._authenticator = None
@@ -89,9 +96,8 @@ class Listener:
 
     def announce(self, info: Info) -> None:
         """From any thread: tell every client. One whose connection is broken learns it from its next welcome."""
-        frames = framing.encode(Heartbeat(self.load, info))
-        for route in list(self._by_route):
-            self._transmit(route, frames)
+        for session in list(self._by_route.values()):
+            self.send(session, Heartbeat(self.load * session.caller.admin, info.seen_by(session.caller)))
 
     def close(self, reason: str = "the server shut down") -> None:
         self._mailbox.post(lambda: self._say_goodbye(reason))
@@ -138,6 +144,8 @@ class Listener:
                     if time.monotonic() >= next_beat:
                         next_beat = time.monotonic() + HEARTBEAT_SECONDS
                         self._beat()
+                        if self._keys.refresh():
+                            self._follow_keys()
                 except Exception:
                     logger.exception("dropped a message")
 
@@ -154,10 +162,13 @@ class Listener:
         except framing.FrameError as error:
             self._transmit(route, framing.encode(Failure("invalid", str(error), error.request_id)))
             return
-        if isinstance(message, Hello) and not self._admits(message):
+        if not isinstance(message, Hello):
+            session = self._by_route.get(route)
+        elif caller := self._keys.find(message.api_key.encode()):
+            session = self._greet(route, message, caller)
+        else:
             self._transmit(route, framing.encode(Goodbye(_WRONG_KEY)))
             return
-        session = self._greet(route, message) if isinstance(message, Hello) else self._by_route.get(route)
         if session is None:
             self._transmit(route, framing.encode(Goodbye("this connection has no session: send hello first")))
         elif isinstance(message, Goodbye):
@@ -165,31 +176,38 @@ class Listener:
         else:
             self._deliver(session, message)
 
-    def _admits(self, hello: Hello) -> bool:
-        return not self._api_key or hmac.compare_digest(hello.api_key.encode(), self._api_key)
-
-    def _greet(self, route: bytes, hello: Hello) -> Session | None:
-        session = self._by_secret.get(hello.session) or Session(hello.session, route)
+    def _greet(self, route: bytes, hello: Hello, caller: Caller) -> Session | None:
+        session = self._sessions.get((caller.name, hello.session)) or Session(hello, caller, route)
         if hello.attempt < max(session.attempt, 0):
             return None
         if (previous := self._by_route.get(route, session)) is not session:
             self._end(previous)
         self._by_route.pop(session.route, None)
         session.route, session.attempt, session.reached_at = route, hello.attempt, time.monotonic()
-        self._by_route[route] = self._by_secret[session.secret] = session
+        self._by_route[route] = self._sessions[session.identity] = session
         return session
 
     def _beat(self) -> None:
         """A session lasts as long as its connection, and then for the lease."""
-        heartbeat, now = framing.encode(Heartbeat(self.load)), time.monotonic()
-        for session in list(self._by_secret.values()):
-            if self._transmit(session.route, heartbeat):
+        for_admins, for_others = framing.encode(Heartbeat(self.load)), framing.encode(Heartbeat())
+        now = time.monotonic()
+        for session in list(self._sessions.values()):
+            if self._transmit(session.route, for_admins if session.caller.admin else for_others):
                 session.reached_at = now
             elif now - session.reached_at > self._lease_s:
                 self._end(session)
 
+    def _follow_keys(self) -> None:
+        for session in list(self._sessions.values()):
+            if caller := self._keys.still_admits(session.api_key, session.caller):
+                session.caller = caller
+            else:
+                self.send(session, Goodbye(REVOKED))
+                self._end(session)
+        self._on_new_keys()
+
     def _end(self, session: Session) -> None:
-        del self._by_secret[session.secret], self._by_route[session.route]
+        del self._sessions[session.identity], self._by_route[session.route]
         with self._lock:
             session.route = b""  # the connection may go on with another session, which must not get this one's chunks
         self._deliver(session, Goodbye())

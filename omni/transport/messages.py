@@ -5,7 +5,15 @@ from typing import Annotated, Any, Literal, Required
 import msgspec
 import numpy as np
 
-from omni.errors import OmniError, PromptTooLongError, RequestError, ServerError, StateOverflowError, UnavailableError
+from omni.errors import (
+    ForbiddenError,
+    OmniError,
+    PromptTooLongError,
+    RequestError,
+    ServerError,
+    StateOverflowError,
+    UnavailableError,
+)
 from omni.loadables.features import Features
 from omni.loadables.lora import Lora
 from omni.options.guide import Guide
@@ -13,6 +21,7 @@ from omni.options.sampling import Sampling
 from omni.options.tools import Tool, ToolChoice
 from omni.program.program import Program
 from omni.program.steer import Steer
+from omni.transport.caller import ANYONE, Caller, Priority
 from omni.transport.info import Info
 from scheduling.capture import Capture, Layer
 from scheduling.delivery.chunks import ChunkBatch, Details
@@ -35,6 +44,7 @@ class Options(Sampling, kw_only=True):
     tool_call_parser: str | None = None  # in place of the format that the chat template shows
     truncate_prompt_tokens: int | None = None
     cache_salt: str | None = None
+    priority: Priority = 0
     topic: str | None = None
     metadata: dict[str, str] = {}
     skip_special_tokens: bool = True
@@ -101,6 +111,12 @@ class Addressed(Message):
     request_id: RequestId
 
 
+class Asked(Addressed, kw_only=True):
+    """Opens a stream, or makes a call."""
+
+    caller: Caller = ANYONE  # as the sender says. Before anything reads it, the server puts in what it believes
+
+
 class Hello(Message):
     session: Annotated[bytes, msgspec.Meta(min_length=16, max_length=64)]  # a secret: whoever has it is this client
     attempt: int = 0  # rises with each connection, so that a delayed hello can't take the session back
@@ -118,7 +134,7 @@ class Route(msgspec.Struct, frozen=True):
     skipped: list[str]  # the stages after this one that sit the request out
 
 
-class Submit(Addressed):
+class Submit(Asked):
     prompt: Prompt | None
     options: Options = msgspec.field(default_factory=Options)
     given: list[str] = []  # the options that the caller set: even at its default, one overrides a stage's own
@@ -145,7 +161,7 @@ class InputAck(Addressed):
     consumed: int  # how many of the request's `Input`s the server is done with
 
 
-class Watch(Addressed):
+class Watch(Asked):
     capture: Capture | None
     lossless: bool
     topic: str | None = None
@@ -160,36 +176,36 @@ class Ack(Message):
     consumed: dict[str, int]  # for each stream, how many chunks the client is done with
 
 
-class Tokenize(Addressed):
+class Tokenize(Asked):
     prompt: Prompt
     options: Options = msgspec.field(default_factory=Options)
 
 
-class Detokenize(Addressed):
+class Detokenize(Asked):
     token_ids: list[int]
     skip_special_tokens: bool = False
 
 
-class TokenBytes(Addressed):
+class TokenBytes(Asked):
     token_ids: list[int]
 
 
-class Load(Addressed):
+class Load(Asked):
     name: Annotated[str, msgspec.Meta(min_length=1, max_length=256)]
     features: Features | None = None  # one of these three
     lora: Lora | None = None
     program: Program | None = None
 
 
-class Unload(Addressed):
+class Unload(Asked):
     name: str
 
 
-class ListAdapters(Addressed):
+class ListAdapters(Asked):
     pass
 
 
-class GetWeight(Addressed):
+class GetWeight(Asked):
     name: str
 
 
@@ -201,7 +217,7 @@ class WeightPiece(msgspec.Struct):
     values: np.ndarray
 
 
-class UpdateWeights(Addressed):
+class UpdateWeights(Asked):
     """An update is a run of these, each sent once the one before it is answered."""
 
     update_id: RequestId
@@ -213,19 +229,19 @@ class UpdateWeights(Addressed):
 PauseMode = Literal["abort", "wait", "keep"]
 
 
-class Pause(Addressed):
+class Pause(Asked):
     mode: PauseMode
 
 
-class Resume(Addressed):
+class Resume(Asked):
     pass
 
 
-class ResetPrefixCache(Addressed):
+class ResetPrefixCache(Asked):
     pass
 
 
-class GetStats(Addressed):
+class GetStats(Asked):
     pass
 
 
@@ -279,17 +295,17 @@ class Failure(Message):
     message: str
     request_id: str | None = None
     code: str | None = None  # says more than `kind`, whose values are fixed
+    retry_after_s: float | None = None
 
 
 class Heartbeat(Message):
-    load: int = 0  # open streams, of all clients
+    load: int = 0  # open streams, of all clients. Only an admin is told
     info: Info | None = None  # if the weights or the adapters have just changed
 
 
 Control = Pause | Resume | ResetPrefixCache
-Call = (
-    Tokenize | Detokenize | TokenBytes | Load | Unload | ListAdapters | GetWeight | UpdateWeights | Control | GetStats
-)
+Privileged = Load | Unload | GetWeight | UpdateWeights | Control
+Call = Tokenize | Detokenize | TokenBytes | ListAdapters | GetStats | Privileged
 ClientMessage = Hello | Submit | Input | Watch | Abort | Ack | Call | Goodbye
 ServerMessage = Welcome | Delivery | InputAck | Reply | Failure | Heartbeat | Goodbye  # to one that `reads_batches`
 
@@ -299,8 +315,11 @@ def failure_from(error: BaseException, request_id: str) -> Failure:
         return Failure("too_long", str(error), request_id)
     if isinstance(error, StateOverflowError):
         return Failure("failed", str(error), request_id, "overflow")
+    if isinstance(error, ForbiddenError):
+        return Failure("invalid", str(error), request_id, "forbidden")
     if isinstance(error, RequestError):
-        return Failure("overloaded" if error.retryable else "invalid", str(error), request_id)
+        kind: FailureKind = "overloaded" if error.retryable else "invalid"
+        return Failure(kind, str(error), request_id, retry_after_s=error.retry_after_s)
     message = str(error) if isinstance(error, OmniError) else f"{type(error).__name__}: {error}"
     return Failure("failed", message, request_id)
 
@@ -308,10 +327,14 @@ def failure_from(error: BaseException, request_id: str) -> Failure:
 def error_from(failure: Failure) -> OmniError:
     if failure.code == "overflow":
         return StateOverflowError(failure.message)
+    if failure.code == "forbidden":
+        return ForbiddenError(failure.message)
     if failure.kind == "too_long":
         return PromptTooLongError(failure.message)
     if failure.kind in ("invalid", "overloaded"):
-        return RequestError(failure.message, retryable=failure.kind == "overloaded")
+        return RequestError(
+            failure.message, retryable=failure.kind == "overloaded", retry_after_s=failure.retry_after_s
+        )
     if failure.kind == "unavailable":
         return UnavailableError(failure.message)
     return ServerError(failure.message)

@@ -12,7 +12,7 @@ from typing import Any, Protocol, Self
 import numpy as np
 
 from omni.config import ServerConfig
-from omni.errors import UnavailableError
+from omni.errors import RequestError, UnavailableError
 from omni.transport.info import Info
 from omni.transport.listener import Listener, Session
 from omni.transport.messages import (
@@ -28,6 +28,7 @@ from omni.transport.messages import (
     Watch,
     failure_from,
 )
+from omni.transport.permissions import check_permitted
 from omni.transport.streams import ServerStream, Streams
 
 TICK_SECONDS = 0.1
@@ -64,7 +65,7 @@ class ProtocolServer:
         self.is_draining = False
         self._on_post = on_post
         self._inbox: SimpleQueue[Callable[[], object]] = SimpleQueue()
-        self.listener = Listener(config, self._receive)
+        self.listener = Listener(config, self._receive, lambda: self.post(self._announce))
         self.streams = Streams(config, self.listener, lambda stream: self._handler.drop(stream))
 
     def post(self, action: Callable[[], object]) -> None:
@@ -91,12 +92,21 @@ class ProtocolServer:
         """On the listener's thread."""
         if isinstance(message, Hello | Goodbye | Ack | Abort | Input):
             self.post(partial(self._handle, session, message))
-        elif self.handler is None:
+            return
+        message.caller = session.caller.acting_for(message.caller)
+        if self.handler is None:
             self._refuse(session, message.request_id, UnavailableError("the model is still loading"))
         elif isinstance(message, Submit | Watch):
             self.post(partial(self._open, session, message, self.handler.prepare(message)))
         else:
-            self.handler.answer(message).add_done_callback(partial(self._reply, session, message.request_id))
+            try:
+                check_permitted(message, self.handler.info)
+                self.handler.answer(message).add_done_callback(partial(self._reply, session, message.request_id))
+            except RequestError as refusal:
+                self._refuse(session, message.request_id, refusal)
+
+    def _announce(self) -> None:
+        self.listener.announce(self._handler.info)
 
     def _handle(self, session: Session, message: Hello | Goodbye | Ack | Abort | Input) -> None:
         match message:
@@ -108,7 +118,7 @@ class ProtocolServer:
             case Input():
                 self.streams.receive_input(session, message)
             case Hello():
-                self.streams.welcome(session, message, self._handler.info)
+                self.streams.welcome(session, message, self._handler.info.seen_by(session.caller))
             case Goodbye():
                 self.streams.end_session(session)
 
@@ -118,6 +128,7 @@ class ProtocolServer:
             if not self.streams.find(session, message.request_id):  # else it was sent twice
                 if self.is_draining:
                     raise UnavailableError("the server is shutting down")
+                check_permitted(message, self._handler.info)
                 stream = self.streams.open(session, message)
                 self._handler.open(stream, message, prepared)
                 return

@@ -1,7 +1,7 @@
 """The server's end of every stream: numbered chunks, kept until acknowledged and sent again after a break."""
 
 import logging
-from collections import defaultdict, deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Sequence
 from typing import cast
 
@@ -72,17 +72,16 @@ class InputQueue:
 
 
 class ServerStream(Channel):
-    def __init__(self, outbox: Outbox, share: ByteLimit, session: Session, request_id: str) -> None:
+    def __init__(self, outbox: Outbox, share: ByteLimit, session: Session, message: Submit | Watch) -> None:
         super().__init__(outbox, share)
         self.session = session
-        self.request_id = request_id
+        self.request_id, self.caller = message.request_id, message.caller
         self.failed = False
         self.inputs: InputQueue | None = None  # of a live request
 
 
 class _Client:
-    def __init__(self, share: ByteLimit) -> None:
-        self.share = share
+    def __init__(self) -> None:
         self.streams: dict[str, ServerStream] = {}
         self.reads_batches = False
 
@@ -98,6 +97,8 @@ class Streams:
         self._listener = listener
         self._on_dropped = on_dropped
         self._clients: dict[Session, _Client] = {}
+        self._shares: dict[str, ByteLimit] = {}  # of the tenants that have streams
+        self._num_streams: Counter[str] = Counter()
         self._unsent: dict[Session, list[Delivery]] = defaultdict(list)
 
     def __len__(self) -> int:
@@ -114,8 +115,12 @@ class Streams:
     def open(self, session: Session, message: Submit | Watch) -> ServerStream:
         if self.outbox.is_full:
             raise RequestError(f"{self._full}: try again", retryable=True)
-        client, request_id = self._clients[session], message.request_id
-        stream = client.streams[request_id] = ServerStream(self.outbox, client.share, session, request_id)
+        request_id, tenant = message.request_id, message.caller.tenant.name
+        if tenant not in self._shares:
+            self._shares[tenant] = self.outbox.new_share()
+        self._num_streams[tenant] += 1
+        stream = ServerStream(self.outbox, self._shares[tenant], session, message)
+        self._clients[session].streams[request_id] = stream
         if isinstance(message, Submit) and message.is_live:
             stream.inputs = InputQueue(lambda count: self._listener.send(session, InputAck(request_id, count)))
         self._listener.load = len(self)
@@ -170,7 +175,7 @@ class Streams:
     def welcome(self, session: Session, hello: Hello, info: Info) -> None:
         """Begin a session, or resume it: send what the client lacks, and drop the streams that it no longer lists."""
         if not (is_resumed := session in self._clients):
-            self._clients[session] = _Client(self.outbox.new_share())
+            self._clients[session] = _Client()
         client = self._clients[session]
         client.reads_batches = hello.reads_batches
         # First, since dropping a request adds a chunk to the watches of it.
@@ -187,7 +192,7 @@ class Streams:
     def end_session(self, session: Session) -> None:
         for stream in list(self._clients[session].streams.values()):
             self._close(stream)
-        self._clients.pop(session).share.close()
+        del self._clients[session]
         self._unsent.pop(session, None)
 
     def evict_stalled(self) -> None:
@@ -207,6 +212,10 @@ class Streams:
                 stream.ended = True
                 self._on_dropped(stream)
             stream.close()
+            self._num_streams[tenant := stream.caller.tenant.name] -= 1
+            if not self._num_streams[tenant]:
+                del self._num_streams[tenant]
+                self._shares.pop(tenant).close()
             self._listener.load = len(self)
 
 

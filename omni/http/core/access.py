@@ -1,15 +1,22 @@
-"""Who may call the server: the key, and the rules that keep other sites' pages away from a server without one."""
+"""Who may call the server: the keys, and the rules that keep other sites' pages away from a server without one."""
 
-import hmac
+import asyncio
+import contextlib
 import ipaddress
 import re
 import socket
-from collections.abc import Mapping, Sequence
+from collections.abc import AsyncIterator, Mapping, Sequence
+from hashlib import blake2b
+from typing import NamedTuple
 from urllib.parse import unquote_to_bytes
+
+import msgspec
 
 from omni.config import ServerConfig
 from omni.errors import LaunchError
 from omni.http.core.errors import HttpError
+from omni.transport.caller import ANYONE, Caller
+from omni.transport.keys import REVOKED, Keyring
 from omni.transport.security import is_loopback
 
 _ANY = "*"
@@ -19,44 +26,75 @@ _PRIVATE_DOMAINS = (".localhost", ".internal")  # reserved, so no site can have 
 _KEY_PROTOCOL = "openai-insecure-api-key."
 _NAME = r"[a-z0-9_.-]+"
 _ORIGIN = re.compile(rf"[a-z][a-z0-9+.-]*://({_NAME}|\[[0-9a-f:]+\])(:\d+)?")
+_REFRESH_SECONDS = 0.5
 _DEFAULT_PORTS = {"http": ":80", "https": ":443"}
+
+
+class Grant(NamedTuple):
+    caller: Caller
+    key: bytes | None = None  # None on a route that needs none
 
 
 class Access:
     """A browser reaches loopback on behalf of any site, so a server there with no key checks who is asking."""
 
     def __init__(self, config: ServerConfig) -> None:
-        self._key = config.api_key
+        self._keys = Keyring(config, logs=False)  # the server reads the same file
+        self._leases: dict[asyncio.Timeout, Grant] = {}
         self.origins = [_origin(each) for each in config.allowed_origins]
         self._hosts = {"localhost", socket.gethostname().lower(), *map(_host, config.allowed_hosts)}
-        trusts_loopback = is_loopback(config.host) and not config.api_key
+        trusts_loopback = is_loopback(config.host) and not self._keys.is_locked
         self._checks_host = (trusts_loopback or bool(config.allowed_hosts)) and _ANY not in self._hosts
         self._checks_origin = (trusts_loopback or bool(self.origins)) and _ANY not in self.origins
 
-    def check(self, method: str, path: str, headers: Mapping[str, str]) -> None:
+    def check(self, method: str, path: str, headers: Mapping[str, str], peer: str) -> Grant:
         if self._checks_host:
             self._check_host(headers.get("host", "localhost"))
         if self._checks_origin:
             self._check_origin(method, headers)
-        if path not in OPEN_PATHS:
-            self._check_key(headers)
+        return Grant(ANYONE) if path in OPEN_PATHS else self._check_key(headers, peer)
 
-    def check_socket(self, headers: Mapping[str, str], subprotocols: Sequence[str]) -> None:
+    def check_socket(self, headers: Mapping[str, str], subprotocols: Sequence[str], peer: str) -> Grant:
         """CORS doesn't cover a WebSocket, so without a key its origin always counts. A page can't set its headers."""
         if self._checks_host:
             self._check_host(headers.get("host", "localhost"))
-        if self._checks_origin or not (self._key or _ANY in self.origins):
+        if self._checks_origin or not (self._keys.is_locked or _ANY in self.origins):
             self._check_origin("CONNECT", headers)
         keys = [each.removeprefix(_KEY_PROTOCOL) for each in subprotocols if each.startswith(_KEY_PROTOCOL)]
-        self._check_key(headers, *map(unquote_to_bytes, keys[:1]))
+        return self._check_key(headers, peer, *map(unquote_to_bytes, keys[:1]))
 
-    def _check_key(self, headers: Mapping[str, str], *others: bytes) -> None:
+    @contextlib.asynccontextmanager
+    async def lease(self, grant: Grant) -> AsyncIterator[None]:
+        """Cuts its block short with a 401 if the key is revoked meanwhile."""
+        try:
+            async with asyncio.timeout(None) as lease:
+                self._leases[lease] = grant
+                yield
+        except TimeoutError:
+            if not lease.expired():
+                raise
+            raise HttpError(401, REVOKED, "invalid_api_key") from None
+        finally:
+            self._leases.pop(lease, None)
+
+    async def follow_keys(self) -> None:
+        while True:
+            await asyncio.sleep(_REFRESH_SECONDS)
+            for lease, (caller, key) in list(self._leases.items()) if self._keys.refresh() else ():
+                if key is not None and not self._keys.still_admits(key, caller):
+                    del self._leases[lease]
+                    lease.reschedule(0)
+
+    def _check_key(self, headers: Mapping[str, str], peer: str, *others: bytes) -> Grant:
         scheme, _, given = headers.get("authorization", "").partition(" ")
         keys = [given.strip().encode("latin-1"), *others] if scheme.lower() == "bearer" else others
-        keys = [*keys, headers.get("x-api-key", "").encode("latin-1")]  # Anthropic's
-        if self._key and not any(hmac.compare_digest(key, self._key.encode()) for key in keys):
-            message = "the API key is missing or wrong: send the header `Authorization: Bearer KEY`"
-            raise HttpError(401, message, "invalid_api_key")
+        for key in *keys, headers.get("x-api-key", "").encode("latin-1"):  # Anthropic's
+            if caller := self._keys.find(key):
+                # A client has many connections, so one with no name is known by its address and whatever key it sent.
+                client = "" if caller.name else blake2b(peer.encode() + b" " + key, digest_size=8).hexdigest()
+                return Grant(msgspec.structs.replace(caller, client=client, is_logged=True), key)
+        message = "the API key is missing or wrong: send the header `Authorization: Bearer KEY`"
+        raise HttpError(401, message, "invalid_api_key")
 
     def _check_host(self, host: str) -> None:
         """A site can point its own name at this machine, and then its pages count as this server's own."""

@@ -15,6 +15,7 @@ from omni.http.core.errors import current_request
 from omni.http.core.memory import HeldChunks, least_bytes, num_at_once, num_bytes
 from omni.http.core.pacing import Merged, pause
 from omni.http.core.service import Service
+from omni.transport.caller import current_caller
 from omni.transport.messages import CHAT_OPTIONS
 
 _MAX_CHOICES = 2048
@@ -111,6 +112,7 @@ class Choices:
 
         with reraising(ValueError, RequestError):
             if "program" in options and "capture" in options:
+                info = (await self._service.client.info()).seen_by(current_caller.get())
                 info = await asyncio.to_thread(info.with_program, options["program"])
             # Most replies are too small to be worth tokenizing for, however long their prompts.
             if len(self._prompts) * (least(1) + least(info.max_model_len)) <= _MAX_HELD_BYTES:

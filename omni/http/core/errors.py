@@ -6,7 +6,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from omni.errors import OmniError, PromptTooLongError, RequestError, ServerError, UnavailableError
+from omni.errors import ForbiddenError, OmniError, PromptTooLongError, RequestError, ServerError, UnavailableError
 
 logger = logging.getLogger("omni")
 
@@ -16,14 +16,16 @@ _MAX_CHARS = 500
 @dataclass
 class RequestLog:
     route: str
-    # Sent as `X-Request-Id`. A route submits under this id, or replaces it with its reply's.
+    given_id: str = ""  # the caller's `X-Request-Id`, which is sent back
+    # Sent if the caller gave none. A route submits under this id, or replaces it with its reply's.
     request_id: str = field(default_factory=lambda: new_id("req"))
 
     def write_failure(self, status: int, error: Exception) -> None:
         # The path and the cause may hold the caller's text, so they are quoted: neither can begin a line of its own.
         route, cause = self.route[:_MAX_CHARS], str(error)[:_MAX_CHARS]
         traceback = error if status == 500 else None
-        logger.warning("request %s (%r) failed with %d: %r", self.request_id, route, status, cause, exc_info=traceback)
+        name = f"{self.request_id}, or {self.given_id!r}," if self.given_id else self.request_id
+        logger.warning("request %s (%r) failed with %d: %r", name, route, status, cause, exc_info=traceback)
 
 
 current_request: ContextVar[RequestLog] = ContextVar("current_request")
@@ -48,6 +50,8 @@ def report(error: Exception) -> Report:
     message, code = str(error), None
     if isinstance(error, HttpError):
         status, code = error.status, error.code
+    elif isinstance(error, ForbiddenError):
+        status, code = 403, "permission_denied"
     elif isinstance(error, PromptTooLongError):
         status, code = 400, "context_length_exceeded"
     elif isinstance(error, RequestError):

@@ -40,6 +40,7 @@ class Generation(ModelBody, kw_only=True):
     decoder_prompt: str | list[int] | None = None
     truncate_prompt_tokens: int | None = None
     cache_salt: str | None = None
+    priority: int | None = None
     lora: str | None = None
     topic: str | None = None
     metadata: dict[str, str] | None = None
@@ -78,7 +79,6 @@ class OpenAiGeneration(Generation, kw_only=True):
         "length_penalty": 1,
         "include_stop_str_in_output": False,
         "no_stop_trim": False,
-        "priority": 0,
         "return_hidden_states": False,
         "spaces_between_special_tokens": True,
     }

@@ -12,8 +12,9 @@ from omni.http.core.access import Access
 from omni.http.core.errors import HttpError
 from omni.http.core.metrics import Metrics
 from omni.http.core.store import ResponseStore
-from omni.http.core.voices import Voices
+from omni.http.core.voices import Voices, VoicesByKey
 from omni.program.sites import ROUTED_EXPERTS
+from omni.transport.caller import current_caller
 from omni.transport.info import Info
 
 
@@ -33,9 +34,13 @@ class Service:
         self.metrics = Metrics()
         self.num_sessions = 0  # of /v1/realtime
         self.responses = ResponseStore(config.max_stored_mb)
-        self.voices = Voices(config.voices_dir)
+        self._voices = VoicesByKey(config.voices_dir)
         self.states = StatesFolder(config.states_dir, info, config.states_layers) if config.states_dir else None
         self._spellings: dict[int, bytes] = {}
+
+    @property
+    def voices(self) -> Voices:
+        return self._voices.of(current_caller.get().name)
 
     async def spell(self, token_ids: Iterable[int]) -> Mapping[int, bytes]:
         """A table with the bytes of at least these tokens. The server is asked for each only once."""

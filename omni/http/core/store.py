@@ -1,5 +1,6 @@
 """The latest responses, for `previous_response_id` and `item_reference`. They are in memory only."""
 
+from collections import defaultdict
 from typing import Any, NamedTuple
 
 import msgspec
@@ -7,6 +8,7 @@ from cachetools import TTLCache
 
 from omni.config import MB
 from omni.http.core.errors import HttpError
+from omni.transport.caller import current_caller
 
 _SECONDS = 24 * 3600
 _ENTRY_BYTES = 512  # what the cache itself spends on one
@@ -25,14 +27,26 @@ class Stored(NamedTuple):
 
 
 class ResponseStore:
+    """Each key has its own responses. When memory runs short, the key that holds the most loses its oldest."""
+
     def __init__(self, max_mb: float) -> None:
         self._kept = f"the last {max_mb:g} MB of responses are kept for a day (--max-stored-mb)"
-        self._cache: TTLCache[str, Stored] = TTLCache(max_mb * MB, _SECONDS, getsizeof=_size)
+        self._max_bytes = max_mb * MB
+        self._by_key: dict[str, TTLCache[str, Stored]] = defaultdict(
+            lambda: TTLCache(self._max_bytes, _SECONDS, getsizeof=_size)
+        )
+
+    @property
+    def _cache(self) -> TTLCache[str, Stored]:
+        return self._by_key[current_caller.get().name]
 
     def put(self, response: dict[str, Any], messages: list[dict[str, Any]]) -> bool:
         """False if it alone is past the limit."""
         stored = Stored(msgspec.json.encode(response), msgspec.json.encode(messages))
-        if fits := _size(stored) <= self._cache.maxsize:
+        if fits := _size(stored) <= self._max_bytes:
+            caches = self._by_key.values()
+            while sum(each.currsize for each in caches) + _size(stored) > self._max_bytes:
+                max(caches, key=lambda each: each.currsize).popitem()
             self._cache[response["id"]] = stored
         return fits
 

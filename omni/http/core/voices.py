@@ -4,6 +4,7 @@ import re
 import reprlib
 from pathlib import Path
 from typing import Annotated, Any, Literal
+from urllib.parse import quote, unquote
 
 import msgspec
 
@@ -11,7 +12,8 @@ from omni.config import MB
 from omni.errors import LaunchError, RequestError, reraising
 
 MAX_SAMPLE_MB = 10
-_MAX_TOTAL_MB = 256
+_MAX_TOTAL_MB = 256  # of one key
+_KEY_FOLDER = "key-"
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,63}")
 # OpenAI's clients must name a voice, and know only these. Each means the default one, unless an upload has its name.
 _DEFAULT_NAMES = frozenset(
@@ -40,9 +42,24 @@ class Voice(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
         return {name: value for name, value in fields.items() if value is not None}
 
 
-class Voices:
+class VoicesByKey:
+    """A named key's voices are in a folder of their own, inside --voices-dir."""
+
     def __init__(self, folder: str | None) -> None:
         self._folder = None if folder is None else Path(folder).expanduser()
+        self._by_key = {"": Voices(self._folder)}
+        for own in self._folder.glob(f"{_KEY_FOLDER}*/") if self._folder else ():
+            self._by_key[unquote(own.name.removeprefix(_KEY_FOLDER))] = Voices(own)
+
+    def of(self, key_name: str) -> "Voices":
+        if key_name not in self._by_key:
+            self._by_key[key_name] = Voices(self._folder and self._folder / (_KEY_FOLDER + quote(key_name, safe="")))
+        return self._by_key[key_name]
+
+
+class Voices:
+    def __init__(self, folder: Path | None) -> None:
+        self._folder = folder
         self.uploaded: dict[str, Voice] = {}  # by name, in lower case
         if self._folder is not None:
             with reraising(OSError, LaunchError, "--voices-dir"):

@@ -42,6 +42,7 @@ class EmbeddingRequest(ModelBody, kw_only=True):
     add_special_tokens: bool | None = None
     truncate_prompt_tokens: int | None = None
     lora: Annotated[str, msgspec.Meta(max_length=256)] | None = None
+    priority: int | None = None
     cache_salt: Annotated[str, msgspec.Meta(max_length=_MAX_SALT_CHARS)] | None = None
 
 
@@ -83,6 +84,7 @@ async def _embed(
         "add_special_tokens": body.add_special_tokens,
         "truncate_prompt_tokens": body.truncate_prompt_tokens,
         "cache_salt": body.cache_salt,
+        "priority": body.priority,
         "lora": body.lora,
         "stages": stages_with("generate", info)[:1] or None,
     }

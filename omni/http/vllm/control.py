@@ -15,6 +15,7 @@ from omni.http.core.routing import Body, Router
 from omni.http.core.service import Service
 from omni.http.vllm.load_dir import read_folder
 from omni.loadables.lora import Lora
+from omni.transport.caller import current_caller
 from omni.transport.messages import PauseMode
 
 router = Router()
@@ -128,6 +129,7 @@ for _cache in "prefix", "encoder":
 @router.route("POST", "/v1/load_lora_adapter")
 async def load_adapter(service: Service, body: LoadAdapterRequest) -> Response:
     """Loads a PEFT adapter from a folder under `--load-dir`. A request then names it as its `model`."""
+    current_caller.get().check_admin("load an adapter")  # before any file is read
     adapter = await read_folder(
         service.config, body.lora_path, lambda folder: asyncio.to_thread(Lora.from_peft, folder)
     )
@@ -140,6 +142,7 @@ async def load_adapter(service: Service, body: LoadAdapterRequest) -> Response:
 @router.route("POST", "/v1/unload_lora_adapter")
 async def unload_adapter(service: Service, body: UnloadAdapterRequest) -> Response:
     """Removes an adapter. Requests that run on it go on."""
+    current_caller.get().check_admin("unload an adapter")
     if body.lora_name not in await service.adapters():
         raise HttpError(404, f"no adapter named {body.lora_name!r:.200} is loaded", "model_not_found")
     await service.client.unload(body.lora_name)
@@ -149,6 +152,7 @@ async def unload_adapter(service: Service, body: UnloadAdapterRequest) -> Respon
 @router.route("POST", "/update_weights_from_disk")
 async def update_weights(service: Service, body: UpdateRequest) -> Response:
     """SGLang's route: takes new weights from a checkpoint's folder under `--load-dir`."""
+    current_caller.get().check_admin("update the weights")
     version = await read_folder(service.config, body.model_path, service.client.update_weights)
     outcome = {"success": True, "message": f"the weights are at version {version}", "num_paused_requests": 0}
     return Json(outcome | {"system_fingerprint": (await service.client.info()).weights_id})

@@ -171,6 +171,7 @@ class _Dispatcher(AsyncHandler):
         for stage in places.keys() & self._dead.keys():
             raise ServerError(str(self._dead[stage]))
         key, streams = next(self._keys), {}
+        message.caller = message.caller.past_the_edge(options.priority)
         for stage, place in places.items():
             sources = {source: self._addresses[source] for source in place.sources}
             route = Route(message.request_id, sources, place.readers, place.skipped)
@@ -230,6 +231,7 @@ class PipelineServer(Lifetime):
             "max_buffered_mb": config.max_buffered_mb,
             "max_message_mb": config.max_message_mb + 1,  # room for the route
         }
+        for_own_servers = {"api_key": config.api_key, "api_keys": config.api_keys}
         with self._starting():
             self._runner = self._resources.enter_context(asyncio.Runner())
             self._resources.callback(self._stop_stages)
@@ -237,7 +239,7 @@ class PipelineServer(Lifetime):
             self._resources.callback(lambda: self._runner.run(self._dispatcher.disconnect()))
             self._listen(self._dispatcher.server)
             for entry in entries:
-                settings = {"stage": entry, "server": limits, "pipeline_api_key": config.api_key}
+                settings = {"stage": entry, "server": limits, "for_own_servers": for_own_servers}
                 self._children[entry.name] = Child("omni.pipeline.serving.stage_server", settings)
             self._runner.run(self._dispatcher.connect({name: self._wait_ready(name) for name in self._children}))
         self.info = self._dispatcher.info

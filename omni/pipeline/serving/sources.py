@@ -95,5 +95,5 @@ def blamed_on(stage: str, error: OmniError, *, may_retry: bool = True) -> OmniEr
     """The error, saying which stage it came from."""
     message = f"stage {stage!r}: {error}"
     if isinstance(error, RequestError):
-        return type(error)(message, retryable=error.retryable and may_retry)
+        return type(error)(message, retryable=error.retryable and may_retry, retry_after_s=error.retry_after_s)
     return ServerError(message)

@@ -22,8 +22,10 @@ from omni.pipeline.serving.handler import CLIENT, AsyncHandler, ChunkWriter
 from omni.pipeline.serving.sources import Source, StageClient, StageInputs
 from omni.pipeline.stage import Request, RequestOptions, Stage, overall_end
 from omni.runtime.process import run_child
+from omni.runtime.scopes import setting
 from omni.runtime.tuning import keep_freed_memory, limit_spinning
 from omni.transport import framing, messages
+from omni.transport.caller import current_caller
 from omni.transport.info import Info
 from omni.transport.messages import Call, Delivery, Route, Submit, Watch
 
@@ -170,6 +172,7 @@ class StageDispatcher(AsyncHandler):
             self._run(message, message.route, writer)
 
     async def reply_to(self, call: Call) -> Any:
+        current_caller.set(call.caller.past_the_edge())
         if isinstance(call, messages.GetStats):
             stats = await self._stage.stats()
             return msgspec.structs.replace(
@@ -221,7 +224,8 @@ class StageDispatcher(AsyncHandler):
             if len(run.readers) < len(route.readers):
                 self._cut_short[key] = None
 
-        run.task = self.spawn(run.drive(self._stage, request, inputs, pipeline))
+        with setting(current_caller, submit.caller):  # which the task inherits, for whatever clients the stage uses
+            run.task = self.spawn(run.drive(self._stage, request, inputs, pipeline))
         run.task.add_done_callback(finish)
         pipeline.on_left = run.cancel
         self._reader_left(key)  # as all may have by now
@@ -238,10 +242,13 @@ class StageDispatcher(AsyncHandler):
             del self._runs[key]
 
 
-async def _serve(entry: StageConfig, config: ServerConfig, api_key: str | None, ready: Callable[[str], None]) -> None:
+async def _serve(
+    entry: StageConfig, config: ServerConfig, for_own_servers: dict[str, Any], ready: Callable[[str], None]
+) -> None:
     try:
         stage = import_stage(entry.type)(**entry.options)
-        stage.name, stage.stream_window_mb, stage.pipeline_api_key = entry.name, config.stream_window_mb, api_key
+        stage.name, stage.stream_window_mb = entry.name, config.stream_window_mb
+        stage.server_defaults = for_own_servers | {"stream_window_mb": config.stream_window_mb}
         await stage.start()
         info = _NO_MODEL if stage.model is None else await stage.model.info()
     except OmniError as error:
@@ -265,7 +272,7 @@ def main(settings: dict[str, Any], ready: Callable[[str], None]) -> None:
     os.environ.update({name: str(value) for name, value in entry.env.items()})
     limit_spinning()  # the stages take turns on the same cores
     keep_freed_memory()
-    asyncio.run(_serve(entry, ServerConfig.from_options(settings["server"]), settings["pipeline_api_key"], ready))
+    asyncio.run(_serve(entry, ServerConfig.from_options(settings["server"]), settings["for_own_servers"], ready))
 
 
 if __name__ == "__main__":

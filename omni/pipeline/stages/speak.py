@@ -4,7 +4,7 @@ import asyncio
 import importlib.util
 import reprlib
 from collections.abc import AsyncGenerator, AsyncIterator, Mapping
-from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import Annotated, Any
 
 import msgspec
@@ -14,6 +14,8 @@ from omni.errors import RequestError
 from omni.pipeline.config import hint
 from omni.pipeline.stage import Request, Stage
 from omni.pipeline.stages.aloud import read_aloud
+from omni.runtime.fair_pool import FairPool
+from omni.transport.caller import current_caller
 
 
 class _Asked(msgspec.Struct, forbid_unknown_fields=True):
@@ -36,7 +38,7 @@ class Speak(Stage):
         self._speakers: dict[str, tuple[Voice, int | None]] = {each.name: (each, None) for each in voices}
         self._speakers |= {name: (each, number) for each in voices for name, number in each.speaker_ids.items()}
         # Piper's graph doesn't say where a padded clause ends, so clauses aren't batched.
-        self._thread = ThreadPoolExecutor(1, "omni-speak")
+        self._thread = FairPool(1, "omni-speak")
 
     @classmethod
     def check(cls, options: Mapping[str, Any]) -> None:
@@ -59,7 +61,8 @@ class Speak(Stage):
         voice, speaker_id = self._speakers[speaker]
 
         async def say(text: str) -> AsyncGenerator[Chunk, None]:
-            audio = await asyncio.wrap_future(self._thread.submit(voice.say, text, speaker_id, speed))
+            work, caller = partial(voice.say, text, speaker_id, speed), current_caller.get()
+            audio = await asyncio.wrap_future(self._thread.submit(work, caller.tenant, caller.priority, len(text)))
             yield Chunk(sample_rate=voice.sample_rate, finish_reason="stop").with_data(audio=audio)
 
         async for chunk in read_aloud(request, chunks, say):
