@@ -1,9 +1,7 @@
 """The monitors that score every request, the hold on its output until they have, and the audit log."""
 
 import logging
-import os
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
 from datetime import UTC, datetime
 from functools import partial
 from pathlib import Path
@@ -21,6 +19,7 @@ from omni.program.compile import compile_probe, compile_scores
 from omni.program.program import Program
 from omni.program.readout import Readout
 from omni.program.sites import is_encoders
+from omni.runtime.json_lines import JsonLines
 from omni.transport.info import Info
 from scheduling.capture import ENDLESS, Capture, check_positions
 from scheduling.delivery.chunks import Details
@@ -127,14 +126,10 @@ class Screening:
 
 
 class AuditLog:
-    """A JSON line for each flag. The file is opened for each write, so it can be rotated."""
+    """A JSON line for each flag."""
 
     def __init__(self, path: str | None) -> None:
-        self._path = None if path is None else Path(path).expanduser().absolute()
-        try:
-            self._append(b"")
-        except OSError as error:
-            raise LaunchError(f"can't write to the audit_log {path}: {error.strerror}") from None
+        self._file = None if path is None else JsonLines(path, "audit_log")
 
     def write(self, flag: Flag, token_ids: Sequence[int], request: Mapping[str, Any], origin: int = 0) -> None:
         entry = {
@@ -147,37 +142,13 @@ class AuditLog:
             "score": flag.score,
         }
         line = msgspec.json.encode(entry | dict(request))
+        if self._file is None:
+            logger.warning("flagged: %s", line.decode())
+            return
         try:
-            self._append(line + b"\n")
+            self._file.append(line)
         except OSError as error:  # the request is stopped all the same
             logger.error("can't write to the audit log (%s): %s", error.strerror, line.decode())
-        if self._path is None:
-            logger.warning("flagged: %s", line.decode())
-
-    def _append(self, data: bytes) -> None:
-        """All of it or none. After half a line that a crash left, it begins a new one."""
-        if self._path is None:
-            return
-        with self._path.open("ab", buffering=0) as file:
-            size = os.fstat(file.fileno()).st_size  # 0 for a pipe or a terminal
-            if data and _ends_inside_line(self._path, size):
-                data = b"\n" + data
-            num_written = 0
-            try:
-                while num_written < len(data):
-                    num_written += file.write(data[num_written:])
-            except OSError:
-                with suppress(OSError):
-                    if os.fstat(file.fileno()).st_size == size + num_written:  # else another server has written too
-                        file.truncate(size)
-                raise
-
-
-def _ends_inside_line(path: Path, size: int) -> bool:
-    if size:
-        with suppress(OSError), path.open("rb") as file:  # the server may have leave only to write
-            return os.pread(file.fileno(), 1, size - 1) not in (b"\n", b"")
-    return False
 
 
 def _read_monitor(config: MonitorConfig) -> Callable[[Info], Readout]:
