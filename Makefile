@@ -16,7 +16,7 @@ $(VENV)/.base: pyproject.toml constraints.txt
 	touch $@
 
 $(VENV)/.dev: $(VENV)/.base
-	$(PIP) --constraint constraints.txt --editable ".[dev,harvest,higgs,speech]"
+	$(PIP) --constraint constraints.txt --editable ".[dev,harvest,higgs,speech,traces]"
 	$(PIP) --no-deps speculators==0.9.0 hs-connectors==0.9.0  # it pins an older transformers
 	$(PIP) --no-deps eai-sparsify==1.3.3
 	$(PIP) --no-deps trl==1.21.0  # its trainer, and its copies of published chat templates

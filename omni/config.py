@@ -108,6 +108,8 @@ class ServerConfig(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fie
     zmq_keys: Annotated[str | None, "Folder of CURVE keys, made by `omni keygen`."] = None
     insecure: Annotated[bool, "Allow binding beyond loopback without keys."] = False
     allow_watch: Annotated[bool, "Let clients watch each other's requests."] = False
+    access_log: Annotated[str | None, "File that gets a JSON line for each request, with no prompt in it."] = None
+    otlp_traces_endpoint: Annotated[str | None, "OpenTelemetry receiver, such as http://localhost:4318."] = None
     watch_stall_s: Annotated[Positive, "How long a lossless watcher may hold requests back."] = 10.0
     lease_s: Annotated[Positive, "How long a disconnected client's requests are kept."] = 15.0
     drain_s: Annotated[NonNegative, "How long SIGTERM waits for running requests."] = 30.0

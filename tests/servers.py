@@ -40,7 +40,7 @@ def serve_in_thread(**options):
         thread = threading.Thread(target=run)
         thread.start()
         try:
-            with Client(server.local_address) as client:
+            with Client(server.local_address, api_key=options.get("api_key")) as client:
                 client.address = server.address
                 yield client
         finally:

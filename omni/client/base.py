@@ -26,6 +26,7 @@ from omni.program.steer import Clamp, Steer
 from omni.transport import framing, security
 from omni.transport.caller import ANYONE, current_caller
 from omni.transport.messages import Options, Stats
+from omni.transport.telemetry import trace_headers
 from scheduling.capture import Capture, as_floats, as_plain
 
 Prompt = str | Sequence[int] | np.ndarray | Sequence[Mapping[str, Any]] | None
@@ -212,6 +213,8 @@ def _submission(
         raise RequestError("program is a function, and no code travels: trace it with Program(function)")
     if "prompt_embeds" in options:
         options["prompt_embeds"] = as_floats(options["prompt_embeds"])
+    if headers := trace_headers():
+        fields = {**fields, "trace": headers}
     return *_message("submit", request_id, prompt=_one_prompt(prompt), options=options, given=given, **fields), capture
 
 

@@ -13,6 +13,7 @@ import numpy as np
 
 from omni.client.chunks import Chunk, Result, ResultBuilder, chunk_from, own_rows
 from omni.errors import OmniError, RequestError
+from omni.transport.usage import Usage
 from scheduling.capture import Capture
 from scheduling.delivery.chunks import ChunkBatch
 
@@ -46,7 +47,9 @@ class Exchange:
     named_by_caller: bool = False  # then an earlier request may have had the same id
     acks_soon: bool = False  # whether the server is waiting for them
     retries: bool = False  # whether an overloaded server is asked again
+    retry_at: float = 0.0  # and from when
     parts: tuple[str | None, ...] = ()  # of the weights that it runs on, as `Pins` names them
+    usage: Usage | None = None  # that its chunks count towards
     moves: int = 0  # how many more times it may go to another replica
     _pid: int = field(default_factory=os.getpid)
 

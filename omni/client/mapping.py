@@ -1,5 +1,6 @@
 """The requests that `map` has submitted and not yet yielded."""
 
+import sys
 from collections import deque
 from collections.abc import Callable, Mapping
 from functools import lru_cache
@@ -10,6 +11,7 @@ from omni.client.chunks import Result
 from omni.client.exchange import Awaited
 from omni.errors import OmniError, RequestError
 from omni.program.sites import LOGITS, own_name
+from omni.transport.caller import current_caller
 from omni.transport.info import Info
 from omni.transport.messages import Options
 
@@ -32,7 +34,8 @@ class MapWindow:
         self._submit = submit
         self._options = options
         self._info = info
-        self._max_requests = 2 * info.max_num_seqs * num_servers
+        max_running = current_caller.get().max_running or info.max_running
+        self._max_requests = num_servers * min(2 * info.max_num_seqs, max_running or sys.maxsize)
         self._pending: deque[tuple[Awaited, int]] = deque()
         self._bytes, self._max_bytes = 0, max_bytes
         self._widths = lru_cache(1)(lambda program: info.with_program(program).sites | {LOGITS: info.vocab_size})

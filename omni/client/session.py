@@ -1,5 +1,6 @@
 """A client's open streams and calls on one server: what has come, what to acknowledge, and what to send again."""
 
+import time
 from collections.abc import Callable
 
 from omni.client.exchange import Exchange
@@ -108,9 +109,10 @@ class ClientSession:
         for exchange in [each for each in self.exchanges.values() if each.num_received > each.num_acknowledged]:
             self.acknowledge(exchange)
         self.flush_acks()
+        now = time.monotonic()
         refused, self._refused = self._refused, []
         for exchange in refused:
-            self._submit(exchange)
+            (self._submit if exchange.aborted or now >= exchange.retry_at else self._refused.append)(exchange)
 
     def flush_acks(self) -> None:
         if self._acks:
@@ -130,12 +132,15 @@ class ClientSession:
             exchange.num_received += 1
             exchange.complete, exchange.frames = index in chunks.details and ends_stream(chunks.details[index]), []
             exchange.acks_soon = delivery.ack_soon[index] or exchange.complete
+            if exchange.usage is not None:
+                exchange.usage.note_chunk(chunks.token_ids[index], chunks.details.get(index))
             exchange.on_chunk(chunks, index)
             if exchange.acks_soon:
                 self.acknowledge(exchange)
 
     def _receive_failure(self, exchange: Exchange, failure: Failure) -> None:
         if failure.kind == "overloaded" and exchange.retries and not exchange.aborted:
+            exchange.retry_at = time.monotonic() + (failure.retry_after_s or 0)
             self._refused.append(exchange)
         elif failure.kind == "unavailable":
             self.is_accepting = False

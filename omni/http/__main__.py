@@ -14,7 +14,6 @@ import msgspec
 import uvicorn
 import uvloop
 
-from omni.client.async_client import AsyncClient
 from omni.config import ServerConfig
 from omni.http.gateway import BACKLOG
 from omni.runtime.process import run_child
@@ -44,13 +43,13 @@ class _WebServer(uvicorn.Server):
 
 def main(settings: dict[str, Any], ready: Callable[[None], None]) -> None:
     from omni.http.app import create_app  # slow, so it waits until an interrupt would be quiet
+    from omni.http.core.client import GatewayClient
     from omni.http.core.metrics import log_throughput
     from omni.http.core.service import Service
     from omni.http.openai.realtime.route import MAX_EVENT_BYTES
 
     async def serve(config: ServerConfig, address: str, info: Info, port: socket.socket) -> None:
-        client = AsyncClient(address, reconnect_s=_RECONNECT_SECONDS, api_key=config.api_key)
-        client.reads_files = False  # the prompts are other people's
+        client = GatewayClient(address, reconnect_s=_RECONNECT_SECONDS, api_key=config.api_key)
         try:
             app = create_app(service := Service(config, client, info))
             server = _WebServer(

@@ -19,12 +19,15 @@ from omni.http.core.errors import HttpError, Report, RequestLog, current_request
 from omni.http.core.pacing import pause
 from omni.http.core.replies import Json
 from omni.http.core.service import Service
+from omni.transport.access_log import AccessLog
 from omni.transport.caller import current_caller
+from omni.transport.telemetry import Traces, within
 
 REQUEST_ID_HEADER = "x-request-id"
 
 # OpenAI's and Anthropic's routes. A client whose base URL lacks "/v1" gets them too.
 _VERSIONED = re.compile(r"/(completions|chat|embeddings|audio|models|realtime|responses|messages)(/|$)")
+_PROBES = ("/health", "/metrics")  # which would crowd out the traces of requests
 _PIECE_BYTES = 1 << 16
 _MAX_ID_CHARS = 256
 _POLICY_VIOLATION = 1008
@@ -43,6 +46,7 @@ class _Reply:
 
     def __init__(self, service: Service, scope: Scope, log: RequestLog, send: Send) -> None:
         self.status: int | None = None
+        self.is_whole = False
         self._is_event_stream = False
         self._service, self._scope, self._log, self._send = service, scope, log, send
 
@@ -56,11 +60,12 @@ class _Reply:
         if message["type"].endswith(("http.response.start", "websocket.accept")):
             self.status = message.get("status", 101)
             self._is_event_stream = dict(message["headers"]).get(b"content-type", b"").startswith(b"text/event-stream")
-            shown_id = (self._log.given_id or self._log.request_id).encode("latin-1")
+            shown_id = self._log.shown_id.encode("latin-1")
             message["headers"] = [*message["headers"], (REQUEST_ID_HEADER.encode(), shown_id)]
             self._service.metrics.requests.labels(self.route, self.status).inc()
         else:
             self._service.metrics.sent_bytes.inc(len(message.get("body", b"")))
+            self.is_whole = not message.get("more_body")
         await self._send(message)
 
     async def fail(self, error: Exception, receive: Receive) -> None:
@@ -78,7 +83,7 @@ class _Reply:
 
 
 class Middleware:
-    """Sees to access, the body's limit, the request's id, errors, counts, and a client that leaves.
+    """Sees to access, the body's limit, the request's id, errors, accounts, and a client that leaves.
 
     It is plain ASGI: Starlette's own kind would put a queue between every event and its socket.
     """
@@ -86,30 +91,63 @@ class Middleware:
     def __init__(self, app: ASGIApp, service: Service) -> None:
         self._app = app
         self._service = service
+        config = service.config
+        self._access_log = None if config.access_log is None else AccessLog(config.access_log)
+        self._traces = None if config.otlp_traces_endpoint is None else Traces(config.otlp_traces_endpoint)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        connection = HTTPConnection(scope)
-        log = RequestLog(f"{scope.get('method', 'GET')} {scope['path']}")
+        connection, method = HTTPConnection(scope), scope.get("method", "GET")
+        log = RequestLog(f"{method} {scope['path']}", is_socket=scope["type"] == "websocket")
         current_request.set(log)
         if _VERSIONED.match(scope["path"]):
             scope["path"] = "/v1" + scope["path"]
         reply = _Reply(self._service, scope, log, send)
+        if self._traces is not None and scope["path"] not in _PROBES:
+            self._traces.begin(log.usage, method, connection.headers)
         try:
-            if len(given_id := connection.headers.get(REQUEST_ID_HEADER, "")) > _MAX_ID_CHARS:
-                raise RequestError(f"X-Request-Id has {len(given_id)} characters, and the limit is {_MAX_ID_CHARS}")
-            log.given_id = given_id
-            grant = self._grant(connection)
-            current_caller.set(grant.caller)
-            async with self._service.access.lease(grant):
-                if scope["type"] == "websocket":
-                    await self._app(scope, receive, reply.send)
-                else:
-                    body = await self._read_body(Request(scope, receive))
-                    await self._run_while_connected(scope, body, receive, reply.send)
+            with within(log.usage):
+                await self._serve(connection, log, receive, reply)
         except ClientDisconnect:
             pass
         except Exception as error:
             await reply.fail(error, receive)
+        finally:
+            self._account(connection, method, log, reply)
+
+    async def _serve(self, connection: HTTPConnection, log: RequestLog, receive: Receive, reply: _Reply) -> None:
+        if len(given_id := connection.headers.get(REQUEST_ID_HEADER, "")) > _MAX_ID_CHARS:
+            raise RequestError(f"X-Request-Id has {len(given_id)} characters, and the limit is {_MAX_ID_CHARS}")
+        log.given_id, scope = given_id, connection.scope
+        grant = self._grant(connection)
+        current_caller.set(grant.caller)
+        log.usage.caller = grant.caller
+        async with self._service.access.lease(grant):
+            if log.is_socket:
+                await self._app(scope, receive, reply.send)
+            else:
+                await self._run_while_connected(
+                    scope, await self._read_body(Request(scope, receive)), receive, reply.send
+                )
+
+    def _account(self, connection: HTTPConnection, method: str, log: RequestLog, reply: _Reply) -> None:
+        """By the route's pattern, since a path or a query may hold anything."""
+        is_open_socket, usage = reply.status == 101, log.usage
+        has_failed = log.failure_status is not None and not is_open_socket  # a session outlives its errors
+        usage.end(
+            "error" if has_failed else "ok" if reply.is_whole or is_open_socket else "abort", has_failed=has_failed
+        )
+        if self._traces is not None and usage.span is not None:
+            usage.span.update_name(f"{method} {reply.route}")
+            about = {
+                "http.request.method": method,
+                "http.route": reply.route,
+                "http.response.status_code": reply.status,
+            }
+            self._traces.end(usage, about | {"omni.request_id": log.shown_id})
+        if self._access_log is not None:
+            ids = {"request_id": log.shown_id, "reply_id": log.request_id}
+            about = {"client": _peer(connection), "method": method, "route": reply.route, "status": reply.status}
+            self._access_log.write(usage, protocol="http", **ids, **about)
 
     def _grant(self, connection: HTTPConnection) -> Grant:
         access, scope, peer = self._service.access, connection.scope, _peer(connection)

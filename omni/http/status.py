@@ -1,5 +1,6 @@
 """`/health`, `/v1/models` and `/metrics`."""
 
+import asyncio
 import time
 from typing import Any
 
@@ -10,6 +11,7 @@ from omni.http.core.errors import HttpError
 from omni.http.core.replies import Json
 from omni.http.core.routing import Router
 from omni.http.core.service import Service
+from omni.transport.caller import current_caller
 
 router = Router()
 
@@ -41,7 +43,9 @@ async def retrieve_model(service: Service, name: str) -> Response:
 @router.route("GET", "/metrics")
 async def metrics(service: Service) -> Response:
     """Metrics, in Prometheus's format."""
-    return Response(service.metrics.render(service.info, await service.client.stats()), media_type=CONTENT_TYPE_LATEST)
+    stats, totals = await asyncio.gather(service.client.stats(), service.client.totals())
+    text = service.metrics.render(service.info, stats, totals, current_caller.get())
+    return Response(text, media_type=CONTENT_TYPE_LATEST)
 
 
 async def _cards(service: Service) -> dict[str, dict[str, Any]]:

@@ -23,6 +23,7 @@ _PIPELINE_SETTINGS = (
     *HTTP_SETTINGS,
     *("served_model_name", "zmq", "zmq_keys", "api_key", "api_keys", "insecure", "lease_s", "drain_s"),
     *("stream_window_mb", "max_buffered_mb", "max_message_mb", "max_waiting_requests"),
+    *("access_log", "otlp_traces_endpoint"),
 )
 _MAX_NAME_CHARS = 100  # of a misspelt name, which may be a request's: comparing is slow
 _UNDER_MAIN = 'move the code that starts the pipeline under `if __name__ == "__main__":`'

@@ -94,7 +94,8 @@ class Dispatcher:
             return
         if self.pause_mode not in (None, "keep"):
             raise UnavailableError("the server is paused, and takes no request until it is told to resume")
-        if self._backend.num_waiting + len(self._in_intake) >= (limit := self._config.max_waiting_requests):
+        limit, num_waiting = self._config.max_waiting_requests, self._backend.num_waiting + len(self._in_intake)
+        if num_waiting >= limit and self._server.ledger.quotas.has_its_part(stream.caller, limit):
             raise RequestError(f"{limit} requests are waiting (--max-waiting-requests): try again", retryable=True)
         self._in_intake[stream] = prepared
         self._start(stream)
@@ -275,6 +276,7 @@ class Dispatcher:
             list(readers),
             tenant=stream.caller.tenant,
             priority=options.priority,
+            on_admitted=stream.usage.note_admitted,
             stop_token_ids=accepted.stop_token_ids,
             check_token=None if accepted.bans is None else accepted.bans.check,
             text=accepted.text,

@@ -29,7 +29,7 @@ class ModelServer(Lifetime):
             limit_spinning()
         super().__init__(config.drain_s)
         with self._starting(), collect_garbage_rarely():
-            server = self._listen(ProtocolServer(config))
+            server = self._listen(ProtocolServer(config, "model"))
             context = BackendContext(
                 config,
                 server.streams.outbox,

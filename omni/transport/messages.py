@@ -140,6 +140,7 @@ class Submit(Asked):
     given: list[str] = []  # the options that the caller set: even at its default, one overrides a stage's own
     route: Route | None = None  # from a pipeline to its stages
     is_live: bool = False  # `Input` follows
+    trace: dict[str, str] = {}  # W3C's `traceparent` and `tracestate`
 
 
 class Content(Details, total=False):
@@ -245,6 +246,10 @@ class GetStats(Asked):
     pass
 
 
+class GetTotals(Asked):
+    pass
+
+
 class Goodbye(Message):
     """From either end: the session is over."""
 
@@ -306,7 +311,7 @@ class Heartbeat(Message):
 Control = Pause | Resume | ResetPrefixCache
 Privileged = Load | Unload | GetWeight | UpdateWeights | Control
 Call = Tokenize | Detokenize | TokenBytes | ListAdapters | GetStats | Privileged
-ClientMessage = Hello | Submit | Input | Watch | Abort | Ack | Call | Goodbye
+ClientMessage = Hello | Submit | Input | Watch | Abort | Ack | Call | GetTotals | Goodbye
 ServerMessage = Welcome | Delivery | InputAck | Reply | Failure | Heartbeat | Goodbye  # to one that `reads_batches`
 
 

@@ -14,22 +14,27 @@ import numpy as np
 from omni.config import ServerConfig
 from omni.errors import RequestError, UnavailableError
 from omni.transport.info import Info
+from omni.transport.ledger import Ledger
 from omni.transport.listener import Listener, Session
 from omni.transport.messages import (
     Abort,
     Ack,
     Call,
     ClientMessage,
+    Failure,
+    GetTotals,
     Goodbye,
     Hello,
     Input,
     Reply,
+    Stats,
     Submit,
     Watch,
     failure_from,
 )
 from omni.transport.permissions import check_permitted
 from omni.transport.streams import ServerStream, Streams
+from omni.transport.usage import Usage
 
 TICK_SECONDS = 0.1
 
@@ -59,12 +64,13 @@ class Handler(Protocol):
 class ProtocolServer:
     """Binds at once, so that a taken port fails before a model loads. Clients are welcomed once it has a handler."""
 
-    def __init__(self, config: ServerConfig, on_post: Callable[[], object] = lambda: None) -> None:
-        """`on_post` is called from any thread, whenever `handle_messages` has something new to do."""
+    def __init__(self, config: ServerConfig, role: str, on_post: Callable[[], object] = lambda: None) -> None:
+        """`role` names its spans. `on_post` is called from any thread when `handle_messages` has new work."""
         self.handler: Handler | None = None
         self.is_draining = False
         self._on_post = on_post
         self._inbox: SimpleQueue[Callable[[], object]] = SimpleQueue()
+        self.ledger = Ledger(config, role)
         self.listener = Listener(config, self._receive, lambda: self.post(self._announce))
         self.streams = Streams(config, self.listener, lambda stream: self._handler.drop(stream))
 
@@ -97,11 +103,14 @@ class ProtocolServer:
         if self.handler is None:
             self._refuse(session, message.request_id, UnavailableError("the model is still loading"))
         elif isinstance(message, Submit | Watch):
-            self.post(partial(self._open, session, message, self.handler.prepare(message)))
+            self.post(partial(self._open, session, message, Usage(message.caller), self.handler.prepare(message)))
+        elif isinstance(message, GetTotals):
+            totals_for = partial(self.ledger.totals_for, message.caller)
+            self.post(lambda: self.listener.send(session, Reply(message.request_id, totals_for())))
         else:
             try:
                 check_permitted(message, self.handler.info)
-                self.handler.answer(message).add_done_callback(partial(self._reply, session, message.request_id))
+                self.handler.answer(message).add_done_callback(partial(self._reply, session, message))
             except RequestError as refusal:
                 self._refuse(session, message.request_id, refusal)
 
@@ -122,39 +131,49 @@ class ProtocolServer:
             case Goodbye():
                 self.streams.end_session(session)
 
-    def _open(self, session: Session, message: Submit | Watch, prepared: Future[Any] | None) -> None:
+    def _open(self, session: Session, message: Submit | Watch, usage: Usage, prepared: Future[Any] | None) -> None:
         stream = None
         try:
             if not self.streams.find(session, message.request_id):  # else it was sent twice
-                if self.is_draining:
-                    raise UnavailableError("the server is shutting down")
-                check_permitted(message, self._handler.info)
-                stream = self.streams.open(session, message)
+                self._admit(message, usage)
+                stream = self.streams.open(session, message, usage)
                 self._handler.open(stream, message, prepared)
                 return
         except Exception as error:
             if stream is None:
-                self._refuse(session, message.request_id, error)
+                usage.end(self._refuse(session, message.request_id, error).kind, has_failed=True)
             else:
                 self.streams.fail(stream, error)
         if prepared is not None:
             prepared.cancel()
 
-    def _reply(self, session: Session, request_id: str, answer: Future[Any]) -> None:
+    def _admit(self, message: Submit | Watch, usage: Usage) -> None:
+        info = self._handler.info
+        if isinstance(message, Submit):
+            self.ledger.begin(message, usage, info.model)
+        if self.is_draining:
+            raise UnavailableError("the server is shutting down")
+        check_permitted(message, info)
+        if isinstance(message, Submit):
+            self.ledger.quotas.admit(message, usage)
+
+    def _reply(self, session: Session, call: Call, answer: Future[Any]) -> None:
         if answer.cancelled():
             return
-        if (error := answer.exception()) is None:
-            value = answer.result()
-            reply = Reply(request_id, None, value) if isinstance(value, np.ndarray) else Reply(request_id, value)
-            self.listener.send(session, reply)
+        if (error := answer.exception()) is not None:
+            self.listener.send(session, failure_from(error, call.request_id))
+        elif isinstance(value := answer.result(), np.ndarray):
+            self.listener.send(session, Reply(call.request_id, None, value))
         else:
-            self.listener.send(session, failure_from(error, request_id))
+            shown = self.ledger.stats_for(call.caller, value) if isinstance(value, Stats) else value
+            self.listener.send(session, Reply(call.request_id, shown))
 
-    def _refuse(self, session: Session, request_id: str, error: Exception) -> None:
+    def _refuse(self, session: Session, request_id: str, error: Exception) -> Failure:
         failure = failure_from(error, request_id)
         if isinstance(error, UnavailableError):  # only here: elsewhere it is about another server, such as a stage's
             failure.kind = "unavailable"
         self.listener.send(session, failure)
+        return failure
 
 
 class Lifetime:
@@ -194,6 +213,7 @@ class Lifetime:
         self._server = server
         self.address, self.local_address = server.listener.address, server.listener.local_address
         self._resources.callback(lambda: server.listener.close(self._goodbye))
+        self._resources.callback(server.streams.note_shutdown)
         return server
 
     def _is_drained(self, num_requests: int) -> bool:

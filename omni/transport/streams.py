@@ -27,6 +27,7 @@ from omni.transport.messages import (
     Welcome,
     failure_from,
 )
+from omni.transport.usage import Usage
 from scheduling.delivery.chunks import ChunkBatch, ends_stream
 from scheduling.delivery.credit import ByteLimit
 from scheduling.delivery.outbox import Channel, Outbox
@@ -72,10 +73,13 @@ class InputQueue:
 
 
 class ServerStream(Channel):
-    def __init__(self, outbox: Outbox, share: ByteLimit, session: Session, message: Submit | Watch) -> None:
+    def __init__(
+        self, outbox: Outbox, share: ByteLimit, session: Session, message: Submit | Watch, usage: Usage
+    ) -> None:
         super().__init__(outbox, share)
         self.session = session
         self.request_id, self.caller = message.request_id, message.caller
+        self.usage = usage
         self.failed = False
         self.inputs: InputQueue | None = None  # of a live request
 
@@ -112,14 +116,14 @@ class Streams:
         """Names are private to a session, so no client can reach another's stream."""
         return self._clients[session].streams.get(request_id)
 
-    def open(self, session: Session, message: Submit | Watch) -> ServerStream:
+    def open(self, session: Session, message: Submit | Watch, usage: Usage) -> ServerStream:
         if self.outbox.is_full:
             raise RequestError(f"{self._full}: try again", retryable=True)
         request_id, tenant = message.request_id, message.caller.tenant.name
         if tenant not in self._shares:
             self._shares[tenant] = self.outbox.new_share()
         self._num_streams[tenant] += 1
-        stream = ServerStream(self.outbox, self._shares[tenant], session, message)
+        stream = ServerStream(self.outbox, self._shares[tenant], session, message, usage)
         self._clients[session].streams[request_id] = stream
         if isinstance(message, Submit) and message.is_live:
             stream.inputs = InputQueue(lambda count: self._listener.send(session, InputAck(request_id, count)))
@@ -146,8 +150,11 @@ class Streams:
         for own, part in parts:
             delivery = Delivery([stream.request_id for stream in own], *self.outbox.put(own, part), part)
             self._unsent[own[0].session].append(delivery)
-        for index, details in chunks.details.items():
-            streams[index].ended |= ends_stream(details)
+        for index, stream in enumerate(streams):
+            stream.usage.note_chunk(chunks.token_ids[index], details := chunks.details.get(index))
+            if details is not None and ends_stream(details):
+                stream.ended = True
+                stream.usage.end(details["finish_reason"])
 
     def flush(self) -> None:
         """One message a client, however many of its streams have news."""
@@ -158,6 +165,7 @@ class Streams:
     def fail(self, stream: ServerStream, error: BaseException) -> None:
         if not stream.ended or stream.unacknowledged:
             stream.failed, failure = True, failure_from(error, stream.request_id)
+            stream.usage.end(failure.kind, has_failed=True)
             if failure.kind == "failed":
                 logger.info("request %r failed: %r", stream.request_id, failure.message)
             self.flush()
@@ -195,6 +203,11 @@ class Streams:
         del self._clients[session]
         self._unsent.pop(session, None)
 
+    def note_shutdown(self) -> None:
+        for client in self._clients.values():
+            for stream in client.streams.values():
+                stream.usage.end("unavailable", has_failed=True)
+
     def evict_stalled(self) -> None:
         self.outbox.compact()
         for stream in self.outbox.evictions():
@@ -211,6 +224,7 @@ class Streams:
             if not stream.ended:
                 stream.ended = True
                 self._on_dropped(stream)
+            stream.usage.end("abort")
             stream.close()
             self._num_streams[tenant := stream.caller.tenant.name] -= 1
             if not self._num_streams[tenant]:

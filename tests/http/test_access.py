@@ -106,9 +106,9 @@ def test_lists_hold_even_behind_a_key(listing):
 )
 def test_a_key_or_consent_leaves_names_and_origins_to_a_proxy(settings):
     request = "POST", COMPLETIONS, {"host": "llm.example", "origin": FOREIGN, "authorization": "Bearer key"}
-    Access(ServerConfig(**settings)).check(*request)
+    Access(ServerConfig(**settings)).check(*request, "192.0.2.1")
     with pytest.raises(HttpError, match="--allowed-hosts"):
-        Access(ServerConfig(insecure=True)).check(*request)  # still on loopback
+        Access(ServerConfig(insecure=True)).check(*request, "192.0.2.1")  # still on loopback
 
 
 @pytest.mark.parametrize(

@@ -94,7 +94,7 @@ def test_metrics_count_what_was_served(fake_http):
     fake_http.post(COMPLETIONS, prompt="abc", max_tokens=5, n=2)
     gained = {name: value - before[name] for name, value in fake_http.metrics().items()}
     assert gained["omni_generated_tokens_total"] == 10
-    assert (gained["omni_time_to_first_token_seconds_count"], gained["omni_request_duration_seconds_count"]) == (2, 1)
+    assert (gained["omni_time_to_first_token_seconds_count"], gained["omni_request_duration_seconds_count"]) == (2, 2)
     assert gained["omni_streamed_bytes_total"] > 0 < gained["omni_http_sent_bytes_total"]
 
 

@@ -47,7 +47,7 @@ def test_a_taken_port_fails_before_the_model_is_looked_for():
 
 def test_leaving_loopback_needs_a_key_or_consent(monkeypatch):
     monkeypatch.delenv("OMNI_API_KEY", raising=False)
-    with pytest.raises(LaunchError, match="--api-key or --insecure"):
+    with pytest.raises(LaunchError, match="--api-keys or --insecure"):
         Gateway(ServerConfig(host="0.0.0.0", port=0))
 
 

@@ -13,7 +13,9 @@ def test_a_server_stops_though_its_clients_hang_up_at_that_moment():
     with zmq.Context() as context:
         for _ in range(300):  # the two must meet within microseconds
             greeted = queue.SimpleQueue()
-            listener = Listener(ServerConfig(zmq=PRIVATE), lambda session, _, greeted=greeted: greeted.put(session))
+            listener = Listener(
+                ServerConfig(zmq=PRIVATE), lambda session, _, greeted=greeted: greeted.put(session), print
+            )
             clients = [context.socket(zmq.DEALER) for _ in range(16)]
             for index, client in enumerate(clients):
                 client.connect(listener.local_address)

@@ -1,7 +1,6 @@
 """The ZMQ requests behind one HTTP request: `n` for each prompt."""
 
 import asyncio
-import time
 from collections import deque
 from collections.abc import AsyncGenerator, AsyncIterator, Iterable, Mapping, Sequence
 from contextlib import aclosing, closing
@@ -58,8 +57,7 @@ class Choices:
 
     async def chunks(self) -> AsyncGenerator[tuple[int, Chunk], None]:
         """Each choice's index and its next chunk. The first waits for every choice to start, or be refused."""
-        metrics, start = self._service.metrics, time.perf_counter()
-        unstarted = set(range(self.count))
+        metrics = self._service.metrics
         asks = (self.options, *self.options.get("stage_options", {}).values())
         captures = any(each.get("capture") is not None for each in asks)
         num_unfinished, unfinished_as = self.count, "abort"
@@ -71,9 +69,6 @@ class Choices:
                     if chunk.prompt_token_ids and index % self._n == 0:
                         self.num_prompt_tokens += chunk.num_prompt_tokens
                     self.num_generated_tokens += len(chunk.token_ids)
-                    if index in unstarted and chunk.token_ids:
-                        unstarted.remove(index)
-                        metrics.time_to_first_token.observe(time.perf_counter() - start)
                     if not captures:  # then a pipeline captured any states for its own stages
                         chunk.hidden, chunk.gradients = {}, {}
                     if chunk.finish_reason is not None:
@@ -87,7 +82,6 @@ class Choices:
         finally:
             if num_unfinished:
                 metrics.finished_choices.labels(unfinished_as).inc(num_unfinished)
-        metrics.request_duration.observe(time.perf_counter() - start)
 
     async def collect(self) -> list[list[Chunk]]:
         """Each choice's whole reply, in parts."""
@@ -129,7 +123,7 @@ class Choices:
         unopened = iter(range(self.count))
         at_once = await num_at_once(self._prompts, self.options, self._service.info.max_model_len)
         with closing(Merged[tuple[int, Chunk]](self.count)) as arrivals:
-            for _ in range(min(at_once, self.count)):
+            for _ in range(min(at_once, self.count, current_caller.get().max_running or self.count)):
                 arrivals.start(self._run(unopened))
                 await asyncio.sleep(0)  # one is submitted in each pass of the event loop
             async for arrival in arrivals:

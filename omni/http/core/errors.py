@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from omni.errors import ForbiddenError, OmniError, PromptTooLongError, RequestError, ServerError, UnavailableError
+from omni.transport.usage import Usage
 
 logger = logging.getLogger("omni")
 
@@ -16,9 +17,17 @@ _MAX_CHARS = 500
 @dataclass
 class RequestLog:
     route: str
+    is_socket: bool = False
+    usage: Usage = field(default_factory=Usage)  # of all the requests that it makes of the server
+    has_begun: bool = False  # whether it has made one
+    failure_status: int | None = None  # of its last error, which may come after a 200
     given_id: str = ""  # the caller's `X-Request-Id`, which is sent back
     # Sent if the caller gave none. A route submits under this id, or replaces it with its reply's.
     request_id: str = field(default_factory=lambda: new_id("req"))
+
+    @property
+    def shown_id(self) -> str:
+        return self.given_id or self.request_id
 
     def write_failure(self, status: int, error: Exception) -> None:
         # The path and the cause may hold the caller's text, so they are quoted: neither can begin a line of its own.
@@ -61,8 +70,10 @@ def report(error: Exception) -> Report:
     else:
         status, message = 500, f"the gateway failed with {type(error).__name__}: the server's log has the cause"
     # What failed in the server is in the log already, under the same id.
+    log = current_request.get()
     if not isinstance(error, ServerError) or isinstance(error, UnavailableError):
-        current_request.get().write_failure(status, error)
+        log.write_failure(status, error)
+    log.failure_status = status
     kind = "server_error" if status >= 500 else "rate_limit_error" if status == 429 else "invalid_request_error"
     return Report(status, {"message": message, "type": kind, "param": None, "code": code})
 

@@ -3,22 +3,26 @@
 import asyncio
 import contextlib
 import logging
+import math
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from itertools import accumulate
 from typing import NamedTuple
 
-from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, generate_latest
-from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client import CollectorRegistry, Counter, Gauge, generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
+from prometheus_client.utils import floatToGoString
 
 from omni.client.async_client import AsyncClient
 from omni.config import MB
 from omni.errors import OmniError
+from omni.transport.caller import Caller
 from omni.transport.info import Info
 from omni.transport.messages import Stats
+from omni.transport.usage import BUCKET_SECONDS, Histogram, Totals
 
 logger = logging.getLogger("omni")
 
-_SECONDS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 50, 100, 250, 500)
 # A field of `Stats`: its metric's name, and its help.
 _GAUGES = {
     "running": ("requests_running", "Requests that hold a slot."),
@@ -39,6 +43,18 @@ _COUNTERS = {
     "generated_tokens": "Tokens sampled.",
     "streamed_bytes": "Chunks sent to ZMQ clients, the gateway included.",
 }
+# Fields of `Totals`.
+_KEY_COUNTERS = {
+    "requests": "Requests that have ended, over HTTP and ZMQ.",
+    "failed_requests": "Those of them that were refused, or failed.",
+    "prompt_tokens": "Tokens in their prompts.",
+    "generated_tokens": "Tokens in their replies.",
+}
+_HISTOGRAMS = {
+    "queue_time": "From a request's arrival until the model begins on it.",
+    "time_to_first_token": "From a request's arrival, over HTTP and ZMQ.",
+    "request_duration": "Of finished requests, over HTTP and ZMQ.",
+}
 
 
 class Metrics:
@@ -50,15 +66,28 @@ class Metrics:
         self.finished_choices = Counter(
             "omni_finished_choices", "Of completions and chats.", ["finish_reason"], registry=registry
         )
-        self.time_to_first_token = Histogram(
-            "omni_time_to_first_token_seconds", "Of each choice over HTTP.", buckets=_SECONDS, registry=registry
-        )
-        self.request_duration = Histogram(
-            "omni_request_duration_seconds", "Of finished generations over HTTP.", buckets=_SECONDS, registry=registry
-        )
 
-    def render(self, info: Info, stats: Stats) -> bytes:
-        return generate_latest(_Snapshot(info, stats)) + generate_latest(self._registry)
+    def render(self, info: Info, stats: Stats, totals: Mapping[str, Totals], caller: Caller) -> bytes:
+        """Only an admin sees what other keys add to."""
+        whole_server = generate_latest(_Snapshot(info, stats)) + generate_latest(self._registry)
+        return whole_server * caller.admin + generate_latest(_KeyTotals(totals))
+
+
+class _KeyTotals(NamedTuple):
+    by_key: Mapping[str, Totals]
+
+    def collect(self) -> Iterator[Metric]:
+        for field, description in _KEY_COUNTERS.items():
+            counter = CounterMetricFamily(f"omni_key_{field}", description, labels=["key"])
+            for name, totals in self.by_key.items():
+                counter.add_metric([name], getattr(totals, field))
+            yield counter
+        for field, description in _HISTOGRAMS.items():  # summed, since each has many series
+            parts: list[Histogram] = [Histogram(), *(getattr(totals, field) for totals in self.by_key.values())]
+            counts = accumulate(map(sum, zip(*(part.counts for part in parts), strict=True)))
+            buckets = list(zip(map(floatToGoString, (*BUCKET_SECONDS, math.inf)), counts, strict=True))
+            total = sum(part.total for part in parts)
+            yield HistogramMetricFamily(f"omni_{field}_seconds", description, buckets, total)
 
 
 class _Snapshot(NamedTuple):

@@ -1,14 +1,15 @@
 """What every route works with."""
 
 import contextlib
+from collections import Counter
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from omni.client.async_client import AsyncClient
 from omni.config import ServerConfig
 from omni.errors import LaunchError, RequestError, reraising
 from omni.harvest.formats.eagle import StatesFolder
 from omni.http.core.access import Access
+from omni.http.core.client import GatewayClient
 from omni.http.core.errors import HttpError
 from omni.http.core.metrics import Metrics
 from omni.http.core.store import ResponseStore
@@ -19,7 +20,7 @@ from omni.transport.info import Info
 
 
 class Service:
-    def __init__(self, config: ServerConfig, client: AsyncClient, info: Info) -> None:
+    def __init__(self, config: ServerConfig, client: GatewayClient, info: Info) -> None:
         if config.states_dir and info.stages:
             raise LaunchError("--states-dir saves one model's states, and this config is a pipeline")
         if config.load_dir is not None and not (config.allow_load or info.stages):  # a stage has its own allow_load
@@ -32,7 +33,7 @@ class Service:
         self.info = info
         self.access = Access(config)
         self.metrics = Metrics()
-        self.num_sessions = 0  # of /v1/realtime
+        self.num_sessions: Counter[str] = Counter()  # of /v1/realtime, by the key's name
         self.responses = ResponseStore(config.max_stored_mb)
         self._voices = VoicesByKey(config.voices_dir)
         self.states = StatesFolder(config.states_dir, info, config.states_layers) if config.states_dir else None

@@ -15,6 +15,7 @@ from omni.transport.info import Info
 from omni.transport.messages import Call, Submit, Watch
 from omni.transport.server import TICK_SECONDS, ProtocolServer
 from omni.transport.streams import InputQueue, ServerStream, Streams
+from omni.transport.telemetry import within
 
 CLIENT = ""  # the `stage` of a chunk that the client sent: no stage can have this name
 
@@ -51,6 +52,7 @@ class ChunkWriter:
     def __init__(self, stream: ServerStream, streams: Streams, forget: Callable[[], object]) -> None:
         self.on_left: Callable[[], object] = lambda: None  # the reader aborted, or went away
         self.live_input = None if stream.inputs is None else LiveInput(stream.inputs)  # what comes the other way
+        self.usage = stream.usage
         self._stream = stream
         self._streams = streams
         self._forget = forget
@@ -92,11 +94,11 @@ class AsyncHandler(ABC):
 
     info: Info
 
-    def __init__(self, config: ServerConfig, loop: asyncio.AbstractEventLoop) -> None:
+    def __init__(self, config: ServerConfig, role: str, loop: asyncio.AbstractEventLoop) -> None:
         self._loop = loop
         self._writers: dict[ServerStream, ChunkWriter] = {}
         self._tasks: set[asyncio.Task[Any]] = set()
-        self.server = ProtocolServer(config, self._wake)
+        self.server = ProtocolServer(config, role, self._wake)
         self.streams = self.server.streams
 
     @abstractmethod
@@ -139,7 +141,8 @@ class AsyncHandler(ABC):
 
     def open(self, stream: ServerStream, message: Submit | Watch, prepared: None) -> None:
         self._writers[stream] = ChunkWriter(stream, self.streams, lambda: self._writers.pop(stream))
-        self.start(message, self._writers[stream])
+        with within(stream.usage):  # the tasks that it starts inherit the span
+            self.start(message, self._writers[stream])
 
     def abort(self, stream: ServerStream) -> None:
         writer = self._writers[stream]

@@ -26,6 +26,7 @@ from omni.runtime.process import Child
 from omni.tokenizer.chat_limits import ChatLimits
 from omni.transport.messages import Call, Control, GetStats, Load, Route, Stats, Submit, Unload, UpdateWeights, Watch
 from omni.transport.server import Lifetime
+from omni.transport.telemetry import trace_headers
 
 logger = logging.getLogger(__name__)
 
@@ -128,7 +129,7 @@ class _RequestState:
 
 class _Dispatcher(AsyncHandler):
     def __init__(self, config: ServerConfig, loop: asyncio.AbstractEventLoop, graph: Graph) -> None:
-        super().__init__(config, loop)
+        super().__init__(config, "pipeline", loop)
         self._config = config
         self._graph = graph
         self._addresses: Mapping[str, str] = {}
@@ -161,7 +162,8 @@ class _Dispatcher(AsyncHandler):
     def start(self, message: Submit | Watch, writer: ChunkWriter) -> None:
         if isinstance(message, Watch):
             raise RequestError("a pipeline can't be watched: set `zmq` and `allow_watch` on a Generate, and watch that")
-        if len(self._requests) >= (limit := self._config.max_waiting_requests):
+        limit = self._config.max_waiting_requests
+        if len(self._requests) >= limit and self.server.ledger.quotas.has_its_part(message.caller, limit):
             raise RequestError(f"{limit} requests are under way (--max-waiting-requests): try again", retryable=True)
         if isinstance(chat := message.prompt, list) and chat and isinstance(chat[0], dict):
             # Stages walk a chat on their event loops. Its text costs them nothing, and is for the model to judge.
@@ -171,7 +173,8 @@ class _Dispatcher(AsyncHandler):
         for stage in places.keys() & self._dead.keys():
             raise ServerError(str(self._dead[stage]))
         key, streams = next(self._keys), {}
-        message.caller = message.caller.past_the_edge(options.priority)
+        message.caller = message.caller.past_the_edge(options.priority or message.caller.priority)
+        message.trace = trace_headers() or message.trace
         for stage, place in places.items():
             sources = {source: self._addresses[source] for source in place.sources}
             route = Route(message.request_id, sources, place.readers, place.skipped)
@@ -230,6 +233,7 @@ class PipelineServer(Lifetime):
             "stream_window_mb": config.stream_window_mb,
             "max_buffered_mb": config.max_buffered_mb,
             "max_message_mb": config.max_message_mb + 1,  # room for the route
+            "otlp_traces_endpoint": config.otlp_traces_endpoint,
         }
         for_own_servers = {"api_key": config.api_key, "api_keys": config.api_keys}
         with self._starting():

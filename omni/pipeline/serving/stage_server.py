@@ -28,10 +28,12 @@ from omni.transport import framing, messages
 from omni.transport.caller import current_caller
 from omni.transport.info import Info
 from omni.transport.messages import Call, Delivery, Route, Submit, Watch
+from omni.transport.usage import Usage
 
 logger = logging.getLogger("omni.pipeline")
 
 _LATE_READER_SECONDS = 60.0
+_PASSED_ON = ("stream_window_mb", "otlp_traces_endpoint")  # to a server that the stage starts
 _NO_MODEL = Info(
     model="",
     backend="pipeline",
@@ -80,7 +82,7 @@ class _StageRun:
     async def drive(self, stage: Stage, request: Request, inputs: StageInputs, pipeline: ChunkWriter) -> None:
         """A failure goes to the pipeline alone, which tells the client and aborts the other stages."""
         try:
-            last = await self._relay(stage, request, inputs)
+            last = await self._relay(stage, request, inputs, pipeline.usage)
         except Exception as error:
             if not isinstance(error, OmniError):
                 logger.exception("stage %r failed on request %s", stage.name, request.request_id)
@@ -89,13 +91,14 @@ class _StageRun:
             self._put(last)
             pipeline.put(Chunk(finish_reason=last.finish_reason, transcripts=last.transcripts))
 
-    async def _relay(self, stage: Stage, request: Request, inputs: StageInputs) -> Chunk:
+    async def _relay(self, stage: Stage, request: Request, inputs: StageInputs, usage: Usage) -> Chunk:
         """Send all that the stage yields but the chunk that ends it, which is returned."""
         held: Chunk | None = None
         has_sent_calls = False
         outputs = cast(AsyncGenerator[Chunk, None], stage.process(request, inputs))
         try:
             async for chunk in outputs:
+                usage.note_output()
                 own = _owned(chunk, stage.name)
                 has_sent_calls |= bool(own.tool_calls)
                 await self._complete.wait()
@@ -151,7 +154,7 @@ class StageDispatcher(AsyncHandler):
     """The pipeline submits a request, and each reader watches it, all under one key."""
 
     def __init__(self, config: ServerConfig, stage: Stage, info: Info) -> None:
-        super().__init__(config, asyncio.get_running_loop())
+        super().__init__(config, f"stage {stage.name}", asyncio.get_running_loop())
         self.info = info
         self._stage = stage
         self._runs: dict[str, _StageRun] = {}
@@ -248,7 +251,7 @@ async def _serve(
     try:
         stage = import_stage(entry.type)(**entry.options)
         stage.name, stage.stream_window_mb = entry.name, config.stream_window_mb
-        stage.server_defaults = for_own_servers | {"stream_window_mb": config.stream_window_mb}
+        stage.server_defaults = for_own_servers | {name: getattr(config, name) for name in _PASSED_ON}
         await stage.start()
         info = _NO_MODEL if stage.model is None else await stage.model.info()
     except OmniError as error:

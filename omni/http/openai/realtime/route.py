@@ -16,6 +16,7 @@ from omni.http.core.service import Service
 from omni.http.openai.realtime.events import ClientEvent, Sender, read_as
 from omni.http.openai.realtime.settings import Settings
 from omni.media.voice_activity import VoiceActivity
+from omni.transport.caller import current_caller
 
 MAX_EVENT_BYTES = 16 << 20  # OpenAI's own limit is 15 MiB
 _MAX_UNSENT_EVENTS = 16
@@ -29,9 +30,13 @@ async def realtime(socket: WebSocket) -> None:
     service: Service = socket.app.state.service
     if unknown := socket.query_params.keys() - {"model"}:
         raise RequestError(f"the query parameter {min(unknown)!r:.200} is not supported on this route")
-    if service.num_sessions >= (limit := service.config.max_sessions):
+    caller = current_caller.get()
+    if caller.max_running and service.num_sessions[caller.name] >= caller.max_running:
+        reason = f"the key {caller.name!r} has {caller.max_running} sessions open (max_running)"
+        raise RequestError(f"{reason}: try again", retryable=True)
+    if service.num_sessions.total() >= (limit := service.config.max_sessions):
         raise HttpError(429, f"{limit} sessions are open (--max-sessions): try again", "rate_limit_exceeded")
-    service.num_sessions += 1
+    service.num_sessions[caller.name] += 1
     try:
         given = await service.with_adapter(dict(socket.query_params))
         settings = Settings.initial(service.info, id=new_id("sess"), **given)
@@ -40,7 +45,7 @@ async def realtime(socket: WebSocket) -> None:
         with service.metrics.sessions.track_inprogress(), contextlib.suppress(WebSocketDisconnect):
             await _converse(service, socket, settings)
     finally:
-        service.num_sessions -= 1
+        service.num_sessions[caller.name] -= 1
 
 
 router = [WebSocketRoute("/v1/realtime", realtime)]
