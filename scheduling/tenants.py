@@ -68,6 +68,10 @@ class TenantTable(Table):
         """For each tenant, the sum of its amounts, or else how often it is listed."""
         return np.bincount(slots, amounts, len(self.serial))
 
+    def parts_of(self, amount: int) -> np.ndarray:
+        """For each tenant, by its weight."""
+        return amount * self.weight / self.weight[self.serial != 0].sum()
+
     def first_in_line(self, running: np.ndarray, among: np.ndarray | None = None) -> int | None:
         """Of the queued tenants, or of those flagged in `among`. `running` has each running request's tenant."""
         candidates = (self.is_queued if among is None else among).nonzero()[0]

@@ -25,7 +25,7 @@ class Gate:
         self.now = 0
         self.outbox = Outbox(200, 200, lambda: self.now)
         self.table = RequestTable(self.outbox.credit)
-        self.admission, self.share = Admission(self.outbox, self.table), self.outbox.new_share()
+        self.admission, self.share = Admission(self.outbox, self.table, 500), self.outbox.new_share()
 
     def reader(self, size, share):
         return Reader(Channel(self.outbox, share), ONE_BYTE, range(size))
@@ -40,7 +40,7 @@ class Gate:
         self.outbox.put([channel], ChunkBatch.of_one({"stage": ""}, text="x" * size))
 
     def admit(self):
-        admitted = list(self.admission.admit(1000))
+        admitted = [request for request, _ in self.admission.admit([])]
         for reader in self.admission.probes().readers:
             self.put(reader.channel, 0)
         return admitted

@@ -1,8 +1,10 @@
 """A request can't be parked inside SGLang, so it waits here until its whole output fits the byte budget."""
 
 from bisect import bisect_left
-from collections import Counter, deque
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Collection, Iterator
+
+import numpy as np
 
 from omni.config import MB
 from omni.options.sampling import Sampling
@@ -17,12 +19,14 @@ from scheduling.splitter import StepOutput
 # A waiting request has no chunk whose acknowledgement would show a reader, so it is sent empty ones. One is too few:
 # a consumer that merges streams takes a chunk from each before it finds that it can't pass the chunk on.
 NUM_PROBES = 2
+# SGLang gets a queue as long as its batch: enough to refill it, without reserving bytes for a long wait.
+_ADMITTED_PER_SLOT = 2
 
 
 def is_awaited(channel: Channel) -> bool:
     """Whether the reader of a request that has not started took its probes, and so is waiting for more.
 
-    The HTTP gateway is one client, with both streams that no one reads and streams that someone waits for.
+    One tenant may have both streams that no one reads and streams that someone waits for.
     """
     return channel.next_seq >= NUM_PROBES and not channel.unacknowledged
 
@@ -63,6 +67,7 @@ class _Reservation:
 
     def __init__(self, request: RequestState, sampling: Sampling, table: RequestTable) -> None:
         self.request = request
+        self.place = request.priority, request.serial
         logprob_bytes = _logprob_bytes(sampling, request.num_prompt_tokens)
         self._sizes = {
             reader: len(table.owed(reader)) * reader.format.row_bytes + logprob_bytes
@@ -104,7 +109,7 @@ class _Reservation:
 
 
 class _Queue:
-    """One client's waiting requests. The HTTP gateway is one client, so those that fit must pass those that don't.
+    """One tenant's waiting requests, by priority. They may have many readers, so those that fit pass those that don't.
 
     Overtakers together leave room for each request that they passed. So it starts once the requests before it have
     been read, whatever comes after, and a client that reads in order can't deadlock.
@@ -116,8 +121,17 @@ class _Queue:
         self.share = share
         self.reservations: dict[RequestState, _Reservation] = {}
         self._overtakers: set[_Reservation] = set()
+        self._is_sorted = True
+
+    def add(self, reservation: _Reservation) -> None:
+        last = next(reversed(self.reservations), None)
+        self._is_sorted &= last is None or last.priority <= reservation.request.priority
+        self.reservations[reservation.request] = reservation
 
     def fitting(self, stalled: int) -> Iterator[_Reservation]:
+        if not self._is_sorted:
+            self.reservations = dict(sorted(self.reservations.items(), key=lambda each: each[0].priority))
+            self._is_sorted = True
         share = self.share
         largest_parked = overtaken = 0
         has_parked_awaited = False  # among themselves they keep their order, or small ones would starve a large one
@@ -143,49 +157,66 @@ class _Queue:
             yield reservation
 
     def _bytes_that_passed(self, first: _Reservation) -> int:
-        later = (each for each in self._overtakers if each.request.serial > first.request.serial)
+        later = (each for each in self._overtakers if each.place > first.place)
         self._overtakers = {each for each in later if each.channel.window.used or not each.request.finished}
         return sum(each.channel.window.used for each in self._overtakers)
 
 
 class Admission:
-    """Clients take turns, each with its own queue, so one that has stopped reading holds back only itself."""
+    """Tenants take turns by weight, each with its own queue, so one that has stopped reading holds back only itself."""
 
-    def __init__(self, outbox: Outbox, table: RequestTable) -> None:
+    def __init__(self, outbox: Outbox, table: RequestTable, num_slots: int) -> None:
         self._outbox = outbox
         self._table = table
+        self._num_slots = num_slots
         self._stalled_bytes: Counter[ByteLimit] = Counter()
-        self._queues: dict[ByteLimit, _Queue] = {}  # by the client's share
-        self._shares: dict[RequestState, ByteLimit] = {}
+        self._queues: dict[int, _Queue] = {}  # by the tenant's slot
+        self._waiting: set[RequestState] = set()
         self.num_parked = 0  # requests that waited for bytes when last tried
 
     def __len__(self) -> int:
-        return len(self._shares)
+        return len(self._waiting)
 
     def add(self, request: RequestState, sampling: Sampling) -> list[tuple[Reader, Exception]]:
         """Returns an error to publish for each watcher that would keep this request waiting for ever."""
         reservation = _Reservation(request, sampling, self._table)
-        self._shares[request] = share = reservation.channel.share
-        self._queues.setdefault(share, _Queue(share)).reservations[request] = reservation
+        self._waiting.add(request)
+        self._queues.setdefault(request.tenant_slot, _Queue(reservation.channel.share)).add(reservation)
+        self._table.tenants.enqueue(request.tenant_slot)
         return [(reader, RuntimeError(error)) for reader, error in reservation.oversized_watchers()]
 
     def remove(self, request: RequestState) -> None:
         """Take a request out of its queue. Readers give their reservations back when they close."""
-        if (share := self._shares.pop(request, None)) is not None:
-            del self._queues[share].reservations[request]
-            if not self._queues[share].reservations:
-                del self._queues[share]
+        if request in self._waiting:
+            self._waiting.remove(request)
+            del self._queues[slot := request.tenant_slot].reservations[request]
+            if not self._queues[slot].reservations:
+                del self._queues[slot]
+                self._table.tenants.is_queued[slot] = False
 
-    def admit(self, limit: int) -> Iterator[RequestState]:
-        """Up to `limit` requests, each with its output reserved."""
-        total = self._outbox.total
+    def admit(self, admitted: Collection[RequestState]) -> Iterator[tuple[RequestState, bool]]:
+        """The requests to add to those that SGLang has, each with its output reserved, and whether it is owed a slot.
+
+        One is owed a slot if its tenant has less than its weight's part of them, and others have some.
+        """
+        total, tenants = self._outbox.total, self._table.tenants
         self._stalled_bytes = stalled_bytes(self._outbox) if self.num_parked else Counter()
         total.wanted = self.num_parked = 0
-        turns = deque((queue, queue.fitting(self._stalled_bytes[share])) for share, queue in self._queues.items())
-        while turns and limit > 0:
-            queue, fitting = turns.popleft()
-            if (reservation := next(fitting, None)) is None:
-                self.num_parked += len(queue.reservations)
+        if not self._queues:
+            return
+        running = [request.tenant_slot for request in admitted]
+        fitting: dict[int, Iterator[_Reservation]] = {}
+        has_turn, parts = tenants.is_queued.copy(), tenants.parts_of(self._num_slots)
+        while True:
+            counts = tenants.totals(running_array := np.array(running, np.int64))
+            is_owed = (counts + 1 <= parts) & (counts < len(running))
+            has_room = len(running) < _ADMITTED_PER_SLOT * self._num_slots
+            if (slot := tenants.first_in_line(running_array, has_turn & (is_owed | has_room))) is None:
+                return
+            queue = self._queues[slot]
+            turn = fitting.setdefault(slot, queue.fitting(self._stalled_bytes[queue.share]))
+            if (reservation := next(turn, None)) is None:
+                self.num_parked, has_turn[slot] = self.num_parked + len(queue.reservations), False
                 continue
             sizes = reservation.sizes()
             if total.used + sum(sizes.values()) > total.limit:
@@ -196,17 +227,16 @@ class Admission:
             for reader, size in sizes.items():
                 self._table.readers.reserve(reader, size)
             self.remove(reservation.request)
-            if queue.reservations:
-                self._queues[queue.share] = self._queues.pop(queue.share)
-                turns.append((queue, fitting))
-            limit -= 1
-            yield reservation.request
+            has_turn[slot] = slot in self._queues
+            running.append(slot)
+            reservation.request.on_admitted()
+            yield reservation.request, bool(is_owed[slot])
 
     def probes(self) -> StepOutput:
         """Empty chunks to publish, once, for each request that `admit` left waiting beside a stalled stream."""
         output = StepOutput(ChunkBatch(), [], [])
-        for share, queue in self._queues.items():
-            for request, reservation in queue.reservations.items() if self._stalled_bytes[share] else ():
+        for queue in self._queues.values() if self._stalled_bytes else ():
+            for request, reservation in queue.reservations.items() if self._stalled_bytes[queue.share] else ():
                 for _ in range(reservation.channel.next_seq, NUM_PROBES if reservation.own_bytes else 0):
                     output.chunks.extend(request.readers[0].empty_chunk())
                     output.readers.append(request.readers[0])
@@ -215,7 +245,7 @@ class Admission:
     def unread(self) -> list[RequestState]:
         """The waiting requests whose readers have left their probes unread."""
         now = self._outbox.clock()
-        return [request for request in self._shares if request.readers[0].channel.is_stalled(now)]
+        return [request for request in self._waiting if request.readers[0].channel.is_stalled(now)]
 
     def spend(self, output: StepOutput) -> None:
         """Call before publishing, which charges the chunks themselves."""

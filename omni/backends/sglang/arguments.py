@@ -61,6 +61,7 @@ _REFUSED = {
         "tokenizer_worker_num",
         "tool_call_parser",
     ),
+    "omni-serve gives the priorities, by its keys' weights": ("schedule_low_priority_values_first",),
     "only SGLang's own models are built from the layers that the plugin knows": ("model_impl",),
     "SGLang's own HTTP server is not started": ("api_key", "port"),
     "give each of the file's settings as its own KEY=VALUE": ("config",),
@@ -147,6 +148,10 @@ def _our_settings(launch: Launch, device: str) -> dict[str, object]:
         "model_impl": "sglang",
         "grammar_backend": "xgrammar",
         "incremental_streaming_output": True,
+        # Two levels, for the request of a tenant that is owed a slot.
+        "enable_priority_scheduling": True,
+        "default_priority_value": 0,
+        "priority_scheduling_preemption_threshold": 0,
         # A compiled model wouldn't run hooks, and a prefill's graph would have to keep every row of every site.
         "enable_torch_compile": False if config.capture_layers else None,
         "cuda_graph_backend_prefill": "disabled" if config.capture_layers else None,

@@ -33,9 +33,6 @@ from scheduling.output_processor import PackedSplitter
 from scheduling.request import RequestState, RequestTable
 from scheduling.splitter import StepOutput
 
-# SGLang gets a queue as long as its batch: enough to refill it, without reserving bytes for a long wait.
-_ADMITTED_PER_SLOT = 2
-
 
 class SGLangBackend:
     prompter: Prompter | None = None
@@ -56,7 +53,7 @@ class SGLangBackend:
         self._most_bytes = context.outbox.total.limit
         self._relay, self._limits, self._updates = relay, limits, updates
         self._splitter = PackedSplitter(self.table)
-        self._admission = Admission(context.outbox, self.table)
+        self._admission = Admission(context.outbox, self.table, info.max_num_seqs)
         self._computations: dict[str, Computation] = {}
         self._awaiting_weights: dict[RequestState, None] = {}
         self._admitted: dict[str, Progress] = {}
@@ -130,10 +127,11 @@ class SGLangBackend:
             for request in waiting:
                 if not request.finished:
                     self._enqueue(request)
-        for request in self._admission.admit(_ADMITTED_PER_SLOT * self.info.max_num_seqs - len(self._admitted)):
+        for request, is_owed_a_slot in self._admission.admit([each.request for each in self._admitted.values()]):
             computation = self._computations[request.request_id]
             order, readers = order_for(request, computation, self.table, self._limits)
             self._admitted[request.request_id] = Progress(request, computation.sampling, readers)
+            order.goes_first = is_owed_a_slot
             self._relay.send(order)
         if (probes := self._admission.probes()).readers:
             self._publish(probes)
@@ -168,7 +166,7 @@ class SGLangBackend:
 
     def _note_step(self, step: StepRows) -> list[Progress]:
         """SGLang runs a finished request a little longer, so some of a step may concern no one."""
-        news, counts = [], self._counts
+        news, counts, num_rows = [], self._counts, []
         counts["state_cache_bytes"] = step.state_cache_bytes
         peaks = iter(() if step.peak_logits is None else step.peak_logits.tolist())
         for piece in step.pieces:
@@ -183,6 +181,8 @@ class SGLangBackend:
                 if not piece.is_recalled and (ranks := step.ranks.get(piece.request_id)) is not None:
                     progress.add_ranks(piece.stop - len(ranks), ranks.tolist())
                 news.append(progress)
+                num_rows.append(0 if piece.is_recalled else piece.stop - piece.start)
+        self.table.tenants.charge(np.array([each.request.tenant_slot for each in news], np.int64), np.array(num_rows))
         return news
 
     def _note_updates(self, event: Updates) -> list[Progress]:

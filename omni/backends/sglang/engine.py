@@ -104,6 +104,7 @@ class Runtime:
             rid=order.request_id + ID_END,
             lora_path=order.adapter,
             cache_salt=order.cache_salt,
+            priority=int(order.goes_first),
             return_logprob=bool(top_counts),
             logprob_start_len=-1 if order.prompt_logprobs is None else 0,
             top_logprobs_num=max(top_counts, default=0),

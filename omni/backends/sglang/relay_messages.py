@@ -66,6 +66,7 @@ class StartRequest(Message):
     logprobs: int | None = None
     prompt_logprobs: int | None = None
     logprob_token_ids: list[int] = []
+    goes_first: bool = False  # of SGLang's queue, and may preempt one that doesn't
 
 
 class Cancel(Message):
