@@ -35,6 +35,12 @@ $(VENV)/.vllm: $(VENV)/.dev
 	$(PIP) --no-deps --upgrade --target $(VENV)/vllm vllm==0.35.0 cbor2==6.4.0 llguidance==1.9.1 oss-harmony==0.0.12 py-cpuinfo==9.0.0 pybase64==1.6.0
 	touch $@
 
+# A real OTLP receiver. It has many dependencies, and so an environment of its own.
+$(VENV)/.mlflow: $(VENV)/.base
+	$(PYTHON) -m venv $(VENV)/mlflow
+	$(VENV)/mlflow/bin/pip install --quiet --no-compile mlflow==3.19.0
+	touch $@
+
 $(VENV)/.docs: $(VENV)/.base
 	$(PIP) --constraint constraints.txt --editable ".[docs]"
 	touch $@
@@ -50,7 +56,7 @@ test: $(VENV)/.browser $(VENV)/.converter
 	$(PYTEST) -m "not slow"
 
 # Sweeps of model types, speech and image models, training, installing, long waits, and kernels for other machines.
-test-slow: $(VENV)/.browser $(VENV)/.converter $(VENV)/.vllm
+test-slow: $(VENV)/.browser $(VENV)/.converter $(VENV)/.vllm $(VENV)/.mlflow
 	$(PYTEST) -m slow
 
 test-sglang:
