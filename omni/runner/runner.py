@@ -222,7 +222,8 @@ class ModelRunner:
             return rows
         adapters = [step.computations[index].adapter for index in tap.span_indices.tolist()]
         for adapter in {each for each in adapters if each is not None and each.changes_logits}:
-            own = self.device.upload(np.flatnonzero([each is adapter for each in adapters]))
+            places = np.flatnonzero([each is adapter for each in adapters])
+            own = self.device.upload(places if tap.sum_indices is None else np.unique(tap.sum_indices[places]))
             with self._model.weights.adapting(AdaptedRows([adapter], None, self.device.upload)):
                 rows.index_copy_(1, own, self._state_cache.read(store, tap, readout)[:, own])
         return rows
