@@ -18,6 +18,7 @@ from omni.program.device import HOST
 from omni.program.readout import Readout
 from omni.program.sites import layer_site, residual_sites
 from omni.program.store import StateCache, readouts_of
+from omni.tokenizer import Pair
 from omni.transport.info import Info
 from omni.transport.messages import Options
 from scheduling.batch import Logprobs, StepResult
@@ -58,6 +59,9 @@ class CharacterTokenizer:
 
     def encode(self, text: str, add_special_tokens: bool) -> list[int]:
         return list(map(ord, text))
+
+    def encode_pair(self, first: str, second: str, add_special_tokens: bool) -> Pair:
+        return Pair(self.encode(first + second, False), [0] * len(first) + [1] * len(second), [0] * len(first + second))
 
     def decode(self, token_ids: list[int], skip_special_tokens: bool) -> str:
         return "".join(map(_character, token_ids))

@@ -222,6 +222,7 @@ class GradientQueue:
             token_ids,
             Sampling(),
             input_rows=job.computation.input_rows,
+            second_text=job.computation.second_text,
             edits=job.computation.edits,
             readouts={each.format.key: each for each in job.reading.values()},
             adapter=job.computation.adapter,

@@ -112,6 +112,7 @@ def load(context: BackendContext) -> StepLoop:
         aliases=decoder.sites.aliases,
         altered=decoder.sites.altered,
         encoder=model.encoder,
+        pooled_head=model.pooled_head,
     )
     graphs = GraphSettings(config, model, sites)
     if model.causal:
@@ -140,6 +141,7 @@ def load(context: BackendContext) -> StepLoop:
         short_context=model.short_context,
         generates=model.has_head,
         pooling=model.pooling.mode,
+        prompts=model.pooling.prompts,
         normalizes=model.pooling.normalizes,
         media=list(model.processor.placeholders) if model.processor else ["audio"] * bool(model.transcription),
         transcription=model.transcription,

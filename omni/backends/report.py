@@ -30,6 +30,8 @@ def report(config: ServerConfig) -> Iterator[tuple[str, str]]:
         own = {name.removeprefix(ENCODER): width for name, width in decoder.sites.widths.items() if is_encoders(name)}
         inner = {name: width for name, width in own.items() if not (name.isdigit() or is_layer(name))}
         yield "encoder's sites", _summary(inner, model.encoder.num_layers)
+    if (head := model.pooled_head) is not None:
+        yield "head", f"{', '.join(head.labels) or f'{head.width} wide'}, from the {model.pooling.mode} row"
     yield "weights", f"{model.weights.nbytes / MB:.3g} MB"
     widths = {name: width for name, width in decoder.sites.widths.items() if not is_encoders(name)}
     yield "sites", _summary(widths, decoder.num_layers)
@@ -40,7 +42,7 @@ def report(config: ServerConfig) -> Iterator[tuple[str, str]]:
     for option, reason in model.refusals.items():
         yield f"refuses {option}", reason
     if (error := _error(config, checkpoint, kernels, model)) is None:
-        yield "error against transformers", "not measured here for an embedding model"
+        yield "error against transformers", "not measured here for a tuned model with no LM head"
     else:
         dtype = str(kernels.dtype).removeprefix("torch.")
         yield "error against transformers", f"at most {error:.1e} of a row's norm, in {dtype}"

@@ -10,7 +10,15 @@ import numpy as np
 
 from omni.client.base import BaseClient, Prompt, total_stats
 from omni.client.chunks import Result
-from omni.client.derived import AttentionQuery, embedding_options, embeddings_from, positions_of
+from omni.client.derived import (
+    AttentionQuery,
+    classifying_options,
+    embedding_options,
+    embeddings_from,
+    positions_of,
+    scores_from,
+    with_pairs,
+)
 from omni.client.exchange import Awaited, Queued
 from omni.client.live import AsyncLiveStream, Live
 from omni.client.mapping import Item, MapWindow
@@ -84,8 +92,15 @@ class AsyncClient(BaseClient):
 
     async def embed(self, prompts: Iterable[Item], layer: Layer = FINAL, **options: Any) -> np.ndarray:
         info = await self.info()
-        results = self.map(prompts, **embedding_options(info, layer), **options)
+        results = self.map(prompts, **embedding_options(info, layer, options))
         return embeddings_from(info, [result async for result in results])
+
+    async def classify(
+        self, prompts: Iterable[Item | tuple[str, str]], activation: bool = True, **options: Any
+    ) -> np.ndarray:
+        info = await self.info()
+        results = self.map(with_pairs(prompts), **classifying_options(info, options))
+        return scores_from(info, [result async for result in results], activation)
 
     async def attention(self, prompt: Prompt, blocks: Sequence[int] | int, **options: Any) -> dict[int, np.ndarray]:
         query = AttentionQuery(await self.info(), blocks)

@@ -8,7 +8,15 @@ import numpy as np
 
 from omni.client.base import BaseClient, Prompt, total_stats
 from omni.client.chunks import Result
-from omni.client.derived import AttentionQuery, embedding_options, embeddings_from, positions_of
+from omni.client.derived import (
+    AttentionQuery,
+    classifying_options,
+    embedding_options,
+    embeddings_from,
+    positions_of,
+    scores_from,
+    with_pairs,
+)
 from omni.client.exchange import Awaited, Queued
 from omni.client.live import Live, LiveStream
 from omni.client.mapping import Item, MapWindow
@@ -112,7 +120,17 @@ class Client(BaseClient):
         An embedding model gives its own embeddings. A decoder gives its mean state at `layer`, scaled to unit length.
         """
         info = self.info()
-        return embeddings_from(info, list(self.map(prompts, **embedding_options(info, layer), **options)))
+        return embeddings_from(info, list(self.map(prompts, **embedding_options(info, layer, options))))
+
+    def classify(
+        self, prompts: Iterable[Item | tuple[str, str]], activation: bool = True, **options: Any
+    ) -> np.ndarray:
+        """The scores of a classifier, a reward model or a cross-encoder, as float32 `[prompts, labels]`.
+
+        An item may be a pair of texts. Without `activation`, the scores are the head's own logits.
+        """
+        info = self.info()
+        return scores_from(info, list(self.map(with_pairs(prompts), **classifying_options(info, options))), activation)
 
     def attention(self, prompt: Prompt, blocks: Sequence[int] | int, **options: Any) -> dict[int, np.ndarray]:
         """The attention weights of each of these blocks, as float32 `[heads, T, T]`.

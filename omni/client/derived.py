@@ -1,6 +1,6 @@
-"""What a client works out from ordinary requests: embeddings, attention weights, and where a text lies."""
+"""What a client works out from ordinary requests: embeddings, classes, attention weights, and where a text lies."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import accumulate
 from typing import Any
 
@@ -8,32 +8,69 @@ import numpy as np
 
 from omni.client.chunks import Result, check_not_filtered
 from omni.errors import RequestError, UnavailableError
-from omni.program.sites import ENCODER, is_encoders
+from omni.program.sites import ENCODER, LOGITS, is_encoders
 from omni.transport.info import Info
-from scheduling.capture import Capture, Layer, as_plain
+from scheduling.capture import FINAL, Capture, Layer, as_plain
 
 
-def embedding_options(info: Info, layer: Layer) -> dict[str, Any]:
-    """An embedding is a capture, pooled as the model's files declare. An encoder-decoder's is its encoder's."""
+def embedding_layer(info: Info, layer: Layer) -> Layer:
+    """An encoder-decoder's is its encoder's. Dense modules follow the final layer, and give the site "logits"."""
     if info.encoder is not None and not is_encoders(layer):
-        layer = f"{ENCODER}{layer}"
+        return f"{ENCODER}{layer}"
+    return LOGITS if layer == FINAL and info.pooled_head and not info.pooled_head.labels else layer
+
+
+def embedding_options(info: Info, layer: Layer, given: Mapping[str, Any] = {}) -> dict[str, Any]:
+    """An embedding is a capture, pooled as the model's files declare."""
+    layers = [embedding_layer(info, layer)]
     captures = {
-        "mean": Capture([layer], "prompt", pool="mean"),
-        "first": Capture([layer], [0]),
-        "last": Capture([layer], "last_prompt"),
+        "mean": Capture(layers, "prompt", pool="mean"),
+        "first": Capture(layers, [0]),
+        "last": Capture(layers, "last_prompt"),
     }
-    return {"max_tokens": 0, "capture": captures[info.pooling]}
+    if clashing := given.keys() & {"capture", "max_tokens"}:
+        raise RequestError(f"{min(clashing)} doesn't apply to an embedding or a class: use generate, or leave it out")
+    prompt_name = info.prompts.default_name if given.get("prompt_name") is None else given["prompt_name"]
+    return {**given, "max_tokens": 0, "capture": captures[info.pooling], "prompt_name": prompt_name}
+
+
+def classifying_options(info: Info, given: Mapping[str, Any] = {}) -> dict[str, Any]:
+    if not (info.pooled_head and info.pooled_head.labels):
+        raise RequestError(f"{info.model} has no head that classifies: serve a ...ForSequenceClassification model")
+    return embedding_options(info, LOGITS, given)
+
+
+def with_pairs(items: Iterable[Any]) -> Iterator[Any]:
+    """Two texts together are a prompt and its `text_pair`."""
+    for item in [items] if isinstance(items, str) else items:
+        is_pair = isinstance(item, tuple | list) and len(item) == 2 and all(isinstance(each, str) for each in item)
+        yield {"prompt": item[0], "text_pair": item[1]} if is_pair else item
 
 
 def embeddings_from(info: Info, results: Sequence[Result]) -> np.ndarray:
+    has_dense = embedding_layer(info, FINAL) == LOGITS
+    rows = _pooled_rows(results, -1 if results else info.num_logits if has_dense else info.hidden_size)
+    return unit_length(rows) if info.normalizes else rows
+
+
+def scores_from(info: Info, results: Sequence[Result], activation: bool) -> np.ndarray:
+    logits = _pooled_rows(results, info.num_logits)
+    match info.pooled_head.activation if activation and info.pooled_head else "none":
+        case "softmax":
+            return np.exp(logits - np.logaddexp.reduce(logits, axis=1, keepdims=True))
+        case "sigmoid":
+            return np.exp(-np.logaddexp(0, -logits))
+    return logits
+
+
+def _pooled_rows(results: Sequence[Result], width: int) -> np.ndarray:
     check_not_filtered(results)
     if len({result.weights_id for result in results}) > 1:
         raise UnavailableError(
-            "these prompts ran on different weights or adapters, as after an update: embed them again"
+            "these prompts ran on different weights or adapters, as after an update: send them again"
         )
     rows = np.array([row for result in results for row in result.hidden.values()], np.float32)
-    rows = rows.reshape(len(results), -1 if results else info.hidden_size)
-    return unit_length(rows) if info.normalizes else rows
+    return rows.reshape(len(results), width)
 
 
 def unit_length(rows: np.ndarray) -> np.ndarray:

@@ -38,7 +38,7 @@ class MapWindow:
         self._max_requests = num_servers * min(2 * info.max_num_seqs, max_running or sys.maxsize)
         self._pending: deque[tuple[Awaited, int]] = deque()
         self._bytes, self._max_bytes = 0, max_bytes
-        self._widths = lru_cache(1)(lambda program: info.with_program(program).sites | {LOGITS: info.vocab_size})
+        self._widths = lru_cache(1)(lambda program: info.with_program(program).sites | {LOGITS: info.num_logits})
 
     def __len__(self) -> int:
         return len(self._pending)

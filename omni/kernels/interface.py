@@ -26,6 +26,7 @@ class SequenceSpan(NamedTuple):
     recurrent_index: int = 0
     last_layer: int = sys.maxsize  # the deepest that its request needs
     prompt_length: int = 0
+    second_text: int | None = None  # the position from which a pair's tokens are of the second type
 
     @property
     def rows(self) -> slice:

@@ -24,6 +24,8 @@ class Encoded(NamedTuple):
     utterance: "Utterance | None" = None
     steers: Sequence[Steer] = ()  # that are part of the prompt
     cache_keys: Sequence[tuple[int, bytes]] = ()  # whatever else shapes its rows, each from some position on
+    second_text: int | None = None  # the position from which a pair's tokens are of the second type
+    first_pooled: int = 0  # the positions before it are an instruction that the model's files leave out of the mean
 
     @property
     def media_positions(self) -> list[int]:

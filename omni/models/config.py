@@ -9,6 +9,7 @@ from typing import Any
 import torch
 import transformers
 from transformers import CONFIG_MAPPING, AutoConfig, PreTrainedConfig
+from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_NAMES as _MASKED
 from transformers.models.auto.modeling_auto import MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES as _TEXT_TO_TEXT
 
 from omni.checkpoint import Checkpoint
@@ -24,7 +25,6 @@ SPEECH_FAMILIES = {  # by model type, in `speech/`
     "pocket_tts": "pocket_tts.PocketTts",
 }
 LLAMA_LINE = {"llama", "mistral", "qwen2", "qwen3"}
-_ENCODER_TYPES = {"bert", "roberta", "xlm-roberta"}
 _LIMIT_NAMES = ("max_position_embeddings", "max_target_positions", "max_seq_len")
 # Fields that any model's config may have, and that change none of its states.
 _HARMLESS_FIELDS = {
@@ -33,6 +33,7 @@ _HARMLESS_FIELDS = {
     *("pad_token_id", "bos_token_id", "eos_token_id"),
 }
 _DEFAULT_CONTEXT = 32_768  # for a model that states no limit, as recurrent ones need none
+_DEFAULT_ENCODER_POSITIONS = 8192  # a step holds a whole prompt, and the Llama line states limits of 32,768 or more
 _DEFAULT_SOURCE = 2048  # an encoder reads its source in one step, which others wait for
 
 
@@ -83,12 +84,27 @@ def read_config(checkpoint: Checkpoint, trust_remote_code: bool, *, checks_forma
             raise UnsupportedError("it is an encoder-decoder that reads or writes more than text")
         if getattr(config, "expert_capacity", None):
             raise UnsupportedError("its experts drop the rows past their capacity, so a row would depend on its batch")
-        if re.search(r"For(\w*Classification|QuestionAnswering)$", architecture(checkpoint)):
-            raise UnsupportedError("it is a classifier; use a causal language model or an embedding model")
-        is_bidirectional = not is_causal(text) or getattr(text, "use_bidirectional_attention", None) is True
-        if is_bidirectional and not (is_encoder(config) and is_built_in(checkpoint, trust_remote_code)):
-            raise UnsupportedError("it is an encoder, with bidirectional attention; use a causal language model")
+        _check_task(checkpoint, config, trust_remote_code)
     return config
+
+
+def _check_task(checkpoint: Checkpoint, config: PreTrainedConfig, trust_remote_code: bool) -> None:
+    if re.search(r"((?<!ForSequence)Classification|ForQuestionAnswering)$", architecture(checkpoint)):
+        raise UnsupportedError("it is a classifier of something other than whole texts, and only those run here")
+    is_own_code = not is_built_in(checkpoint, trust_remote_code)
+    if is_classifier(checkpoint) and (config.is_encoder_decoder or is_own_code):
+        kind = "has its own code" if is_own_code else "is an encoder-decoder"
+        raise UnsupportedError(
+            f"it is a classifier that {kind}, and only transformers' encoders and decoders run as one"
+        )
+    if _is_bidirectional(config.get_text_config()) and (is_own_code or not is_encoder(config)):
+        raise UnsupportedError("its attention is bidirectional, which runs only in transformers' own text encoders")
+    if is_encoder(config) and is_own_code:
+        raise UnsupportedError("it is an encoder with its own code, and only transformers' encoders run here")
+    if is_encoder(config) and (kind := getattr(config, "position_embedding_type", "")).startswith("relative_key"):
+        raise UnsupportedError(f"it has {kind} position embeddings, which transformers no longer applies")
+    if is_encoder(config) and getattr(config, "attention_type", None) == "block_sparse":
+        raise UnsupportedError("its attention is sparse only for long prompts, so no start-up check can vouch for it")
 
 
 def unknown_fields(config: PreTrainedConfig, known: Collection[str]) -> list[str]:
@@ -109,14 +125,19 @@ def is_built_in(checkpoint: Checkpoint, trust_remote_code: bool) -> bool:
     return not (trust_remote_code and "auto_map" in checkpoint.config)
 
 
-def is_causal(config: PreTrainedConfig) -> bool:
-    return getattr(config, "is_causal", None) is not False
+def is_classifier(checkpoint: Checkpoint) -> bool:
+    return architecture(checkpoint).endswith("ForSequenceClassification")
 
 
 def is_encoder(config: PreTrainedConfig) -> bool:
-    if config.model_type in _ENCODER_TYPES:
-        return not config.is_decoder
-    return config.model_type in LLAMA_LINE and not is_causal(config)
+    if config.is_encoder_decoder or config.get_text_config() is not config:
+        return False
+    is_masked = config.model_type in _MASKED and not getattr(config, "is_decoder", False)
+    return is_masked or _is_bidirectional(config)
+
+
+def _is_bidirectional(config: PreTrainedConfig) -> bool:
+    return getattr(config, "is_causal", None) is False or getattr(config, "use_bidirectional_attention", None) is True
 
 
 def context_length(config: PreTrainedConfig, max_model_len: int | None, reserved: int = 0) -> int:
@@ -133,6 +154,12 @@ def context_length(config: PreTrainedConfig, max_model_len: int | None, reserved
             f"--max-model-len {max_model_len} is past this model's {limit} positions: set it to {limit} or less"
         )
     return max_model_len
+
+
+def encoder_length(config: PreTrainedConfig, max_model_len: int | None, trained: int | None, reserved: int = 0) -> int:
+    """As `context_length`, but by default no longer than the model was `trained` to embed."""
+    limit = context_length(config, max_model_len, reserved)
+    return max_model_len or min(limit, trained or _DEFAULT_ENCODER_POSITIONS)
 
 
 def short_context(config: PreTrainedConfig, max_positions: int | None = None) -> int | None:

@@ -6,16 +6,19 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 import msgspec
 import numpy as np
+import torch
 from torch import Tensor
 
 from omni.kernels.differentiable import Context
-from omni.kernels.interface import PagedBatch
+from omni.kernels.interface import PagedBatch, SequenceSpan
+from omni.kernels.upload import upload
 from omni.media.processor import MediaProcessor, Piece
 from omni.media.prompter import Prompter
 from omni.models.live_weights import LiveWeights
 from omni.models.pooling import Pooling
 from omni.options.transcription import TranscriptionInfo
 from omni.program.computation import CrossStates, InputRows
+from omni.program.model_sites import PooledHead
 from omni.program.sites import Reruns, SiteTable
 from omni.program.source import EncoderInfo, Source
 
@@ -42,6 +45,14 @@ def with_media(batch: PagedBatch, **media: Any) -> MediaBatch:
 def coordinates_of(batch: PagedBatch) -> Tensor:
     """What RoPE follows: multimodal RoPE's coordinates, or else the positions."""
     return batch.coordinates if isinstance(batch, MediaBatch) and batch.coordinates is not None else batch.positions
+
+
+def token_types_of(spans: Sequence[SequenceSpan], device: torch.device) -> Tensor | None:
+    """For each row of these whole prompts: 1 in the second text of a pair. None if there is no pair."""
+    if all(span.second_text is None for span in spans):
+        return None
+    types = [np.arange(span.num_rows) >= (span.second_text or span.num_rows) for span in spans]
+    return upload(np.concatenate(types).astype(np.int64), device)
 
 
 class Visitor(Protocol):
@@ -129,7 +140,7 @@ class Decoder(Protocol):
         """What turns layer L into layer L + 1, applied to any rows, which it leaves as they are."""
 
     def logits(self, final: Tensor) -> Tensor:
-        """Float32 `[rows, vocab_size]` for some of the rows that `forward` returned."""
+        """Float32 `[rows, vocab_size]` for some of the rows that `forward` returned, or a pooled head's output."""
 
     def greedy_logits(self, final: Tensor) -> Tensor:
         """As `logits`, but sure only to give each row the same argmax."""
@@ -158,7 +169,8 @@ class Model(NamedTuple):
     weights: LiveWeights
     pooling: Pooling = Pooling()
     causal: bool = True  # if not, it reads whole prompts
-    has_head: bool = True  # if not, it predicts nothing, and no one may ask for its logits
+    has_head: bool = True  # if not, it predicts nothing, and only a pooled head gives it logits
+    pooled_head: PooledHead | None = None
     encoder: EncoderInfo | None = None  # if it has one, each request has a `Source`
     media_encoder: MediaEncoder | None = None
     processor: MediaProcessor | None = None

@@ -26,7 +26,7 @@ Exchange = Callable[[], bool]  # trades old weights for new, or back. True if re
 Kind = Literal["linear", "gated", "table", "head"]
 
 # transformers' classes for one checkpoint differ in the modules that they put around its language model.
-_WRAPPERS = re.compile(r"^((model|transformer|bert|roberta|language_model|text_model|thinker)\.)+")
+_WRAPPERS = re.compile(r"^((model|transformer|\w*berta?|mpnet|electra|language_model|text_model|thinker)\.)+")
 
 
 @dataclass(frozen=True)
@@ -182,6 +182,8 @@ class LiveWeights:
         self.norms: dict[object, Norm] = {}
         self.input_table: InputTable | None = None
         self.head_name: str | None = None
+        self.pooled_head: list[LiveProduct] = []
+        self.pooled_head_names: set[str] = set()  # of all its tensors, which `convert` doesn't know
         self.shapes: dict[str, torch.Size] = {}
         self.aliases: dict[str, str] = {}  # of tied or renamed weights
         self.unused: tuple[str, ...] = ()  # how the names begin of weights that an update may hold, but nothing runs
@@ -251,7 +253,7 @@ class LiveWeights:
 
     def is_unused(self, name: str) -> bool:
         """Whether a checkpoint, an update or an adapter may hold this tensor, although nothing here runs it."""
-        return _bare(name).startswith(self.unused) or (shapes_no_state(name) and self.module_name(name) is None)
+        return (_bare(name).startswith(self.unused) or shapes_no_state(name)) and self.module_name(name) is None
 
     def read(self, name: str) -> Tensor:
         """A weight as it is computed with, in float32 on the host."""
@@ -276,7 +278,10 @@ class LiveWeights:
         """From any thread: what an update needs. The second part reads the present weights, so it waits for a pause."""
         named: dict[str, Tensor] = {}
         tensors = {name: each for name, each in tensors.items() if not self.is_unused(name)}
-        for name, tensor in (tensors if all(map(self.own_name, tensors)) else self.convert(tensors)).items():
+        if not all(map(self.own_name, tensors)):
+            apart = {name: tensors.pop(name) for name in self.pooled_head_names.intersection(tensors)}
+            tensors = {**self.convert(tensors), **apart}
+        for name, tensor in tensors.items():
             if factor := self.factors.get(self.own_name(name) or name):
                 tensor = tensor.to(self.kernels.dtype) * factor
             own = self._check(name, tensor)

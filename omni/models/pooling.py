@@ -4,6 +4,8 @@ Each file has a struct here. A key that it lacks, or a value that its type rules
 """
 
 import posixpath
+import re
+from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple, TypeVar
 
 import msgspec
@@ -11,7 +13,8 @@ from tokenizers import Tokenizer, normalizers
 
 from omni.checkpoint import Checkpoint
 from omni.errors import reraising
-from omni.models.config import UnsupportedError, refusing
+from omni.models.config import UnsupportedError, is_classifier, refusing
+from omni.options.prompts import Prompts
 
 Mode = Literal["mean", "first", "last"]
 File = TypeVar("File")
@@ -23,15 +26,29 @@ _MODULES, _MODEL = "modules.json", "config_sentence_transformers.json"
 _SETTINGS = [f"sentence_{family}_config.json" for family in ("bert", "roberta", "xlm-roberta")]
 
 
+class _Strict(msgspec.Struct, forbid_unknown_fields=True, frozen=True):
+    """A field of the type `Any` has no effect on an embedding."""
+
+
+class Dense(_Strict, frozen=True):
+    in_features: int
+    out_features: int
+    bias: bool = True
+    activation_function: str = "torch.nn.modules.activation.Tanh"
+    use_residual: bool = False
+    module_input_name: Literal["sentence_embedding"] = "sentence_embedding"
+    module_output_name: Literal["sentence_embedding"] | None = None
+
+
 class Pooling(NamedTuple):
     mode: Mode = "mean"
     normalizes: bool = True
     max_length: int | None = None  # that the model was trained to embed
     lower_case: bool = False
-
-
-class _Strict(msgspec.Struct, forbid_unknown_fields=True, frozen=True):
-    """A field of the type `Any` has no effect on an embedding."""
+    prompts: Prompts = Prompts()
+    is_declared: bool = False  # by a Pooling module. Then it is an embedding model, whatever head it has
+    dense: Sequence[tuple[str, Dense]] = ()  # each with its folder
+    activation: str | None = None  # of a cross-encoder's scores: a class of torch's, by its whole name
 
 
 class _Module(_Strict, frozen=True):
@@ -43,10 +60,12 @@ class _Module(_Strict, frozen=True):
 
 
 class _Model(_Strict, frozen=True):
-    model_type: Literal["SentenceTransformer"] = "SentenceTransformer"
+    model_type: Literal["SentenceTransformer", "CrossEncoder"] = "SentenceTransformer"
     prompts: dict[str, str | None] = {}
     default_prompt_name: str | None = None
     truncate_dim: int | None = None
+    activation_fn: str | None = None
+    keep_in_fp32_modules: Any = None
     similarity_fn_name: Any = None
     requirements: Any = None
     version: Any = msgspec.field(name="__version__", default=None)
@@ -67,16 +86,16 @@ class _LoadingOptions(_Strict, frozen=True):
 
 class _Modality(_Strict, frozen=True):
     method: Literal["forward"]
-    method_output_name: Literal["last_hidden_state"]
+    method_output_name: Literal["last_hidden_state", "logits"]
     format: Any = None
 
 
 class _Settings(_Strict, frozen=True):
     max_seq_length: int | None = None
     do_lower_case: bool | None = False
-    transformer_task: Literal["feature-extraction"] = "feature-extraction"
+    transformer_task: Literal["feature-extraction", "sequence-classification"] = "feature-extraction"
     modality_config: dict[str, _Modality] = {}
-    module_output_name: Literal["token_embeddings"] = "token_embeddings"
+    module_output_name: Literal["token_embeddings", "scores"] = "token_embeddings"
     processing_kwargs: _Strict | None = None
     query_expansion: None = None
     tokenizer_name_or_path: None = None
@@ -116,23 +135,39 @@ def read_pooling(checkpoint: Checkpoint) -> Pooling:
         modules = _read(checkpoint, _MODULES, list[_Module], list)
         if not modules:
             return Pooling()
-        names = [_name_of(module) for module in modules]
-        if names not in (["Transformer", "Pooling"], ["Transformer", "Pooling", "Normalize"]):
-            raise UnsupportedError(
-                f"its {_MODULES} lists {', '.join(names)}; only Transformer, Pooling and Normalize run here"
-            )
-        body_file, pooling_file, *normalizer_files = (posixpath.join(each.path, "config.json") for each in modules)
-        checkpoint.fetch([body_file, pooling_file, *normalizer_files, *_SETTINGS, _MODEL])
-        if (body := checkpoint.folder / body_file).is_file() and body.parent != checkpoint.folder:
+        names = " ".join(map(_name_of, modules))
+        is_cross_encoder = names == "Transformer" and is_classifier(checkpoint)
+        if not (is_cross_encoder or re.fullmatch("Transformer Pooling( Dense)*( Normalize)?", names)):
+            listed = f"its {_MODULES} lists {names.replace(' ', ', ')}"
+            raise UnsupportedError(f"{listed}; only Transformer, Pooling, Dense and Normalize run here, in that order")
+        files = [posixpath.join(each.path, "config.json") for each in modules]
+        checkpoint.fetch([*files, *_SETTINGS, _MODEL])
+        if (body := checkpoint.folder / files[0]).is_file() and body.parent != checkpoint.folder:
             raise UnsupportedError(f"its {_MODULES} puts the model in {modules[0].path}, and not beside that file")
-        if not (checkpoint.folder / pooling_file).is_file():
-            raise UnsupportedError(f"it lacks {pooling_file}, which says how it pools")
-        for file in normalizer_files:
-            _read(checkpoint, file, _Normalizer)
-        pooler, settings = _read(checkpoint, pooling_file, _Pooler), _read_settings(checkpoint)
-        mode = _mode(pooler)
-        _check_model(_read(checkpoint, _MODEL, _Model), pools_prompt=pooler.include_prompt or mode == "last")
-        return Pooling(mode, bool(normalizer_files), _max_length(checkpoint, settings), bool(settings.do_lower_case))
+        settings, model = _read_settings(checkpoint), _read(checkpoint, _MODEL, _Model)
+        _check_model(model, settings, is_cross_encoder)
+        prompts = Prompts({name: text or "" for name, text in model.prompts.items()}, model.default_prompt_name)
+        common = Pooling(
+            max_length=_max_length(checkpoint, settings), lower_case=bool(settings.do_lower_case), prompts=prompts
+        )
+        if is_cross_encoder:
+            return common._replace(activation=model.activation_fn)
+        return _with_modules(common, checkpoint, modules[1:], files[1:])
+
+
+def _with_modules(pooling: Pooling, checkpoint: Checkpoint, modules: list[_Module], files: list[str]) -> Pooling:
+    if not (checkpoint.folder / files[0]).is_file():
+        raise UnsupportedError(f"it lacks {files[0]}, which says how it pools")
+    pooler, normalizes = _read(checkpoint, files[0], _Pooler), _name_of(modules[-1]) == "Normalize"
+    if normalizes:
+        _read(checkpoint, files[-1], _Normalizer)
+    listed = zip(modules, files, strict=True)
+    dense = [(each.path, _read(checkpoint, file, Dense)) for each, file in listed if _name_of(each) == "Dense"]
+    mode = _mode(pooler)
+    if any(pooling.prompts.texts.values()) and mode == "first" and not pooler.include_prompt:
+        raise UnsupportedError("it pools the first token after its prompt, by include_prompt, and that isn't done here")
+    prompts = msgspec.structs.replace(pooling.prompts, are_pooled=pooler.include_prompt)
+    return pooling._replace(mode=mode, normalizes=normalizes, prompts=prompts, is_declared=True, dense=dense)
 
 
 def add_lower_casing(tokenizer: Tokenizer) -> None:
@@ -172,12 +207,14 @@ def _mode(pooler: _Pooler) -> Mode:
     return _MODES[names[0]]
 
 
-def _check_model(model: _Model, *, pools_prompt: bool) -> None:
-    if model.prompts.get(model.default_prompt_name or ""):
-        raise UnsupportedError(f"its {_MODEL} sets default_prompt_name, and no prompt is added to a text here")
-    if any(model.prompts.values()) and not pools_prompt:
+def _check_model(model: _Model, settings: _Settings, is_cross_encoder: bool) -> None:
+    outputs = {settings.module_output_name, *(each.method_output_name for each in settings.modality_config.values())}
+    scores = model.model_type == "CrossEncoder" or settings.transformer_task != "feature-extraction"
+    if not is_cross_encoder and (scores or outputs & {"scores", "logits"}):
+        raise UnsupportedError("it is a CrossEncoder that is not one of transformers' sequence classifiers")
+    if model.default_prompt_name not in (None, *model.prompts):
         raise UnsupportedError(
-            "it has prompts and sets include_prompt to false, and the whole of a text is pooled here"
+            f"its {_MODEL} has the default_prompt_name {model.default_prompt_name!r}, and no such prompt"
         )
     if model.truncate_dim is not None:
         raise UnsupportedError(

@@ -79,7 +79,7 @@ def load_with_transformers(
             family.live = live
             family.disguise(pretrained)
         encoder = EncoderHalf(pretrained, family.folds if family else 1) if config.is_encoder_decoder else None
-        blocks, body, stacks = _prepare(pretrained, live, encoder)
+        blocks, body, stacks = prepare(pretrained, live, encoder, pretrained.get_decoder() if encoder else None)
         parity, found = (None, known) if known else _record_reference(pretrained, blocks, body, encoder)
         if family is None and is_multimodal(checkpoint, config):
             try:
@@ -108,7 +108,7 @@ def load_with_transformers(
             if encoder is None:
                 model = _load_hooked(hooked, max_positions, implementations, parity, found, media)
                 if family is None:
-                    _find_reruns(model.decoder, parity, found)
+                    note_reruns(model.decoder, parity, found, is_packed=model.decoder.recurrent is None)
             else:
                 model = _load_halves(hooked, encoder, max_positions, implementations, parity, found)
                 model = model._replace(encoder=encoder.info(checkpoint, max_positions))
@@ -133,17 +133,17 @@ def _name_of(device: torch.device) -> str:
     return torch.cuda.get_device_name(device) if device.type == "cuda" else torch.backends.cpu.get_cpu_capability()
 
 
-def _prepare(
-    pretrained: PreTrainedModel, live: LiveWeights, encoder: EncoderHalf | None
+def prepare(
+    pretrained: PreTrainedModel, live: LiveWeights, encoder: EncoderHalf | None, within: nn.Module | None
 ) -> tuple[list[nn.Module], PreTrainedModel, nn.Module]:
     """Leaves its weights in memory, as they will be served.
 
-    Gives its blocks, the module that holds them, and that with any encoder.
+    Gives its blocks, the module that holds them, and that with any encoder. It looks only `within` that module.
     """
     if not (rounds := live.rounding != Rounding()):
         hold_weights(pretrained)
     with noting_factors(pretrained) as live.factors:
-        blocks, body = find_blocks(pretrained, pretrained.get_decoder() if encoder else None)
+        blocks, body = find_blocks(pretrained, within)
     stacks = body if encoder is None else nn.ModuleList([encoder.module, body])
     standardize_linears(stacks)
     if rounds:
@@ -197,14 +197,15 @@ def _load_hooked(
         # A block of cross-attention may lie between two others, so what leaves one needn't be the next layer.
         sites = sites.without({f"resid_post.{block}" for block in range(hooked.num_layers - 1)})
     model = _chosen([each for each in candidates if each[0] in implementations], parity, found, live)
-    _try_features(model.decoder, hooked, sites, Trials(hooked.model), parity, found)
+    try_features(model.decoder, hooked, sites, Trials(hooked.model), found, parity.steady_sites if parity else None)
     return model._replace(refusals=found.refusals)
 
 
-def _find_reruns(decoder: Decoder, parity: ParityCheck | None, found: Findings) -> None:
-    if parity is not None:
+def note_reruns(decoder: Decoder, trials: Trials | None, found: Findings, *, is_packed: bool) -> None:
+    """Without `trials`, as an earlier launch found."""
+    if trials is not None:
         try:
-            found.reruns = find_reruns(decoder, parity, is_packed=decoder.recurrent is None)
+            found.reruns = find_reruns(decoder, trials, is_packed=is_packed)
         except Exception as fault:  # a model's code can raise anything
             found.refusals["gradient_of"] = reason_for(fault, "a trial run under autograd")
             found.is_settled &= not isinstance(fault, torch.OutOfMemoryError)
@@ -222,23 +223,29 @@ def _load_halves(
     live, sites = hooked.live, find_sites(hooked)
     build = partial(EncoderDecoder, hooked, encoder, max_positions)
     model = _chosen([(name, partial(build, name == "batched")) for name in implementations], parity, found, live)
-    _try_features(model.decoder, hooked, sites, Trials(hooked.model, encoder.trial), parity, found)
+    trials = Trials(hooked.model, encoder.trial)
+    try_features(model.decoder, hooked, sites, trials, found, parity.steady_sites if parity else None)
     model.decoder.sites = model.decoder.sites.after(encoder.sites)
     live.input_table = None  # both halves read it, and an adapter's would reach only the decoder
     refusals = dict.fromkeys(("prompt_embeds", "gradient_of"), "this model is an encoder-decoder")
     return model._replace(refusals=found.refusals | refusals)
 
 
-def _try_features(
-    decoder: Decoder, hooked: HookedModel, sites: SiteTable, trials: Trials, parity: ParityCheck | None, found: Findings
+def try_features(
+    decoder: Decoder,
+    hooked: HookedModel,
+    sites: SiteTable,
+    trials: Trials,
+    found: Findings,
+    steady_sites: Callable[[Decoder, set[str]], list[str]] | None,
 ) -> None:
     """Which of its products take adapters, and which of these sites it offers."""
     fits = trials.products_that_follow_rows(decoder, hooked.live)
     for product in hooked.live.products:
         product.takes_adapters &= fits.get(product, False)
     inner = hooked.points.keys() & sites.widths
-    if parity is not None:
-        found.steady_sites = parity.steady_sites(decoder, inner)
+    if steady_sites is not None:  # else an earlier launch found them
+        found.steady_sites = steady_sites(decoder, inner)
     ranks = {site: rank for rank, site in enumerate(found.steady_sites)}
     decoder.sites = sites.without(inner - ranks.keys())
     decoder.sites.sort(lambda name: ranks[name if name in inner else _layer_named(name)])

@@ -32,7 +32,8 @@ _FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 _BODY = re.compile(r"^(model|transformer|bert|roberta)\.")  # a model that is saved without its head lacks this prefix
 _CONFIG_FILES = (
     *("config.json", "generation_config.json", "*processor_config.json", "chat_template.*"),
-    *("sentence_*_config.json", "modules.json", "*Pooling/config.json", "*.py"),
+    *("sentence_*_config.json", "modules.json", "*Pooling/config.json", "*Dense/*", "*.py"),
+    "config_sentence_transformers.json",
     *("tokenizer*", "special_tokens_map.json", "added_tokens.json", "vocab.*", "merges.txt", "*.model", "*.tiktoken"),
 )
 

@@ -154,7 +154,7 @@ class BoundProgram:
     def _read_formula(self, index: int, *, counts: bool = True) -> Formula:
         """The logits are kept nowhere, so it computes them from the final layer."""
         final = self._model.site(FINAL)
-        head: list[Operation] = [Rows((), (final,)), Unembed((0,), self._model.vocab_size)]
+        head: list[Operation] = [Rows((), (final,)), Unembed((0,), self._model.num_logits)]
         operations = head + [_after(each, len(head)) for each in self._bound]
         logits = self._edited.get(self._model.site(LOGITS), -1)  # as the program leaves them, or else the head's
         named = {name: at + len(head) for name, at in {**self._named, LOGITS: logits}.items()}

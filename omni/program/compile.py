@@ -72,6 +72,12 @@ def compile_capture(
     dtype = DTYPES[capture.dtype if capture.dtype in ("float16", "bfloat16") else computed_as]
     refuses_nan = program is not None and bool(computed or program.program.edited)
     options = {"pools": capture.pool is not None, "is_linear": not computed, "refuses_nan": refuses_nan}
+    if capture.pool and model.pooled_head and model.pooled_head.reads_mean and any(each.uses_head for each in formulas):
+        if program is not None and program.widths:
+            raise ValueError(
+                "this model's logits are of the mean of its rows, so they can't be pooled beside new sites"
+            )
+        options |= {"is_linear": True, "takes_means": True}
     return Readout(formulas, model.hidden_size, dtype, is_filtered=capture.part is not None, **options)
 
 
@@ -129,7 +135,7 @@ def _formula_for(model: ModelSites, site: Site, capture: Capture, program: Bound
     """For a site that the model's forward pass doesn't keep."""
     own = None if program is None else program.formula_for(site, capture.positions)
     if own is None and site.name == LOGITS:
-        return Formula([Rows((), (model.site(FINAL),)), Unembed((0,), model.vocab_size)])
+        return Formula([Rows((), (model.site(FINAL),)), Unembed((0,), model.num_logits)])
     return own
 
 

@@ -83,6 +83,7 @@ class Computation:
     _: KW_ONLY
     input_rows: Sequence[InputRows] = ()
     source: Source | None = None
+    second_text: int | None = None  # the position from which a pair's tokens are of the second type
     edits: Sequence[Edit] = ()  # in the order in which those at one site apply
     readouts: Mapping[int, Readout] = field(default_factory=dict)  # by the key of each one's format
     adapter: "DeviceAdapter | None" = None

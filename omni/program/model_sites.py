@@ -2,7 +2,7 @@
 
 import difflib
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple, Self
+from typing import Literal, NamedTuple, Self
 
 import msgspec
 
@@ -21,6 +21,8 @@ from omni.program.sites import (
 from omni.program.source import EncoderInfo
 from scheduling.capture import FINAL, Capture, Layer, layer_index
 
+Activation = Literal["softmax", "sigmoid", "none"]
+
 
 class Selection(NamedTuple):
     site: Site
@@ -29,6 +31,16 @@ class Selection(NamedTuple):
     @property
     def width(self) -> int:
         return self.site.width if self.columns is None else len(self.columns)
+
+
+class PooledHead(msgspec.Struct, frozen=True):
+    """A classifier's head, or an embedding model's Dense modules. It gives the site "logits", in an LM head's place."""
+
+    width: int
+    reads_mean: bool  # of the prompt's rows. So pooling comes before it, and not after
+    labels: list[str] = []  # of a classifier
+    activation: Activation = "none"  # that turns a classifier's logits into scores
+    pad_token_id: int | None = None  # a decoder is judged at its last token that isn't this one
 
 
 class ModelSites(msgspec.Struct, frozen=True, kw_only=True):
@@ -49,6 +61,11 @@ class ModelSites(msgspec.Struct, frozen=True, kw_only=True):
     altered: list[str] = []  # the sites attn_out and mlp_out that a norm or a scale changes before they are added
     reruns: Reruns | None = None  # None if it offers no gradients
     encoder: EncoderInfo | None = None  # of an encoder-decoder. The fields above then describe its decoder
+    pooled_head: PooledHead | None = None
+
+    @property
+    def num_logits(self) -> int:
+        return self.vocab_size if self.pooled_head is None else self.pooled_head.width
 
     def site(self, name: Layer) -> Site:
         """Raises a `ValueError` that says why the model has no such site."""
@@ -59,7 +76,7 @@ class ModelSites(msgspec.Struct, frozen=True, kw_only=True):
                 raise ValueError(self._why_not_listed(f"layer {self._label(layer)}"))
             return Site(layer_site(layer), (name == FINAL and self.final_size) or self.hidden_size, layer)
         if name == LOGITS:
-            return Site(LOGITS, self.vocab_size, self.num_layers + 1)
+            return Site(LOGITS, self.num_logits, self.num_layers + 1)
         if (name := str(name)) not in self.sites:
             raise ValueError(self._why_no_site(name))
         kind, block = split_site(name) or (None, self.num_layers)  # a module's path may lie anywhere

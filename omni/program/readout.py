@@ -33,13 +33,16 @@ class Readout:
         is_linear: bool = True,
         refuses_nan: bool = False,
         is_filtered: bool = False,
+        takes_means: bool = False,
     ) -> None:
         """Without a `dtype`, the rows are not for a client, and so share their read with no client's.
 
         If it `is_filtered`, each reader chooses among the rows that were read, and only then are they pooled.
+        If it `takes_means`, its formulas run on each reader's mean, all of whose rows must be in one step.
         """
         self.formulas = formulas
         self.options = {"pools": pools, "is_linear": is_linear, "refuses_nan": refuses_nan, "is_filtered": is_filtered}
+        self.options["takes_means"] = takes_means
         is_linear = is_linear and not is_filtered
         self.scans = any(each.scans for each in formulas)
         self._sums_first = is_linear
@@ -92,6 +95,9 @@ class Readout:
         """From `[planes, rows, plane width]` to `[depth, rows, width]`."""
         if sum_indices is not None and self._sums_first:
             planes = device.sum_runs(planes, sum_indices)
+            if self.options["takes_means"]:  # a reader takes what it gets for a sum, and divides it
+                counts = device.upload(np.bincount(sum_indices).astype(np.float32)[:, None])
+                return self.run(device, planes / counts) * counts
         match self._on_device:
             case [only] if isinstance(only.operations[-1], Rows) and only.width == planes.shape[2]:
                 rows = planes  # as for most captures

@@ -15,7 +15,7 @@ _Factors = Mapping[str, tuple[Tensor, Tensor]]  # down and up, by the name of th
 
 
 def load_adapter(lora: Lora, live: LiveWeights) -> DeviceAdapter:
-    heads = [each for each in live.products if live.head_name in each.module_names]
+    heads = [each for each in live.products if live.head_name in each.module_names] + live.pooled_head
     products = [each for each in live.products if each.takes_adapters or each in heads]
     norms = [each for each in live.norms.values() if each.takes_adapters]
     matrices = {name for each in products for name in each.module_names}

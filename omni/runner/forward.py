@@ -113,4 +113,5 @@ def _span(plan: Plan, index: int, computation: Computation) -> SequenceSpan:
     first, end, offset = plan.batch.bounds(index)
     last_layer = ENDLESS if computation.last_layer is None else computation.last_layer
     running_index = int(plan.running_indices[index])
-    return SequenceSpan(first, end - first, offset, running_index, last_layer, computation.num_prompt_tokens)
+    prompt = computation.num_prompt_tokens, computation.second_text
+    return SequenceSpan(first, end - first, offset, running_index, last_layer, *prompt)

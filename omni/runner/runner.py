@@ -105,7 +105,8 @@ class ModelRunner:
         lens = options.capture and options.capture.lens
         if lens is not None and not self._model.has_head:
             raise ValueError("lens needs an LM head, and this model has none: capture its states instead")
-        if not self._model.has_head and (readout.uses_head or LOGITS in options.edited_sites):
+        reads_logits = readout.uses_head and self._model.pooled_head is None
+        if not self._model.has_head and (reads_logits or LOGITS in options.edited_sites):
             raise ValueError('the site "logits" needs an LM head, and this model has none')
         metric = options.capture and options.capture.gradient_of
         for name, value in ("prompt_embeds", options.prompt_embeds), ("lens", lens), ("gradient_of", metric):

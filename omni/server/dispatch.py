@@ -259,6 +259,7 @@ class Dispatcher:
             options,
             input_rows=accepted.prompt.input_rows,
             source=accepted.prompt.source,
+            second_text=accepted.prompt.second_text,
             edits=accepted.edits,
             readouts={reader.format.key: readout for reader, readout in readers.items()},
             adapter=accepted.adapter,

@@ -32,6 +32,7 @@ from omni.server.calls import Answerable, Calls, Loading
 from omni.server.detokenizer import Detokenizer
 from omni.server.lengths import fit, tokens_to_keep
 from omni.server.loaded import Loaded, Thing
+from omni.server.pooled_prompts import as_the_model_pools
 from omni.server.positions import Positions
 from omni.server.prompts import PromptEncoder
 from omni.transport.caller import Caller
@@ -172,6 +173,7 @@ class Intake:
         fit(info, length, origin, options)
         positions = self._positions(submit, prompt)
         if options.capture is not None:
+            options.capture = as_the_model_pools(options.capture, prompt, info)
             positions.check(options.capture, readout.sites)
         expected = self._chat_format.expect(submit.prompt, prompt.token_ids, options)
         if prompt.source and self._tokenizer.has_text and not expected.guide:  # a guide counts every token's text
@@ -272,7 +274,7 @@ class Intake:
         if wants_head and not self._info.generates:
             raise ValueError(
                 f"{self._info.model} has no LM head, so it predicts no tokens and gives no logprobs: "
-                "embed, or capture with max_tokens=0"
+                "embed, classify, or capture with max_tokens=0"
             )
         if len(options.steer or ()) > MAX_STEERS:
             raise ValueError(f"steer has {len(options.steer or ())} entries: the limit is {MAX_STEERS}")

@@ -56,14 +56,14 @@ class Probes:
         self._compilers = [(each, _read_monitor(each)) for each in config.monitors]
 
     def monitors(self, info: Info) -> list[Monitor]:
-        monitors = []
+        monitors, has_logits = [], info.pooled_head or (info.generates and info.backend != "fake")
         for config, compile_for in self._compilers:
             capture = Capture([], config.positions)
             with reraising(ValueError, LaunchError, f"monitor {config.name!r}"):
                 reached = capture.select(info.max_model_len - 1, [0] if info.media else [])
                 if not reached or reached[0] >= info.max_model_len:
                     raise ValueError(f"no request to this model has the positions {config.positions!r}")
-                if (readout := compile_for(info)).uses_head and not (info.generates and info.backend != "fake"):
+                if (readout := compile_for(info)).uses_head and not has_logits:
                     raise ValueError('the site "logits" needs an LM head, and this model has none')
                 if any(is_encoders(site.name) for site in readout.sites):
                     raise ValueError("it reads the encoder, and a monitor can hold back only a decoder's rows")

@@ -18,6 +18,7 @@ from omni.media.processor import ReadsMedia, wants_special_tokens
 from omni.media.prompter import Encoded
 from omni.options.sampling import check_token_ids
 from omni.program.computation import NO_TOKEN, InputRows
+from omni.server.pooled_prompts import fitted
 from omni.tokenizer.assistant_tokens import AssistantTurns
 from omni.tokenizer.chat_limits import ChatLimits
 from omni.transport.messages import CHAT_OPTIONS, Options, Prompt
@@ -57,12 +58,12 @@ class PromptEncoder:
 
     def for_request(self, prompt: Prompt | None, options: Options, keep: int | None) -> Encoded:
         if self._prompter is not None:
-            for name in self._prompter.refused_options:
+            for name in *self._prompter.refused_options, "text_pair", "prompt_name":
                 if (value := getattr(options, name)) is not None and _differs(value, getattr(_DEFAULTS, name)):
                     raise ValueError(f"{name} doesn't apply: {self._info.model} {self._prompter.job}")
             return self._prompter.encode(prompt, options, self._config)
         whole = self.encode(prompt, options, keep)
-        if not whole.token_ids or not (prompt or whole.input_rows):
+        if not whole.token_ids or not (prompt or whole.input_rows or options.text_pair):
             raise ValueError("the prompt is empty: it needs at least one token")
         return self._in_halves(whole, options)
 
@@ -75,6 +76,9 @@ class PromptEncoder:
             for name in CHAT_OPTIONS:
                 if getattr(options, name) != getattr(_DEFAULTS, name):
                     raise ValueError(f"{name} applies to chat messages, and this prompt is not a chat")
+        if (options.text_pair is not None or options.prompt_name) and not isinstance(prompt, str):
+            name = "prompt_name" if options.text_pair is None else "text_pair"
+            raise ValueError(f"{name} goes with a text, and this prompt is not one")
         if options.prompt_embeds is not None:
             if prompt:
                 raise ValueError("prompt_embeds stands in place of a prompt: give only one of the two")
@@ -83,7 +87,7 @@ class PromptEncoder:
         if kinds == {dict}:
             whole = self._encode_chat(items, options)
         elif isinstance(prompt, str):
-            whole = Encoded(self._encode_text(prompt, options.add_special_tokens is not False))
+            whole = self._encode_texts(prompt, options, keep)
         elif options.add_special_tokens:
             raise ValueError("add_special_tokens applies to text: token ids are used as given")
         else:
@@ -93,7 +97,7 @@ class PromptEncoder:
         if keep is None or len(token_ids) <= keep:
             return whole
         if self._info.encoder or not self._info.generates:
-            return Encoded(token_ids[: keep - 1] + token_ids[-1:])
+            return Encoded(token_ids[: keep - 1] + token_ids[-1:], first_pooled=min(whole.first_pooled, keep - 1))
         return _without_first(whole, len(token_ids) - keep)
 
     def _in_halves(self, prompt: Encoded, options: Options) -> Encoded:
@@ -160,13 +164,29 @@ class PromptEncoder:
             input_rows.append(InputRows(range(start, start + len(piece)), digest, piece[None]))
         return Encoded([NO_TOKEN] * len(rows), input_rows)
 
+    def _encode_texts(self, text: str, options: Options, keep: int | None) -> Encoded:
+        """After the model's own instruction, and before its pair."""
+        instruction, adds = self._info.prompts.named(options.prompt_name), options.add_special_tokens is not False
+        if options.text_pair is not None:
+            self._check_length(len(text) + len(options.text_pair))
+            return fitted(self._tokenizer.encode_pair(instruction + text, options.text_pair, adds), keep)
+        whole = Encoded(self._encode_text(instruction + text, adds))
+        if not instruction or self._info.prompts.are_pooled:
+            return whole
+        alone = self._encode_text(instruction, adds)
+        ends_with_marker = not self._tokenizer.decode(alone[-1:], True)
+        return whole._replace(first_pooled=min(len(alone) - ends_with_marker, len(whole.token_ids) - 1))
+
     def _encode_text(self, text: str, add_special_tokens: bool) -> list[int]:
-        if len(text) > self._limits.max_chars:
+        self._check_length(len(text))
+        return self._tokenizer.encode(text, add_special_tokens)
+
+    def _check_length(self, num_chars: int) -> None:
+        if num_chars > self._limits.max_chars:
             raise PromptTooLongError(
-                f"the prompt has {len(text)} characters, far past the maximum context length: "
+                f"the prompt has {num_chars} characters, far past the maximum context length: "
                 f"at most {self._limits.max_chars} are tokenized (--max-prompt-chars)"
             )
-        return self._tokenizer.encode(text, add_special_tokens)
 
     def _render(self, messages: list[dict[str, Any]], options: Options) -> str:
         if reserved := _RESERVED_TEMPLATE_KEYS & options.chat_template_kwargs.keys():

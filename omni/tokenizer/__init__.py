@@ -1,7 +1,7 @@
 """Text to tokens and back, and what the server needs from a tokenizer."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 
 class TextDecoder(Protocol):
@@ -11,6 +11,14 @@ class TextDecoder(Protocol):
 
     def flush(self) -> str:
         """What is still held, with U+FFFD for a character that was cut short."""
+
+
+class Pair(NamedTuple):
+    """Two texts as one prompt. Each list has an element for each token."""
+
+    token_ids: list[int]
+    text_indices: Sequence[int | None]  # 0 or 1, or None for a token that the tokenizer adds
+    type_ids: list[int]
 
 
 class Tokenizer(Protocol):
@@ -28,6 +36,8 @@ class Tokenizer(Protocol):
         """transformers' account of how its replies are read, if the checkpoint has one."""
 
     def encode(self, text: str, add_special_tokens: bool) -> list[int]: ...
+
+    def encode_pair(self, first: str, second: str, add_special_tokens: bool) -> Pair: ...
 
     def decode(self, token_ids: list[int], skip_special_tokens: bool) -> str: ...
 

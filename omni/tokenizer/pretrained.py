@@ -13,6 +13,7 @@ from tokenizers.decoders import DecodeStream
 from omni.checkpoint import Checkpoint
 from omni.errors import LaunchError
 from omni.media.processor import MediaProcessor
+from omni.tokenizer import Pair
 
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt", "tokenizer_config.json")
 
@@ -106,6 +107,11 @@ class PretrainedTokenizer:
     def encode(self, text: str, add_special_tokens: bool) -> list[int]:
         # The batch forms release the GIL, so a long text doesn't pause the step loop.
         return self._codec.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
+
+    def encode_pair(self, first: str, second: str, add_special_tokens: bool) -> Pair:
+        (pair,) = self._codec.encode_batch([(first, second)], add_special_tokens=add_special_tokens)
+        has_types = "token_type_ids" in self.auto.model_input_names
+        return Pair(pair.ids, pair.sequence_ids, pair.type_ids if has_types else [0] * len(pair))
 
     def decode(self, token_ids: list[int], skip_special_tokens: bool) -> str:
         return self._codec.decode_batch([token_ids], skip_special_tokens=skip_special_tokens)[0]

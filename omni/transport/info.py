@@ -5,6 +5,7 @@ from typing import Literal, Self
 
 import msgspec
 
+from omni.options.prompts import Prompts
 from omni.options.sampling import LogprobsMode
 from omni.options.speech import SpeechInfo
 from omni.options.transcription import TranscriptionInfo
@@ -43,6 +44,7 @@ class Info(ModelSites, frozen=True, kw_only=True):
     generates: bool = True  # false for a model with no LM head, which only reads prompts
     pooling: Literal["mean", "first", "last"] = "mean"  # which final states make an embedding
     normalizes: bool = True
+    prompts: Prompts = Prompts()
     revision: str | None = None  # the hub commit of the model
     sampling_defaults: dict[str, float] = {}  # the checkpoint's, with --generation-config
     logprobs_mode: LogprobsMode = "raw"  # of a request that names none

@@ -54,6 +54,8 @@ class Options(Sampling, kw_only=True):
     guide: Guide | None = None
     lora: str | None = None
     decoder_prompt: str | list[int] | None = None  # what follows an encoder-decoder's start token
+    text_pair: str | None = None  # the second text, for a cross-encoder
+    prompt_name: str | None = None  # of one of the instructions in an embedding model's files
     prompt_embeds: np.ndarray | None = None
     media_options: dict[str, Any] = {}
     # For a model or a stage that speaks.

@@ -119,7 +119,7 @@ def test_decoder_pools_as_its_files_declare(altered, modules, pooling, expected)
 @pytest.mark.parametrize(
     ("modules", "pooling", "cause"),
     [
-        (["Pooling", "Dense"], {"pooling_mode": "mean"}, "Dense"),
+        (["Pooling", "LayerNorm"], {"pooling_mode": "mean"}, "LayerNorm"),
         (["Pooling"], {"pooling_mode_max_tokens": True}, "pools by max_tokens"),
         (["Pooling"], {"pooling_mode": ["cls", "mean"]}, "pools by cls and mean"),
     ],
@@ -146,11 +146,17 @@ FORWARD = {"method": "forward", "method_output_name": "last_hidden_state"}
         ({"modules.json": [{"path": "", "type": "custom_st.Transformer"}]}, "lists custom_st.Transformer"),
         ({"Transformer/config.json": {}}, "puts the model in Transformer"),
         ({"Pooling/config.json": {"pooling_mode": "mean", "skip_first": 1}}, "skip_first"),
-        ({"Pooling/config.json": {"include_prompt": False}, MODEL: {"prompts": {"query": "q: "}}}, "include_prompt"),
+        (
+            {
+                "Pooling/config.json": {"pooling_mode": "cls", "include_prompt": False},
+                MODEL: {"prompts": {"query": "q: "}},
+            },
+            "include_prompt",
+        ),
         ({"Normalize/config.json": {"module_input_name": "token_embeddings"}}, "module_input_name"),
         ({MODEL: {"truncate_dim": 16}}, "truncate_dim"),
         ({MODEL: {"model_type": "SparseEncoder"}}, "SparseEncoder"),
-        ({MODEL: {"prompts": {"query": "q: "}, "default_prompt_name": "query"}}, "default_prompt_name"),
+        ({MODEL: {"prompts": {"query": "q: "}, "default_prompt_name": "other"}}, "default_prompt_name"),
         ({SETTINGS: {"modality_config": {"text": FORWARD, "message": FORWARD}}}, "chat template"),
         ({SETTINGS: {"modality_config": {"text": FORWARD | {"method_output_name": "pooler_output"}}}}, "pooler_output"),
         ({SETTINGS: {"processing_kwargs": {"text": {"add_special_tokens": False}}}}, "processing_kwargs"),

@@ -51,11 +51,9 @@ def custom(altered, tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("model_type", "architecture", "overrides", "cause"),
     [
-        ("mpnet", "MPNetForMaskedLM", {}, "an encoder"),
-        ("bert", "BertForSequenceClassification", {}, "a classifier"),
+        ("big_bird", "BigBirdForMaskedLM", {}, "sparse only for long prompts"),
+        ("bert", "BertForTokenClassification", {}, "a classifier of something other than whole texts"),
         ("bert", "BertModel", {"position_embedding_type": "relative_key"}, "relative_key position"),
-        ("llama", "LlamaForSequenceClassification", {}, "a classifier"),
-        ("gemma2", "Gemma2Model", {"is_causal": False}, "bidirectional"),
         ("speech_to_text", "Speech2TextModel", {}, "an encoder-decoder that reads or writes more than text"),
         ("bart", "BartForSequenceClassification", {}, "a classifier"),
         ("vit", "ViTModel", {}, "no causal language model"),

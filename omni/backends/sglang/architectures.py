@@ -14,7 +14,7 @@ from omni.backends.sglang.arguments import attention_backend, passed_settings, t
 from omni.checkpoint import Checkpoint
 from omni.config import ServerConfig
 from omni.errors import LaunchError, reraising
-from omni.models.config import SPEECH_FAMILIES, is_encoder, read_config
+from omni.models.config import SPEECH_FAMILIES, is_classifier, is_encoder, read_config
 from omni.runner.torch_device import resolve_device
 
 logger = logging.getLogger(__name__)
@@ -38,6 +38,8 @@ class Model:
         if checkpoint.gguf is not None:
             raise LaunchError(f"a GGUF file is not supported on the SGLang backend: {_WAY_OUT}")
         whole = read_config(checkpoint, config.trust_remote_code, checks_format=False)  # SGLang reads the weights
+        if is_classifier(checkpoint):
+            raise LaunchError(f"{self._name} is a classifier, whose head the SGLang backend can't run: {_WAY_OUT}")
         if checkpoint.read_json("modules.json", list) or is_encoder(whole):
             raise LaunchError(f"{self._name} is an embedding model, whose pooling SGLang would not follow: {_WAY_OUT}")
         if whole.is_encoder_decoder:

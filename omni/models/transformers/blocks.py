@@ -31,7 +31,7 @@ def find_blocks(model: PreTrainedModel, within: nn.Module | None = None) -> tupl
     if not called:
         raise UnsupportedError("its layers are not a list of blocks, so they can't be numbered")
     largest = max(called, key=lambda name: sum(map(torch.numel, lists[name].parameters())))
-    holders = [each for path, each in model.named_modules() if largest.startswith(f"{path}.")]
+    holders = [each for path, each in model.named_modules() if largest.startswith(f"{path}.") or each is within]
     body = next((each for each in reversed(holders) if isinstance(each, PreTrainedModel)), None)
     if body is None:
         raise UnsupportedError("its blocks and its LM head are in one module, so they can't be run apart")

@@ -4,7 +4,7 @@ The code that batches a language model, finds its sites and checks it at start-u
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from omni.checkpoint import Checkpoint
@@ -14,6 +14,7 @@ from omni.models.live_weights import LiveWeights
 
 class Family(ABC):
     class_name: str  # in transformers
+    class_options: Mapping[str, Any] = {}  # for its constructor
     tensor_prefix = ""  # of its part of the checkpoint
     spare_tensors: Sequence[str] = ()  # patterns of the names that its checkpoints hold for other programs
     folds = 1  # as in `EncoderInfo`

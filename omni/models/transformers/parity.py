@@ -28,6 +28,7 @@ _PAGES = [[3, 0], [1, 2]]
 _EDGES = [0, 4, 5, 6, 7, 20, 23, 24], [0, 1, 11, 12, 13, 14, 17, 24]
 _STEPS = [(range(*first), range(*second)) for first, second in zip(*map(pairwise, _EDGES), strict=True)]
 _WHOLE = [(range(_LENGTH), range(_LENGTH))]
+_UNEVEN = range(_LENGTH - 9), range(_LENGTH)
 _SITE_COLUMNS = 64  # that are compared: a large model's sites would take gigabytes whole
 _FINAL, _LOGITS = "the final layer", "the LM head's output"
 _TOLERANCES = {torch.float32: 1e-3, torch.float16: 2e-2, torch.bfloat16: 1e-1}  # of a row's norm
@@ -53,6 +54,8 @@ class _Recorder:
 class Trials:
     """Runs two sequences through a decoder."""
 
+    whole_lengths = len(_UNEVEN[0]), len(_UNEVEN[1])
+
     def __init__(self, model: PreTrainedModel, source: Source | None = None) -> None:
         """Both of an encoder-decoder's have this `source`."""
         self._source = source
@@ -61,6 +64,22 @@ class Trials:
         generator = torch.Generator().manual_seed(0)
         token_ids = torch.randint(vocab_size // 8, vocab_size // 2, (2, _LENGTH), generator=generator)
         self._token_ids = token_ids.to(model.device)
+
+    @property
+    def whole_prompts(self) -> list[Tensor]:
+        """For an encoder, which reads no prompt in parts."""
+        return [token_ids[: len(own)] for token_ids, own in zip(self._token_ids, _UNEVEN, strict=True)]
+
+    def sites_steady_in_packs(self, encoder: Decoder, sites: set[str]) -> list[str]:
+        """As `steady_sites`, for an encoder: a prompt's rows must not depend on the length of its neighbour."""
+        first, second = (self._run(encoder, self._token_ids, [step], sites)[0][1] for step in (_UNEVEN, *_WHOLE))
+
+        def is_steady(site: str) -> bool:
+            one, other = first[site], second[site]
+            fits = (len(one), len(other), one.shape[1]) == (sum(map(len, _UNEVEN)), 2 * _LENGTH, other.shape[1])
+            return fits and bool(_errors(one[-_LENGTH:], other[-_LENGTH:]).max() <= _TOLERANCES[self._dtype])
+
+        return [site for site in first if site not in sites or is_steady(site)]
 
     def steady_sites(self, decoder: Decoder, sites: set[str]) -> list[str]:
         """For a decoder that passed: its layers, and the sites whose rows and edits don't depend on how a sequence is

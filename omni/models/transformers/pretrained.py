@@ -1,8 +1,8 @@
-"""A checkpoint as one of transformers' own causal language models."""
+"""A checkpoint as one of transformers' own models."""
 
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -15,7 +15,6 @@ from transformers.initialization import meta_device_safe_creation_ops, no_init_w
 from transformers.models.auto.modeling_auto import (
     MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
     MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES,
-    MODEL_FOR_MASKED_LM_MAPPING_NAMES,
     MODEL_FOR_MULTIMODAL_LM_MAPPING_NAMES,
 )
 from transformers.pytorch_utils import Conv1D
@@ -60,8 +59,6 @@ def is_multimodal(checkpoint: Checkpoint, config: PreTrainedConfig) -> bool:
 def _builder_for(checkpoint: Checkpoint, config: PreTrainedConfig, trust_remote_code: bool) -> Callable[..., Any]:
     if config.is_encoder_decoder:
         return partial(transformers.AutoModelForSeq2SeqLM.from_config, config, trust_remote_code=trust_remote_code)
-    if config.model_type in MODEL_FOR_MASKED_LM_MAPPING_NAMES and not getattr(config, "is_decoder", False):
-        raise UnsupportedError("it is an encoder, and of those only BERT, RoBERTa and XLM-R run here")
     names_causal_class = architecture(checkpoint) in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values()
     is_causal = type(config) in MODEL_FOR_CAUSAL_LM_MAPPING or names_causal_class
     if config.model_type in MODEL_CLASSES and (is_multimodal(checkpoint, config) or not is_causal):
@@ -99,6 +96,7 @@ def load_pretrained(
         if family is None:
             build = partial(_builder_for(checkpoint, config, trust_remote_code), **options)
         else:
+            options |= family.class_options
             build = partial(getattr(transformers, family.class_name)._from_config, family.config, **options)
         if dummy:
             with kernels.device, no_init_weights():
@@ -112,7 +110,7 @@ def load_pretrained(
             stored = StoredWeights(checkpoint, kernels.device)  # fetches and checks the files
             with torch.device("meta"), meta_device_safe_creation_ops():  # as `from_pretrained` builds one
                 empty = build()
-            model, has_head = _load_stored(checkpoint, stored, empty, options, is_kept, family)
+            model, has_head = _load_stored(checkpoint, stored, empty, options, is_kept, family, live.pooled_head_names)
         _settle(model, kernels.device)
         return model.to(kernels.device).eval().requires_grad_(False), has_head
 
@@ -124,11 +122,13 @@ def _load_stored(
     options: Mapping[str, Any],
     is_kept: bool,
     family: Family | None,
+    read_elsewhere: Container[str],
 ) -> tuple[Any, bool]:
     """Given the folder, transformers would keep its files mapped. It takes our coded tensors for floats."""
     vars(empty.config).pop("quantization_config", None)
     prefix, spare = (family.tensor_prefix, family.spare_tensors) if family else ("", ())
     names = [name for name in sorted(stored.unread) if name.startswith(prefix)]
+    stored.unread -= {name for name in names if name in read_elsewhere}
     model, report = type(empty).from_pretrained(
         None,
         config=empty.config,

@@ -53,12 +53,12 @@ def shape_of(weight: Tensor) -> Tensor:
 
 
 class KernelLinear(nn.Module):
-    def __init__(self, path: str, original: Any, live: LiveWeights, kind: Kind) -> None:
+    def __init__(self, path: str, original: Any, live: LiveWeights, kind: Kind, *, rounds: bool = True) -> None:
         super().__init__()
         weight = Source(f"{path}.weight", original.weight)
         weight = weight._replace(part=Tensor.t) if isinstance(original, Conv1D) else weight
         biases = [] if original.bias is None else [Source(f"{path}.bias", original.bias)]
-        self.product = live.product(kind, [weight], biases, rounds=not _ROUTER.search(path))
+        self.product = live.product(kind, [weight], biases, rounds=rounds and not _ROUTER.search(path))
         self.weight = shape_of(original.weight)
 
     def forward(self, rows: Tensor) -> Tensor:

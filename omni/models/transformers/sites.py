@@ -30,25 +30,28 @@ _ROUTER = re.compile(r"(^|\.)(gate|router)(\.(?!.*_proj)|$)")
 _WEIGHT_TOLERANCES = {torch.float32: 1e-3, torch.float16: 2e-2, torch.bfloat16: 1e-1}  # of an attention weight
 
 
-def find_sites(model: HookedModel) -> SiteTable:
-    """Also tells `model` where each lies. A model that can't be traced keeps the sites that are layers."""
-    finder = _Finder(model, _attention_specs(model))
+def find_sites(model: HookedModel, prefix: str = "") -> SiteTable:
+    """Also tells `model` where each lies. A model that can't be traced keeps the sites that are layers.
+
+    `prefix` begins its modules' paths.
+    """
+    finder = _Finder(model, _attention_specs(model), prefix)
     try:
         finder.note_outside(trace(model, finder.note_block))
     except torch.OutOfMemoryError:
         raise
     except Exception as fault:  # a model's code can raise anything
         logger.info("it offers only its layers as sites, since %s", reason_for(fault, "a traced run"))
-        finder = _Finder(model, {})
+        finder = _Finder(model, {}, prefix)
     table, model.points = finder.result()
     return table
 
 
 class _Finder:
-    def __init__(self, model: HookedModel, specs: Mapping[nn.Module, GatheredSpec]) -> None:
+    def __init__(self, model: HookedModel, specs: Mapping[nn.Module, GatheredSpec], prefix: str) -> None:
         self._model = model
         self._specs = specs
-        self._paths = {module: path for path, module in model.model.named_modules()}
+        self._paths = {module: path for path, module in model.model.named_modules(prefix=prefix)}
         self._table = SiteTable()
         self._points: dict[str, Point | RoutingPoint] = {}
         self._num_calls: Counter[nn.Module] = Counter()

@@ -16,8 +16,8 @@ from omni.kernels.differentiable import Context
 from omni.kernels.interface import AttentionSpec, Linear, PagedBatch, Rotary
 from omni.kernels.plain import split_heads
 from omni.models.adapters import InputTable
-from omni.models.config import LLAMA_LINE, UnsupportedError, context_length, unknown_fields
-from omni.models.interface import Decoder, Visitor, block_visitor
+from omni.models.config import LLAMA_LINE, encoder_length, unknown_fields
+from omni.models.interface import Decoder, Visitor, block_visitor, token_types_of
 from omni.models.pooling import Pooling
 from omni.models.tuned.decoder import TunedDecoder, reruns_of
 from omni.models.tuned.parts import PartLoader
@@ -25,7 +25,7 @@ from omni.models.tuned.rotary import rotate
 from omni.program.attention import AttentionLayout
 from omni.program.sites import Reruns, SiteTable, layer_site, residual_sites, usual_place
 
-_DEFAULT_POSITIONS = 8192  # a step holds a whole prompt, and the Llama line states limits of 32,768 or more
+_BERT_LINE = ("bert", "roberta", "xlm-roberta")
 _WORDS = "embeddings.word_embeddings.weight"
 # The fields of BERT's config that this code reads, or that change no state.
 _KNOWN_FIELDS = {
@@ -44,22 +44,23 @@ class _Block(NamedTuple):
     mlp_norm: Linear
 
 
-def load_encoder(
+def is_tuned_encoder(config: PreTrainedConfig) -> bool:
+    if config.model_type in LLAMA_LINE:
+        return TunedDecoder.supports(config) and not getattr(config, "sliding_window", None)
+    return config.model_type in _BERT_LINE and not unknown_fields(config, _KNOWN_FIELDS)
+
+
+def load_tuned_encoder(
     config: PreTrainedConfig, reading: AbstractContextManager[PartLoader], max_model_len: int | None, pooling: Pooling
 ) -> Decoder:
     """`reading` fetches the weights, so it is entered last."""
-    if config.model_type in LLAMA_LINE:
-        limit = min(context_length(config, max_model_len), pooling.max_length or _DEFAULT_POSITIONS)
-        with reading as parts:
-            parts.live.unused, parts.live.num_unused = ("lm_head.",), config.vocab_size * config.hidden_size
-            return BidirectionalEncoder(config, parts, max_model_len or limit)
-    if (kind := getattr(config, "position_embedding_type", "absolute")) != "absolute":
-        raise UnsupportedError(f"it has {kind} position embeddings; only absolute ones run here")
-    if unknown := unknown_fields(config, _KNOWN_FIELDS):
-        raise UnsupportedError(f"its config.json sets {unknown[0]}, which the encoders here don't apply")
-    limit = context_length(config, max_model_len, reserved=_first_position(config))
+    is_llama = config.model_type in LLAMA_LINE
+    limit = encoder_length(config, max_model_len, pooling.max_length, 0 if is_llama else _first_position(config))
     with reading as parts:
-        return BertEncoder(config, parts, max_model_len or min(limit, pooling.max_length or limit))
+        if not is_llama:
+            return BertEncoder(config, parts, limit)
+        parts.live.unused, parts.live.num_unused = ("lm_head.",), config.vocab_size * config.hidden_size
+        return BidirectionalEncoder(config, parts, limit)
 
 
 def _first_position(config: PreTrainedConfig) -> int:
@@ -109,7 +110,7 @@ class BertEncoder:
 
         self._words = table("word", self.vocab_size)
         self._positions = table("position", config.max_position_embeddings)[_first_position(config) :]
-        self._token_type = table("token_type", config.type_vocab_size)[0]
+        self._token_types = table("token_type", config.type_vocab_size)
         self._input_norm = norm("embeddings")
         self._blocks = [
             _Block(
@@ -145,7 +146,10 @@ class BertEncoder:
 
     def forward(self, inputs: Tensor, batch: PagedBatch, visitor: Visitor, first_layer: int = 0) -> Tensor:
         lengths, visit = batch.query_starts.diff().tolist(), block_visitor(visitor)
-        rows = self._input_norm(inputs + self._token_type + self._positions.index_select(0, batch.positions))
+        types = token_types_of(batch.spans, inputs.device) if len(self._token_types) > 1 else None
+        rows = self._input_norm(
+            inputs + self._token_types[0 if types is None else types] + self._positions.index_select(0, batch.positions)
+        )
         for layer, block in enumerate(self._blocks[first_layer:], first_layer):
             rows = visitor.visit(layer_site(layer), rows)
             named = zip(("q", "k", "value"), block.qkv(rows).chunk(3, dim=1), strict=True)
@@ -174,11 +178,6 @@ class BidirectionalEncoder(TunedDecoder):
     is_causal = False
 
     def __init__(self, config: PreTrainedConfig, parts: PartLoader, max_positions: int) -> None:
-        if not self.supports(config) or getattr(config, "sliding_window", None):
-            raise UnsupportedError(
-                "its attention is bidirectional, which runs only for BERT, RoBERTa, XLM-R, and the Llama line with no "
-                "sliding window"
-            )
         super().__init__(config, parts, max_positions, head="none")
         self.graph_safe, self.kv_bytes_per_token = False, 0
         self.sites.attention = {block: replace(each, causal=False) for block, each in self.sites.attention.items()}

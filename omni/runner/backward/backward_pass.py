@@ -116,7 +116,8 @@ def _batch_of(model: Model, device: AutogradDevice, requests: Sequence[GradientR
     computations, lengths = [each.computation for each in requests], np.array(list(map(len, parts)))
     spans, token_ids = [], []
     for request, part, offset in zip(requests, parts, starts_of(lengths).tolist(), strict=True):
-        spans.append(SequenceSpan(part.start, len(part), offset, prompt_length=request.num_positions))
+        span = SequenceSpan(part.start, len(part), offset, prompt_length=request.num_positions)
+        spans.append(span._replace(second_text=request.computation.second_text))
         token_ids += request.computation.token_ids[part.start : part.stop]
     adapted = AdaptedRows.of({index: each.adapter for index, each in enumerate(computations)}, lengths, device.upload)
     given = [(each.input_rows, span) for each, span in zip(computations, spans, strict=True) if each.input_rows]
