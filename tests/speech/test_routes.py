@@ -124,7 +124,7 @@ def test_an_uploaded_voice_is_listed_spoken_with_kept_and_deleted(url, said, tmp
     assert {"default", "Narrator"} <= set(listing["voices"])
     assert [each["consent"] for each in listing["uploaded_voices"]] == ["form 12"]
     assert_same_pcm(speech(url, voice="narrator"), said(TEXT, RECORDING))
-    assert Voices(str(tmp_path)).options("Narrator") == RECORDING.options
+    assert Voices(tmp_path).options("Narrator") == RECORDING.options
     assert httpx.delete(f"{url}/audio/voices/Narrator").json()["success"]
     assert httpx.delete(f"{url}/audio/voices/Narrator").status_code == 404
     assert not list(tmp_path.iterdir())
@@ -149,10 +149,10 @@ def test_a_bad_upload_is_refused_and_leaves_nothing(url, tmp_path, options, mess
 def test_a_voice_file_of_version_1_opens_and_a_later_one_is_refused(tmp_path):
     stored = {"version": 1, "name": "A", "consent": "c", "created_at": 1, "mime_type": "audio/wav", "audio": "AAE="}
     (tmp_path / "a.json").write_text(json.dumps(stored))
-    assert Voices(str(tmp_path)).options("a") == {"ref_audio": b"\0\1", "ref_text": None}
+    assert Voices(tmp_path).options("a") == {"ref_audio": b"\0\1", "ref_text": None}
     (tmp_path / "a.json").write_text(json.dumps(stored | {"version": 2}))
     with pytest.raises(LaunchError, match="version"):
-        Voices(str(tmp_path))
+        Voices(tmp_path)
 
 
 @pytest.mark.parametrize(

@@ -58,7 +58,13 @@ FOR_ADMINS = {
 }
 STATELESS = ("/tokenize", "/detokenize", "/v1/messages/count_tokens", "/server_info", "/get_world_size", "/is_paused")
 BY_TESTS_BELOW = ("/v1/responses/{response_id}", "/v1/models", "/v1/models/{name:path}", "/metrics", "/v1/realtime")
+JUDGING = {
+    "/classify": lambda text: {"input": text},
+    **dict.fromkeys(("/score", "/v1/score"), lambda text: {"queries": text, "documents": "a"}),
+    **dict.fromkeys(("/rerank", "/v1/rerank", "/v2/rerank"), lambda text: {"query": text, "documents": ["a"]}),
+}
 ON_OTHER_MODELS = (  # in test_other_models.py
+    *JUDGING,
     *("/v1/audio/transcriptions", "/v1/audio/translations", "/v1/audio/speech"),
     *("/v1/audio/voices", "/v1/audio/voices/{name}"),
 )

@@ -1,31 +1,24 @@
 """`/v1/embeddings`."""
 
-import time
-from collections.abc import AsyncGenerator, AsyncIterator, Sequence
-from contextlib import aclosing
-from typing import Annotated, Any, Literal, cast
+from collections.abc import Sequence
+from typing import Any, Literal
 
-import msgspec
 import numpy as np
 from starlette.responses import Response
 
 from omni.client.async_client import AsyncClient
-from omni.client.chunks import Result, check_not_filtered
-from omni.client.derived import embedding_options, embeddings_from, unit_length
+from omni.client.chunks import Result
+from omni.client.derived import embedding_layer, embedding_options, embeddings_from, unit_length
 from omni.errors import PromptTooLongError, RequestError, reraising
-from omni.http.core.bodies import Fields, prompts_in
-from omni.http.core.choices import same_weights
-from omni.http.core.errors import current_request, new_id
-from omni.http.core.pacing import pause
+from omni.http.core.bodies import prompts_in
+from omni.http.core.pooled import Name, PooledBody, check_count, pool
 from omni.http.core.replies import Json, json_list
-from omni.http.core.routing import ModelBody, Router
-from omni.http.core.service import Service, stages_with
+from omni.http.core.routing import Router
+from omni.http.core.service import Service
 from scheduling.capture import FINAL
 
 router = Router()
 
-MAX_INPUTS = 2048
-_MAX_SALT_CHARS = 4096  # it is sent again with every input
 _OTHER_TOKENIZER = (
     "The input may be another tokenizer's ids: langchain's OpenAIEmbeddings sends tiktoken's, "
     "unless you pass check_embedding_ctx_length=False"
@@ -34,79 +27,42 @@ _WAYS_OUT = f"{_OTHER_TOKENIZER}. To embed this model's own ids as they are, set
 _OPENAI_MODELS = "text-embedding-"
 
 
-class EmbeddingRequest(ModelBody, kw_only=True):
+class EmbeddingRequest(PooledBody, kw_only=True):
     input: str | list[Any]
     encoding_format: Literal["float", "base64"] = "float"
     dimensions: int | None = None
-    layer: int | Annotated[str, msgspec.Meta(max_length=256)] = FINAL
-    add_special_tokens: bool | None = None
-    truncate_prompt_tokens: int | None = None
-    lora: Annotated[str, msgspec.Meta(max_length=256)] | None = None
-    priority: int | None = None
-    cache_salt: Annotated[str, msgspec.Meta(max_length=_MAX_SALT_CHARS)] | None = None
+    layer: int | Name = FINAL
 
 
 @router.route("POST", "/v1/embeddings")
 async def create_embeddings(service: Service, body: EmbeddingRequest) -> Response:
     """A vector for each input, from any layer."""
     info, prompts = service.info, prompts_in(body.input, "input")
-    if len(prompts) > MAX_INPUTS:
-        raise RequestError(f"input has {len(prompts)} items, and the limit is {MAX_INPUTS}: split it")
+    check_count("input", len(prompts))
     with reraising(ValueError, RequestError):
-        width = info.site(body.layer).width
+        width = info.site(embedding_layer(info, body.layer)).width
     if body.dimensions is not None and not 1 <= body.dimensions <= width:
         raise RequestError(f"dimensions is {body.dimensions}: this model's embeddings allow 1 to {width}")
-    reply_id = current_request.get().request_id = new_id("embd")
     id_lists = [prompt for prompt in prompts if isinstance(prompt, list)]
     are_in_range = all(max(token_ids) < info.vocab_size for token_ids in id_lists)
     are_short = body.truncate_prompt_tokens is not None or all(len(each) <= info.max_model_len for each in id_lists)
     if are_in_range and are_short and body.add_special_tokens is not False:  # else the server has the plainer refusal
         await _check_own_ids(service.client, prompts, "" if body.model in (info.model, body.lora) else str(body.model))
+
+    def row_of(result: Result) -> np.ndarray:
+        row = embeddings_from(info, [result])
+        return (row if body.dimensions is None else unit_length(row[:, : body.dimensions]))[0]
+
+    options = embedding_options(info, body.layer, body.options(service))
     try:
-        rows, num_tokens, weights_id = await _embed(service, reply_id, prompts, body)
+        rows, head = await pool(service, "embd", [{"prompt": prompt} for prompt in prompts], options, row_of)
     except RequestError as error:
         if id_lists and (isinstance(error, PromptTooLongError) or not are_in_range):
-            raise type(error)(f"{error}. {_OTHER_TOKENIZER}", retryable=error.retryable) from None
+            error.args = (f"{error}. {_OTHER_TOKENIZER}",)
         raise
     vectors = (row.astype("<f4").tobytes() if body.encoding_format == "base64" else row.tolist() for row in rows)
     data = await json_list({"object": "embedding", "index": at, "embedding": each} for at, each in enumerate(vectors))
-    head: Fields = {"id": reply_id, "object": "list", "created": int(time.time()), "model": body.lora or info.model}
-    head["system_fingerprint"] = weights_id
-    return Json(head | {"data": data, "usage": {"prompt_tokens": num_tokens, "total_tokens": num_tokens}})
-
-
-async def _embed(
-    service: Service, reply_id: str, prompts: Sequence[str | list[int]], body: EmbeddingRequest
-) -> tuple[list[np.ndarray], int, str | None]:
-    """A row for each prompt, the count of their tokens, and the id of the weights."""
-    info = service.info
-    options: dict[str, Any] = embedding_options(info, body.layer) | {
-        "add_special_tokens": body.add_special_tokens,
-        "truncate_prompt_tokens": body.truncate_prompt_tokens,
-        "cache_salt": body.cache_salt,
-        "priority": body.priority,
-        "lora": body.lora,
-        "stages": stages_with("generate", info)[:1] or None,
-    }
-
-    async def items() -> AsyncIterator[dict[str, Any]]:
-        for index, prompt in enumerate(prompts):
-            yield {"prompt": prompt, "request_id": reply_id if len(prompts) == 1 else f"{reply_id}-{index}"}
-            await pause()
-
-    rows: list[np.ndarray] = []
-    num_tokens, weights_id = 0, None
-    async with aclosing(cast(AsyncGenerator[Result, None], service.client.map(items(), **options))) as results:
-        async for result in results:
-            check_not_filtered([result])
-            weights_id = same_weights(weights_id, result)
-            if len(result.positions) != 1 or len(result.hidden) != 1:
-                raise RequestError("this pipeline's stages choose what is captured, so it gives no embeddings")
-            row = embeddings_from(info, [result])
-            rows.extend(row if body.dimensions is None else unit_length(row[:, : body.dimensions]))
-            num_tokens += len(result.encoder_token_ids or result.prompt_token_ids or ())
-            await pause()
-    return rows, num_tokens, weights_id
+    return Json(head | {"data": data})
 
 
 async def _check_own_ids(client: AsyncClient, prompts: Sequence[str | list[int]], unknown_model: str) -> None:
