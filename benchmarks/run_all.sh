@@ -44,6 +44,9 @@ measure qwen3_omni --rounds 2
 measure transcription --rounds 3 --bfloat16
 measure first_audio .
 measure speaking
+measure judges
+measure teams
+measure teams --only first_token --max-num-seqs 256 --rounds 1
 measure families --models qwen3_5_text qwen3_moe
 measure families --models smollm2 --rounds 9
 for bits in 16 8 4; do measure compare --large --precision $bits-bit --systems omni-serve ik_llama.cpp OpenVINO; done
