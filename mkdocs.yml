@@ -76,7 +76,9 @@ nav:
       - Qwen's omni models: qwen3-omni.md
   - Serving:
       - Operations: operations.md
+      - Teams: teams.md
       - Models: models.md
+      - Classifiers and rerankers: classifiers.md
       - Encoder-decoders: encoder-decoders.md
       - Weights: weights.md
       - GGUF files: gguf.md

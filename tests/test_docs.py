@@ -11,7 +11,9 @@ import omni.data
 import omni.pipeline
 import omni.testing
 import scheduling
+from omni.config import ServerConfig
 from omni.program.traced import FUNCTIONS
+from omni.transport.keys import Keyring
 from tests.servers import ROOT
 from tests.tiny_models import assert_rows_match
 
@@ -53,6 +55,16 @@ def test_the_interpretability_guide_runs(shared_engine, capsys):
 
 def test_the_page_on_gradients_runs(shared_engine):
     exec(*python_blocks("docs/gradients.md"), {})
+
+
+def test_the_page_on_classifiers_runs():
+    exec(*python_blocks("docs/classifiers.md"), {})
+
+
+def test_the_page_on_teams_has_a_file_of_keys_that_is_read(tmp_path):
+    (text,) = re.findall(r"```yaml\n(.*?)```", (ROOT / "docs/teams.md").read_text(), re.DOTALL)
+    (tmp_path / "keys.yaml").write_text(text)
+    assert Keyring(ServerConfig(api_keys=str(tmp_path / "keys.yaml"))).find(b"replace-with-another").weight == 3
 
 
 def test_the_training_guides_data_set_gives_every_row(smollm):
