@@ -140,6 +140,7 @@ class RequestTable(Table):
     last_step: Ints
     row_cost: Floats
     running_index: Ints  # its row in the block tables
+    has_overtaken: Flags  # it was admitted past another tenant's request, which didn't fit
     is_parked: Flags  # running, but out of credit or of input
 
     def __init__(self, credit: CreditTable) -> None:

@@ -72,9 +72,9 @@ class TenantTable(Table):
         """For each tenant, by its weight."""
         return amount * self.weight / self.weight[self.serial != 0].sum()
 
-    def first_in_line(self, running: np.ndarray, among: np.ndarray | None = None) -> int | None:
-        """Of the queued tenants, or of those flagged in `among`. `running` has each running request's tenant."""
-        candidates = (self.is_queued if among is None else among).nonzero()[0]
+    def first_in_line(self, running: np.ndarray, among: np.ndarray) -> int | None:
+        """Of the tenants flagged in `among`. `running` has each running request's tenant."""
+        candidates = among.nonzero()[0]
         if len(candidates) < 2:
             return candidates.item() if len(candidates) else None
         standings = self.served[candidates] + _ROWS_AHEAD * self.totals(running)[candidates] / self.weight[candidates]

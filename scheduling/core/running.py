@@ -8,7 +8,7 @@ import numpy as np
 from scheduling.cache.blocks import BlockPool, BlockTables
 from scheduling.cache.prefix import Prefix
 from scheduling.cache.snapshots import RecurrentConfig, SnapshotPool
-from scheduling.core.victims import victim_for, victim_of_shortage
+from scheduling.core.victims import may_displace, victim_of_shortage
 from scheduling.core.waiting import WaitingQueue
 from scheduling.request import RequestState, RequestTable
 
@@ -80,15 +80,26 @@ class RunningSet:
         """How many positions each of these requests' blocks hold."""
         return self.block_tables.lengths[self._table.running_index[slots]] * self._config.block_size
 
-    def first_in_line(self) -> RequestState | None:
-        table = self._table
-        tenant_slot = table.tenants.first_in_line(table.tenant_slot[self.slots])
+    def first_in_line(self, among: np.ndarray | None = None) -> RequestState | None:
+        """Of all the tenants that are queued, or of those flagged in `among`."""
+        tenants = self._table.tenants
+        among = tenants.is_queued if among is None else tenants.is_queued & among
+        tenant_slot = tenants.first_in_line(self._table.tenant_slot[self.slots], among)
         return None if tenant_slot is None else self.waiting.first(tenant_slot)
 
-    def admit(self, request: RequestState) -> bool:
-        """Start the request that is first in line, or set it aside. False if it has to wait for room, and so do all."""
+    def may_get_a_slot(self) -> np.ndarray:
+        """For each tenant."""
+        if self._is_full and not self._parked_victim():
+            return may_displace(self._table, self.slots, np.ones(len(self.slots)), 1)[0]
+        return np.ones_like(self._table.tenants.is_queued)
+
+    def admit(self, request: RequestState, *, overtakes: bool = False) -> bool:
+        """Start a request, or set it aside. False if it has to wait for room.
+
+        One that `overtakes` a request that didn't fit runs only until its blocks would let the first in line start.
+        """
         table = self._table
-        if self._is_full and not self._victim_for(request):
+        if (overtakes and table.last_step[request.slot] >= 0) or (self._is_full and not self._victim_for(request)):
             return False
         if blocked := [each for each in request.readers if each.is_blocked()]:
             blocked[0].channel.note_blocked()
@@ -101,13 +112,13 @@ class RunningSet:
             return True
         # Blocks for the whole input, so that a prompt is never started only to be preempted by its own growth.
         needed = self._blocks_for(min(table.num_known_tokens[slot], table.end_position[slot])) - len(cached)
-        if table.last_step[slot] > self._completed_step or not self._make_room(request, needed, cached):
+        if table.last_step[slot] > self._completed_step or not self._make_room(request, needed, cached, overtakes):
             return False
         self.waiting.remove(request)
         table.num_computed_tokens[slot] = prefix.take(cached, states)
         table.num_cached_tokens[slot] = num_cached = len(cached) * self._config.block_size
         table.running_index[slot] = row = self.block_tables.open()
-        table.is_parked[slot] = False
+        table.is_parked[slot], table.has_overtaken[slot] = False, overtakes
         self.block_tables.extend(row, cached + self.kv_blocks.allocate(needed))
         self.num_cached_tokens += num_cached
         self._members.add(request)
@@ -146,23 +157,35 @@ class RunningSet:
     def _is_full(self) -> bool:
         return len(self) >= self._config.max_num_seqs
 
-    def _make_room(self, request: RequestState, num_blocks: int, cached: Sequence[int]) -> bool:
+    def _make_room(self, request: RequestState, num_blocks: int, cached: Sequence[int], overtakes: bool) -> bool:
         while self._is_full or not self.kv_blocks.can_allocate(num_blocks, cached):
-            if (victim := self._victim_for(request, None if self._is_full else num_blocks + len(cached))) is None:
+            victim = self._victim_for(request, None if self._is_full else num_blocks + len(cached))
+            if victim is None and not (overtakes or self._retired):
+                victim = self._overtaker_in_the_way(num_blocks, cached)
+            if victim is None:
                 return False
             self._preempt(victim)
         return True
 
     def _victim_for(self, newcomer: RequestState, num_blocks: int | None = None) -> RequestState | None:
         """Who gives up a slot, or else blocks: a parked request, or one of a tenant that holds more than its part."""
-        if (parked := self._parked_victim()) or len(self._table.tenants) == 1:
+        if (parked := self._parked_victim()) or len(self._table.tenants) == 1 or not len(self):
             return parked
         if num_blocks is None:
-            return victim_for(self._table, self.slots, np.ones(len(self.slots)), newcomer, 1)
-        if self._retired:  # blocks come back with the step in flight
+            held, wanted = np.ones(len(self.slots)), 1
+        elif self._retired:  # blocks come back with the step in flight
             return None
-        wanted = num_blocks * self._config.block_size
-        return victim_for(self._table, self.slots, self.capacities(self.slots), newcomer, wanted)
+        else:
+            held, wanted = self.capacities(self.slots), num_blocks * self._config.block_size
+        may, victim = may_displace(self._table, self.slots, held, wanted)
+        return victim if may[newcomer.tenant_slot] else None
+
+    def _overtaker_in_the_way(self, num_blocks: int, cached: Sequence[int]) -> RequestState | None:
+        """The latest, if there would be room without them all."""
+        overtakers = self.slots[self._table.has_overtaken[self.slots]]
+        num_held = int(self.capacities(overtakers).sum()) // self._config.block_size
+        is_enough = num_held and self.kv_blocks.can_allocate(num_blocks - num_held, cached)
+        return self._table.member[overtakers[-1]] if is_enough else None
 
     def _parked_victim(self) -> RequestState | None:
         table, slots = self._table, self.slots

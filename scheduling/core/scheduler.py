@@ -15,6 +15,7 @@ from scheduling.request import RequestState, RequestTable
 from scheduling.table import indices_of
 
 _RECALL_COST = 1 / 64  # of a row that is only copied from the state cache, against one that is computed
+_MOST_PASSED = 4  # tenants whose first request doesn't fit, in one step's search for one that does
 _STEPS_A_VERSION = 32  # a change of version copies or repacks weights, and costs a few steps' time
 
 
@@ -140,11 +141,17 @@ class Scheduler:
         table, running, served = self.table, self.running, self.table.tenants.served
         wanted = table.tenants.totals(table.tenant_slot[demand.slots], demand.num_rows * demand.row_costs)
         wanted = wanted.astype(np.float64, copy=False)  # the totals of no requests are integers
-        while request := running.first_in_line():
+        among, num_passed = None, 0
+        while request := running.first_in_line(among):
             slot, own = request.slot, request.tenant_slot
-            if wanted[own] + wanted @ (served < served[own]) >= budget or not running.admit(request):
+            if wanted[own] + wanted @ (served < served[own]) >= budget:
                 return
-            if request not in running:  # it was set aside
+            if not running.admit(request, overtakes=among is not None):
+                if len(table.tenants) == 1 or (num_passed := num_passed + 1) > _MOST_PASSED:
+                    return
+                among = running.may_get_a_slot() if among is None else among
+                among[own] = False
+            if request not in running:
                 continue
             if num_recalled := table.num_cached_tokens[slot] - table.num_computed_tokens[slot]:
                 wanted[own] += num_recalled * (table.row_cost[slot] - 1 + _RECALL_COST)

@@ -8,17 +8,17 @@ import numpy as np
 from scheduling.request import RequestState, RequestTable
 
 
-def victim_for(
-    table: RequestTable, slots: np.ndarray, held: np.ndarray, newcomer: RequestState, wanted: int
-) -> RequestState | None:
-    """Its tenant must go on holding as much as the newcomer's will, or the two would displace each other for ever."""
-    if not len(slots):
-        return None
+def may_displace(
+    table: RequestTable, slots: np.ndarray, held: np.ndarray, wanted: int
+) -> tuple[np.ndarray, RequestState]:
+    """For each tenant, whether its newcomer may take the place of the victim; and that victim.
+
+    The victim's tenant must go on holding as much as the newcomer's will, or the two would take turns for ever.
+    """
     totals, weights = table.tenants.totals(table.tenant_slot[slots], held), table.tenants.weight
     index = _least_urgent(table, slots, totals[table.tenant_slot[slots]])
-    own, other = newcomer.tenant_slot, table.tenant_slot[slots[index]]
-    is_fair = (totals[other] - held[index]) / weights[other] >= (totals[own] + wanted) / weights[own]
-    return table.member[slots[index]] if is_fair else None
+    other = table.tenant_slot[slots[index]]
+    return (totals[other] - held[index]) * weights >= (totals + wanted) * weights[other], table.member[slots[index]]
 
 
 def victim_of_shortage(table: RequestTable, slots: np.ndarray, held: np.ndarray) -> RequestState:

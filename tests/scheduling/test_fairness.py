@@ -58,6 +58,33 @@ def test_a_newcomer_waits_no_longer_beside_1000_waiting_than_beside_a_full_batch
     assert wait(1064) <= wait(64) + 1 <= 9
 
 
+def test_a_tenant_that_may_take_no_slot_does_not_hold_up_one_that_may():
+    simulation = Simulation(config(max_num_seqs=8, num_blocks=10_000))
+    for _ in range(8):
+        add(simulation, Tenant("flood", 10), max_tokens=1500)
+    run(simulation, 5)
+    for index in range(50):
+        add(simulation, Tenant(f"light {index}"))
+    run(simulation, 5)
+    assert steps_to_first_token(simulation, add(simulation, Tenant("other", 10))) == 1
+
+
+def test_a_prompt_that_does_not_fit_is_overtaken_and_starts_no_later_for_it():
+    def waits(is_overtaken):
+        simulation = Simulation(config(num_blocks=100))
+        add(simulation, FLOOD, length=170, max_tokens=120)
+        run(simulation, 10)
+        large = add(simulation, OTHER, length=240, max_tokens=1)
+        run(simulation, 10)
+        for _ in range(2 * is_overtaken):
+            assert steps_to_first_token(simulation, add(simulation, HEAVY, max_tokens=390)) == 1
+        started = []
+        large.request.on_admitted = lambda: started.append(True)
+        return 2 * is_overtaken + next(count for count in range(999) if simulation.step() and started)
+
+    assert waits(True) <= waits(False) + 1
+
+
 def test_a_newcomer_does_not_wait_for_the_end_of_a_long_prompt():
     simulation = Simulation(config())
     add(simulation, FLOOD, length=3000)
