@@ -121,7 +121,7 @@ class Middleware:
         grant = self._grant(connection)
         current_caller.set(grant.caller)
         log.usage.caller = grant.caller
-        async with self._service.access.lease(grant):
+        async with self._service.access.lease(grant.key, log.usage):
             if log.is_socket:
                 await self._app(scope, receive, reply.send)
             else:

@@ -40,6 +40,16 @@ class StageConfig(msgspec.Struct, kw_only=True):
     env: dict[str, str | int] = {}
     allow: list[str] = []
 
+    @property
+    def loaded_names(self) -> list[str]:
+        """The adapter, program and autoencoders that its options make every request use."""
+        steers = self.options.get("steer")
+        parts = self.options.get("capture"), *(steers if isinstance(steers, list) else [steers])
+        features = (each.get("features") for each in parts if isinstance(each, dict))
+        return [
+            each for each in (self.options.get("lora"), self.options.get("program"), *features) if isinstance(each, str)
+        ]
+
 
 def check_pipeline(settings: Mapping[str, Any]) -> None:
     """`settings` holds a config file's keys, `stages` among them."""

@@ -1,5 +1,6 @@
 """Whom a message is for, and what they may do."""
 
+import glob
 from collections.abc import Collection
 from contextvars import ContextVar
 from fnmatch import fnmatchcase
@@ -31,6 +32,7 @@ class Caller(Rights, frozen=True, kw_only=True):
     """The gateway and stages serve many callers over one connection, so each of their messages names one."""
 
     client: Annotated[str, Meta(max_length=64)] = ""  # tells apart callers that have the same `name`
+    may_use_too: tuple[tuple[str, ...] | None, ...] = ()  # a name must also fit these, of those that it acts for
     priority: Priority = 0  # of the pipeline's request that a stage is working on
     is_logged: bool = False  # by the gateway, so that the access log has each request once
 
@@ -53,9 +55,19 @@ class Caller(Rights, frozen=True, kw_only=True):
             return self
         if not self.name:
             return other
-        may_use = other.may_use if self.admin else self.may_use
-        narrowed = {"admin": self.admin and other.admin, "may_use": may_use}
-        return msgspec.structs.replace(self, client=other.name, priority=other.priority, **narrowed)
+        acting = msgspec.structs.replace(self, client=other.name, priority=other.priority)
+        if other.admin:
+            return acting
+        rules = other.may_use, *other.may_use_too
+        return msgspec.structs.replace(
+            acting, admin=False, may_use=("*",) if self.admin else self.may_use, may_use_too=rules
+        )
+
+    def also_using(self, names: Collection[str]) -> "Caller":
+        """Those that a stage's config names, and so every request uses."""
+        if self.may_use is None or not names:
+            return self
+        return msgspec.structs.replace(self, may_use=(*self.may_use, *map(glob.escape, names)))
 
     def past_the_edge(self, priority: int = 0) -> "Caller":
         """For a pipeline's stages. Its server has seen to denials and limits, and a stage's own work is under none."""
@@ -64,9 +76,10 @@ class Caller(Rights, frozen=True, kw_only=True):
 
     def sees(self, name: str, loaded_at_launch: Collection[str]) -> bool:
         """An adapter, an autoencoder or a program."""
-        if self.admin or self.may_use is None:
-            return self.admin or name in loaded_at_launch
-        return any(fnmatchcase(name, pattern) for pattern in self.may_use)
+        return self.admin or all(
+            name in loaded_at_launch if patterns is None else any(fnmatchcase(name, each) for each in patterns)
+            for patterns in (self.may_use, *self.may_use_too)
+        )
 
     def sees_requests_of(self, other: "Caller") -> bool:
         return self.admin or (self.name == other.name and self.client in ("", other.client))

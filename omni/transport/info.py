@@ -56,7 +56,7 @@ class Info(ModelSites, frozen=True, kw_only=True):
 
     def seen_by(self, caller: Caller) -> Self:
         """With its key's limit, and without the names that are not for it to use."""
-        if not caller.name:
+        if not caller.name or not (caller.max_running or self.loaded_at_launch or self.adapter_ids or self.programs):
             return self
         sees = partial(caller.sees, loaded_at_launch=self.loaded_at_launch)
         return msgspec.structs.replace(

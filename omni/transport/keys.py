@@ -92,7 +92,7 @@ def _digest(key: bytes) -> bytes:
 def _entries_in(content: bytes) -> list[Any]:
     try:
         entries = yaml.load(io.BytesIO(content), StrictLoader)
-    except (yaml.YAMLError, ValueError) as error:
+    except Exception as error:  # a tag's constructor can raise anything, and quote its value
         mark = getattr(error, "problem_mark", None)
         place = "" if mark is None else f" at line {mark.line + 1}"
         raise ValueError(f"it is not valid YAML{place}: set each field once, and quote a key that has marks") from None

@@ -71,7 +71,7 @@ class ProtocolServer:
         self._on_post = on_post
         self._inbox: SimpleQueue[Callable[[], object]] = SimpleQueue()
         self.ledger = Ledger(config, role)
-        self.listener = Listener(config, self._receive, lambda: self.post(self._announce))
+        self.listener = Listener(config, self._receive, lambda: self.post(self._follow_keys))
         self.streams = Streams(config, self.listener, lambda stream: self._handler.drop(stream))
 
     def post(self, action: Callable[[], object]) -> None:
@@ -114,7 +114,8 @@ class ProtocolServer:
             except RequestError as refusal:
                 self._refuse(session, message.request_id, refusal)
 
-    def _announce(self) -> None:
+    def _follow_keys(self) -> None:
+        self.streams.fail_outdated_watches()
         self.listener.announce(self._handler.info)
 
     def _handle(self, session: Session, message: Hello | Goodbye | Ack | Abort | Input) -> None:

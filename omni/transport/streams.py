@@ -80,6 +80,7 @@ class ServerStream(Channel):
         self.session = session
         self.request_id, self.caller = message.request_id, message.caller
         self.usage = usage
+        self.watch_rights = _watch_rights(session) if isinstance(message, Watch) else None
         self.failed = False
         self.inputs: InputQueue | None = None  # of a live request
 
@@ -203,6 +204,13 @@ class Streams:
         del self._clients[session]
         self._unsent.pop(session, None)
 
+    def fail_outdated_watches(self) -> None:
+        """A watch has no end, so it would keep for ever what its key has since been denied."""
+        for session, client in self._clients.items():
+            for stream in [each for each in client.streams.values() if each.watch_rights]:
+                if stream.watch_rights != _watch_rights(session):
+                    self.fail(stream, RequestError("this key's `deny` or `may_use` has changed: watch again"))
+
     def note_shutdown(self) -> None:
         for client in self._clients.values():
             for stream in client.streams.values():
@@ -231,6 +239,10 @@ class Streams:
                 del self._num_streams[tenant]
                 self._shares.pop(tenant).close()
             self._listener.load = len(self)
+
+
+def _watch_rights(session: Session) -> object:
+    return session.caller.deny, session.caller.may_use
 
 
 def _joined(deliveries: Sequence[Delivery]) -> Delivery:

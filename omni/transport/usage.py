@@ -69,6 +69,7 @@ class Totals(msgspec.Struct):
 
     requests: int = 0
     failed_requests: int = 0
+    limited_requests: int = 0  # not among the others, since they are usually sent again
     prompt_tokens: int = 0
     generated_tokens: int = 0
     queue_time: Histogram = msgspec.field(default_factory=Histogram)
@@ -76,6 +77,9 @@ class Totals(msgspec.Struct):
     request_duration: Histogram = msgspec.field(default_factory=Histogram)
 
     def add(self, usage: Usage) -> None:
+        if usage.outcome == "overloaded":
+            self.limited_requests += 1
+            return
         self.requests += 1
         self.failed_requests += usage.has_failed
         self.prompt_tokens += usage.prompt_tokens

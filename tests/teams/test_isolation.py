@@ -373,6 +373,23 @@ def test_revoking_a_key_ends_its_streams_with_an_error(tmp_path):
         wait_until_idle(team.own)
 
 
+def test_new_rights_reach_an_open_session_and_end_a_watch(team, clients):
+    team.add("changing")
+    watch = clients("changing").watch(Capture([1]), lossless=False, topic="none")
+    create = {"type": "response.create", "response": {"max_output_tokens": 1, "output_modalities": ["text"]}}
+    with realtime(team, "changing") as socket:
+        socket.send(json.dumps({"type": "session.update", "session": {"type": "realtime", "instructions": "Hi"}}))
+        team.add("changing", tokens_per_minute=1, deny=["capture"])
+        with pytest.raises(RequestError, match="has changed: watch again"):
+            next(watch)
+        wait_until(
+            lambda: team.http("changing").send("/v1/completions", {"prompt": "Hello", "max_tokens": 1})[0] == 429
+        )
+        socket.send(json.dumps(create))
+        done = next(event for event in socket if '"response.done"' in event or '"type":"error"' in event)
+        assert "tokens_per_minute" in done
+
+
 def test_an_admin_that_is_demoted_loses_its_watch(team, clients):
     team.add("deputy", admin=True)
     watch = clients("deputy").watch(None, lossless=False)

@@ -50,6 +50,7 @@ def test_a_file_as_people_save_it_is_read(tmp_path, encoding):
         (f"- {{name: a, key: {SECRET}, client: b}}", "unknown field"),
         (f"- name: a\n  key: *{SECRET}", "not valid YAML at line 2"),
         (f"- name: a\n  key: !{SECRET} x", "not valid YAML at line 2"),
+        (f"- {{name: a, key: !!bool {SECRET}}}", "not valid YAML"),
         (f"- {{name: a, key: {SECRET}, key: b}}", "set each field once"),
         (f"- {{key: {SECRET}}}", "`name` must be"),
         ("- {name: a, key: 12345}", "Quote a number"),

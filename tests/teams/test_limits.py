@@ -7,6 +7,7 @@ from contextlib import closing
 import openai
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
+from websockets.exceptions import InvalidStatus
 
 from omni import RequestError
 from omni.http.core.errors import HttpError
@@ -16,8 +17,10 @@ from omni.transport.caller import Caller, current_caller
 from omni.transport.messages import Options, Submit
 from omni.transport.quotas import Quotas
 from omni.transport.usage import Usage
+from tests.http.support import gateway_for
 from tests.servers import serve_in_thread, wait_until, wait_until_idle
-from tests.teams.support import Keys, team_of
+from tests.teams.support import Keys, Team, team_of
+from tests.teams.test_isolation import realtime
 
 ENDLESS = {"max_tokens": 4000, "ignore_eos": True}
 COMPLETIONS = "/v1/completions"
@@ -108,6 +111,15 @@ def test_one_keys_full_queue_does_not_shut_another_out(tiny_llama, tmp_path):
             wait_until(lambda: team.own.stats().waiting == 5)
             team.own.resume()
             assert reply.result()[0] == 200
+
+
+def test_one_keys_sessions_do_not_shut_another_out(team):
+    with gateway_for(team.own, **team.keys.settings, max_sessions=2) as http:
+        team = Team(team.keys, team.own, http.url)
+        with realtime(team, "alice"), realtime(team, "alice"), realtime(team, "bob"):
+            for name in "alice", "bob":
+                with pytest.raises(InvalidStatus, match="429"):
+                    realtime(team, name)
 
 
 def test_one_keys_responses_do_not_push_anothers_out():

@@ -1,13 +1,14 @@
 """Keys, weights and limits hold through a pipeline's stages."""
 
 import asyncio
+import json
 import secrets
 from collections import Counter
 from contextlib import ExitStack
 
 import pytest
 
-from omni import Capture, Client, ForbiddenError, RequestError, ServerError
+from omni import Capture, Client, ForbiddenError, Program, RequestError, ServerError
 from omni.pipeline import Batcher, Pipeline
 from omni.runtime.scopes import setting
 from omni.transport.caller import Caller, current_caller
@@ -15,6 +16,7 @@ from tests.http.support import Http, gateway_for
 from tests.pipeline.support import stage
 from tests.servers import serve_in_thread, wait_until, wait_until_idle
 from tests.teams.support import OWN_KEY, Keys, key_of, team_of
+from tests.teams.test_isolation import double, realtime
 from tests.teams.test_shares import flood
 
 
@@ -96,6 +98,23 @@ def test_revoking_a_key_ends_its_requests_in_every_stage(team, model, clients):
     with pytest.raises(ServerError, match="was revoked"):
         next(stream)
     wait_until(lambda: not model.stats().waiting)
+
+
+def test_may_use_holds_through_another_servers_key_and_spares_the_stages_own_defaults(tiny_llama, tmp_path):
+    for name in "own", "hidden":
+        Program(double).save(tmp_path / f"{name}.safetensors")
+    programs = {name: str(tmp_path / f"{name}.safetensors") for name in ("own", "hidden")}
+    keys = Keys(tmp_path, narrow={"may_use": ["probe-*"]})
+    with serve_in_thread(model=str(tiny_llama), device="cpu", programs=programs, **keys.settings) as model:
+        stages = [stage("model", "Generate", address=model.address, api_key=key_of("bob"), program="own")]
+        with team_of(keys, Pipeline(stages, **keys.settings)) as team, team.client("narrow") as narrow:
+            narrow.generate("Hi", max_tokens=1)
+            with pytest.raises(RequestError, match=r"no program named 'hidden' is loaded: this server has \['own'\]"):
+                narrow.generate("Hi", program="hidden")
+            with realtime(team, "narrow") as socket:
+                session = {"type": "realtime", "program": "x", "capture": {"layers": [1]}}
+                socket.send(json.dumps({"type": "session.update", "session": session}))
+                assert "hidden" not in next(event for event in socket if "no program named" in event)
 
 
 def test_a_batcher_takes_turns_by_weight():

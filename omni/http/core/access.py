@@ -18,6 +18,7 @@ from omni.http.core.errors import HttpError
 from omni.transport.caller import ANYONE, Caller
 from omni.transport.keys import REVOKED, Keyring
 from omni.transport.security import is_loopback
+from omni.transport.usage import Usage
 
 _ANY = "*"
 # None runs the model, and probes and browsers send no key.
@@ -40,7 +41,7 @@ class Access:
 
     def __init__(self, config: ServerConfig) -> None:
         self._keys = Keyring(config, logs=False)  # the server reads the same file
-        self._leases: dict[asyncio.Timeout, Grant] = {}
+        self._leases: dict[asyncio.Timeout, tuple[bytes, Usage]] = {}
         self.origins = [_origin(each) for each in config.allowed_origins]
         self._hosts = {"localhost", socket.gethostname().lower(), *map(_host, config.allowed_hosts)}
         trusts_loopback = is_loopback(config.host) and not self._keys.is_locked
@@ -64,11 +65,11 @@ class Access:
         return self._check_key(headers, peer, *map(unquote_to_bytes, keys[:1]))
 
     @contextlib.asynccontextmanager
-    async def lease(self, grant: Grant) -> AsyncIterator[None]:
-        """Cuts its block short with a 401 if the key is revoked meanwhile."""
+    async def lease(self, key: bytes | None, usage: Usage) -> AsyncIterator[None]:
+        """Keeps the usage's caller up to date, and cuts its block short with a 401 if the key is revoked."""
         try:
             async with asyncio.timeout(None) as lease:
-                self._leases[lease] = grant
+                self._leases |= {} if key is None else {lease: (key, usage)}
                 yield
         except TimeoutError:
             if not lease.expired():
@@ -80,8 +81,10 @@ class Access:
     async def follow_keys(self) -> None:
         while True:
             await asyncio.sleep(_REFRESH_SECONDS)
-            for lease, (caller, key) in list(self._leases.items()) if self._keys.refresh() else ():
-                if key is not None and not self._keys.still_admits(key, caller):
+            for lease, (key, usage) in list(self._leases.items()) if self._keys.refresh() else ():
+                if caller := self._keys.still_admits(key, usage.caller):
+                    usage.caller = msgspec.structs.replace(caller, is_logged=True)
+                else:
                     del self._leases[lease]
                     lease.reschedule(0)
 

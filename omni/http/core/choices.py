@@ -42,6 +42,7 @@ class Choices:
         self._service = service
         self._prompts = prompts
         self._n = n
+        self._most_at_once = min(self.count, current_caller.get().max_running or self.count)
         self._prompt_token_ids: dict[int, list[int]] = {}
         self.reply_id = current_request.get().request_id = reply_id
 
@@ -63,7 +64,7 @@ class Choices:
         num_unfinished, unfinished_as = self.count, "abort"
         source = self._run([0]) if self.count == 1 else self._run_together()
         try:
-            async with aclosing(source), aclosing(_once_started(source, self.count)) as arrivals:
+            async with aclosing(source), aclosing(_once_started(source, self._most_at_once)) as arrivals:
                 async for index, chunk in arrivals:
                     self.weights_id = same_weights(self.weights_id, chunk)
                     if chunk.prompt_token_ids and index % self._n == 0:
@@ -123,7 +124,7 @@ class Choices:
         unopened = iter(range(self.count))
         at_once = await num_at_once(self._prompts, self.options, self._service.info.max_model_len)
         with closing(Merged[tuple[int, Chunk]](self.count)) as arrivals:
-            for _ in range(min(at_once, self.count, current_caller.get().max_running or self.count)):
+            for _ in range(min(at_once, self._most_at_once)):
                 arrivals.start(self._run(unopened))
                 await asyncio.sleep(0)  # one is submitted in each pass of the event loop
             async for arrival in arrivals:

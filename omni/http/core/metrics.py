@@ -47,7 +47,8 @@ _COUNTERS = {
 _KEY_COUNTERS = {
     "requests": "Requests that have ended, over HTTP and ZMQ.",
     "failed_requests": "Those of them that were refused, or failed.",
-    "prompt_tokens": "Tokens in their prompts.",
+    "limited_requests": "Times that a limit turned a request away. These count nowhere else.",
+    "prompt_tokens": "Tokens in the prompts of requests that have ended.",
     "generated_tokens": "Tokens in their replies.",
 }
 _HISTOGRAMS = {

@@ -30,7 +30,7 @@ class Service:
                 info.site(ROUTED_EXPERTS)
         self.config = config
         self.client = client
-        self.info = info
+        self._info = info
         self.access = Access(config)
         self.metrics = Metrics()
         self.num_sessions: Counter[str] = Counter()  # of /v1/realtime, by the key's name
@@ -38,6 +38,11 @@ class Service:
         self._voices = VoicesByKey(config.voices_dir)
         self.states = StatesFolder(config.states_dir, info, config.states_layers) if config.states_dir else None
         self._spellings: dict[int, bytes] = {}
+
+    @property
+    def info(self) -> Info:
+        """As at the launch."""
+        return self._info.seen_by(current_caller.get())
 
     @property
     def voices(self) -> Voices:

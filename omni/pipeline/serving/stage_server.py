@@ -7,7 +7,7 @@ import gc
 import logging
 import math
 import os
-from collections.abc import AsyncGenerator, Callable
+from collections.abc import AsyncGenerator, Callable, Sequence
 from dataclasses import replace
 from typing import Any, cast
 
@@ -153,10 +153,10 @@ def _owned(chunk: Chunk, stage: str) -> Chunk:
 class StageDispatcher(AsyncHandler):
     """The pipeline submits a request, and each reader watches it, all under one key."""
 
-    def __init__(self, config: ServerConfig, stage: Stage, info: Info) -> None:
+    def __init__(self, config: ServerConfig, stage: Stage, info: Info, loaded_names: Sequence[str]) -> None:
         super().__init__(config, f"stage {stage.name}", asyncio.get_running_loop())
         self.info = info
-        self._stage = stage
+        self._stage, self._loaded_names = stage, loaded_names
         self._runs: dict[str, _StageRun] = {}
         # The keys of runs that ended before all their readers had come.
         self._cut_short: TTLCache[str, None] = TTLCache(math.inf, _LATE_READER_SECONDS)
@@ -227,7 +227,8 @@ class StageDispatcher(AsyncHandler):
             if len(run.readers) < len(route.readers):
                 self._cut_short[key] = None
 
-        with setting(current_caller, submit.caller):  # which the task inherits, for whatever clients the stage uses
+        # The task inherits it, for whatever clients the stage uses.
+        with setting(current_caller, submit.caller.also_using(self._loaded_names)):
             run.task = self.spawn(run.drive(self._stage, request, inputs, pipeline))
         run.task.add_done_callback(finish)
         pipeline.on_left = run.cancel
@@ -259,7 +260,7 @@ async def _serve(
     except Exception as error:
         logger.exception("stage %r can't start", entry.name)
         raise LaunchError(f"{type(error).__name__}: {error}") from None
-    dispatcher = StageDispatcher(config, stage, info)
+    dispatcher = StageDispatcher(config, stage, info, entry.loaded_names)
     gc.freeze()
     try:
         ready(dispatcher.server.listener.address)

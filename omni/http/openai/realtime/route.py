@@ -10,7 +10,7 @@ from starlette.websockets import WebSocket, WebSocketDisconnect
 
 from omni.errors import RequestError
 from omni.http.core.bodies import decode_object
-from omni.http.core.errors import HttpError, new_id
+from omni.http.core.errors import HttpError, current_request, new_id
 from omni.http.core.pacing import pause
 from omni.http.core.service import Service
 from omni.http.openai.realtime.events import ClientEvent, Sender, read_as
@@ -34,7 +34,8 @@ async def realtime(socket: WebSocket) -> None:
     if caller.max_running and service.num_sessions[caller.name] >= caller.max_running:
         reason = f"the key {caller.name!r} has {caller.max_running} sessions open (max_running)"
         raise RequestError(f"{reason}: try again", retryable=True)
-    if service.num_sessions.total() >= (limit := service.config.max_sessions):
+    counts, limit = +service.num_sessions, service.config.max_sessions
+    if counts.total() >= limit and (counts[caller.name] + 1) * len({*counts, caller.name}) > limit:  # its equal part
         raise HttpError(429, f"{limit} sessions are open (--max-sessions): try again", "rate_limit_exceeded")
     service.num_sessions[caller.name] += 1
     try:
@@ -63,6 +64,7 @@ async def _converse(service: Service, socket: WebSocket, settings: Settings) -> 
     async def listen() -> None:
         while (message := await socket.receive())["type"] == "websocket.receive":
             event_id = None
+            current_caller.set(current_request.get().usage.caller)  # its rights may have changed
             try:
                 data = message.get("bytes") or (message.get("text") or "").encode()
                 fields = await decode_object(_in_pieces(data), "an event")
