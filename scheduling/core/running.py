@@ -159,6 +159,8 @@ class RunningSet:
 
     def _make_room(self, request: RequestState, num_blocks: int, cached: Sequence[int], overtakes: bool) -> bool:
         while self._is_full or not self.kv_blocks.can_allocate(num_blocks, cached):
+            if overtakes and not self._is_full and request.tenant_slot in self._table.tenant_slot[self.slots]:
+                return False  # a tenant that runs already may overtake only into free blocks
             victim = self._victim_for(request, None if self._is_full else num_blocks + len(cached))
             if victim is None and not (overtakes or self._retired):
                 victim = self._overtaker_in_the_way(num_blocks, cached)
