@@ -99,7 +99,7 @@ class RunningSet:
         One that `overtakes` a request that didn't fit runs only until its blocks would let the first in line start.
         """
         table = self._table
-        if (overtakes and table.last_step[request.slot] >= 0) or (self._is_full and not self._victim_for(request)):
+        if (overtakes and not self._may_overtake(request)) or (self._is_full and not self._victim_for(request)):
             return False
         if blocked := [each for each in request.readers if each.is_blocked()]:
             blocked[0].channel.note_blocked()
@@ -157,10 +157,15 @@ class RunningSet:
     def _is_full(self) -> bool:
         return len(self) >= self._config.max_num_seqs
 
+    def _may_overtake(self, request: RequestState) -> bool:
+        """Only once, and for a tenant that is well short of its part of the blocks. Busy ones keep to their turns."""
+        table = self._table
+        num_held = self.capacities(self.slots[table.tenant_slot[self.slots] == request.tenant_slot]).sum()
+        part = table.tenants.parts_of(self._config.num_blocks * self._config.block_size)[request.tenant_slot]
+        return bool(table.last_step[request.slot] < 0 and num_held < part / 2)
+
     def _make_room(self, request: RequestState, num_blocks: int, cached: Sequence[int], overtakes: bool) -> bool:
         while self._is_full or not self.kv_blocks.can_allocate(num_blocks, cached):
-            if overtakes and not self._is_full and request.tenant_slot in self._table.tenant_slot[self.slots]:
-                return False  # a tenant that runs already may overtake only into free blocks
             victim = self._victim_for(request, None if self._is_full else num_blocks + len(cached))
             if victim is None and not (overtakes or self._retired):
                 victim = self._overtaker_in_the_way(num_blocks, cached)
