@@ -112,6 +112,7 @@ def try_encoder_in_server(folder, **settings):
         info = client.info()
         lengths = 33, 2, 17, 200, 90, 5, info.max_model_len, 40
         prompts = [rng.choices(range(3, 250), k=length) for length in lengths]
+        prompts[2][4:6] = [model.config.pad_token_id] * 2  # which some models leave out of their positions
         steered = {"prompt": prompts[0], "steer": Steer(1, np.arange(info.hidden_size) / 9)}
         client.pause("keep")  # so that they share steps
         capture = Capture([*range(info.num_layers), "final"])

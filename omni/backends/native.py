@@ -85,7 +85,7 @@ def load(context: BackendContext) -> StepLoop:
     checkpoint, kernels, model = open_model(config)
     device = kernels.device
     dtype = kernels.dtype if config.dtype == "auto" else getattr(torch, config.dtype)
-    digests = _digests_of(config, checkpoint, device, dtype)
+    digests = _digests_of(config, checkpoint, device, dtype, model.weights.pooled_head_names)
     check_files_unchanged()
     if config.snapshot_cache_mb is not None and model.decoder.recurrent is None:
         raise LaunchError(f"--snapshot-cache-mb applies to models with a recurrent state, and {config.model} has none")
@@ -165,10 +165,12 @@ def _check_for_speech(config: ServerConfig) -> None:
 
 
 def _digests_of(
-    config: ServerConfig, checkpoint: Checkpoint, device: torch.device, dtype: torch.dtype
+    config: ServerConfig, checkpoint: Checkpoint, device: torch.device, dtype: torch.dtype, head_names: set[str]
 ) -> WeightDigests:
     if config.load_format == "dummy":
         return WeightDigests.of_dummy(checkpoint, f"native on {device.type}", dtype, config.quantize)
+    if head_names:  # a notebook doesn't follow the files of Dense modules
+        return WeightDigests.read(checkpoint, dtype, config.quantize, head_names)
     notebook = Notebook(checkpoint, ("digests", dtype))
     if (stored := notebook.recall(dict[str, str])) is None:
         notebook.keep(stored := dict(WeightDigests.read(checkpoint, dtype).stored))

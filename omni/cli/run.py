@@ -53,9 +53,10 @@ def run(
     with options.open_client(connect, keys, api_key, model, config) as client:
         info = client.info()
         is_default = getattr(context.get_parameter_source("max_tokens"), "name", None) == "DEFAULT"
+        default_tokens = None if info.speech or info.transcription else max_tokens if info.generates else 0
         for chunk in client.stream(
             messages,
-            max_tokens=None if is_default and (info.speech or info.transcription) else max_tokens,
+            max_tokens=default_tokens if is_default else max_tokens,
             temperature=temperature,
             seed=seed,
             capture=capture,

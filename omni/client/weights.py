@@ -12,6 +12,7 @@ import numpy as np
 from safetensors import SafetensorError, safe_open
 
 from omni.errors import RequestError
+from omni.loadables.dense import dense_files
 from omni.program.device import DTYPES
 from omni.transport.messages import WeightPiece
 from scheduling.capture import as_floats
@@ -65,6 +66,6 @@ def _stored(path: Path) -> Iterator[tuple[str, np.ndarray]]:
             raise ValueError(f"{named} names a file in another folder")
     if not files:
         raise ValueError(f"{path} has no safetensors file")
-    for file in files:
+    for prefix, file in [*(("", file) for file in files), *dense_files(path).items()]:
         with safe_open(file, framework="numpy") as opened:
-            yield from ((name, opened.get_tensor(name)) for name in opened.offset_keys())
+            yield from ((prefix + name, opened.get_tensor(name)) for name in opened.offset_keys())

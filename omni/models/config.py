@@ -101,7 +101,7 @@ def _check_task(checkpoint: Checkpoint, config: PreTrainedConfig, trust_remote_c
         raise UnsupportedError("its attention is bidirectional, which runs only in transformers' own text encoders")
     if is_encoder(config) and is_own_code:
         raise UnsupportedError("it is an encoder with its own code, and only transformers' encoders run here")
-    if is_encoder(config) and (kind := getattr(config, "position_embedding_type", "")).startswith("relative_key"):
+    if is_encoder(config) and (kind := str(getattr(config, "position_embedding_type", ""))).startswith("relative_key"):
         raise UnsupportedError(f"it has {kind} position embeddings, which transformers no longer applies")
     if is_encoder(config) and getattr(config, "attention_type", None) == "block_sparse":
         raise UnsupportedError("its attention is sparse only for long prompts, so no start-up check can vouch for it")

@@ -55,6 +55,14 @@ def token_types_of(spans: Sequence[SequenceSpan], device: torch.device) -> Tenso
     return upload(np.concatenate(types).astype(np.int64), device)
 
 
+def positions_after_padding(batch: PagedBatch, padding_id: int) -> Tensor:
+    """RoBERTa and its kin count from after the padding token's id, and give that token the id itself."""
+    assert batch.token_ids is not None
+    counts = batch.token_ids != padding_id
+    counted, starts = counts.cumsum(0), torch.arange(len(counts), device=counts.device) - batch.positions
+    return (counted - (counted - counts.long())[starts]) * counts + padding_id
+
+
 class Visitor(Protocol):
     """Sees every layer, and the other sites that it lists. It may raise `EarlyExit`."""
 

@@ -134,7 +134,7 @@ def read_pooling(checkpoint: Checkpoint) -> Pooling:
     with refusing(checkpoint, "reading its sentence-transformers files"):
         modules = _read(checkpoint, _MODULES, list[_Module], list)
         if not modules:
-            return Pooling()
+            return Pooling(max_length=_max_length(checkpoint, _Settings()) if is_classifier(checkpoint) else None)
         names = " ".join(map(_name_of, modules))
         is_cross_encoder = names == "Transformer" and is_classifier(checkpoint)
         if not (is_cross_encoder or re.fullmatch("Transformer Pooling( Dense)*( Normalize)?", names)):

@@ -6,7 +6,7 @@ it is computed stops them from resuming.
 """
 
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Container, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
@@ -22,6 +22,7 @@ from xxhash import xxh3_128
 from omni.checkpoint import Checkpoint
 from omni.errors import LaunchError
 from omni.gguf.names import parts_of
+from omni.loadables.dense import dense_files
 from omni.models.weights import shapes_no_state
 
 _PIECE_VALUES = 1 << 20
@@ -48,15 +49,19 @@ class WeightDigests:
     overlaid: Mapping[str, str] = field(default_factory=dict)  # updates of tensors that it lacks, or has quantised
 
     @classmethod
-    def read(cls, checkpoint: Checkpoint, dtype: torch.dtype, quantize: str | None = None) -> Self:
+    def read(
+        cls, checkpoint: Checkpoint, dtype: torch.dtype, quantize: str | None = None, head_names: Container[str] = ()
+    ) -> Self:
+        """`head_names` are those of a pooled head that is served."""
         if checkpoint.gguf is not None:
             return cls({"gguf": _digest_of_files(parts_of(checkpoint.gguf))}, dtype, quantize)
-        files = {name: path for path in checkpoint.weight_files() for name in safe_open(path, "pt").offset_keys()}
-        files = {name: path for name, path in files.items() if not shapes_no_state(name)}
+        paths = [*(("", path) for path in checkpoint.weight_files()), *dense_files(checkpoint.folder).items()]
+        places = {prefix + name: (path, name) for prefix, path in paths for name in safe_open(path, "pt").offset_keys()}
+        places = {name: place for name, place in places.items() if name in head_names or not shapes_no_state(name)}
         rounded_to = torch.float32 if checkpoint.quantization_config else dtype  # its scales are used as they are
         with ThreadPoolExecutor(min(_MAX_THREADS, torch.get_num_threads())) as pool:
-            digests = pool.map(partial(_digest_of_stored, dtype=rounded_to), files.values(), files)
-            stored = dict(zip(map(short_name, files), digests, strict=True))
+            digests = pool.map(lambda place: _digest_of_stored(place[0], place[1], rounded_to), places.values())
+            stored = dict(zip(map(short_name, places), digests, strict=True))
         if settings := checkpoint.quantization_config:  # they say what the codes mean
             stored["quantization_config"] = msgspec.json.encode(settings, order="sorted").decode()
         is_tied = checkpoint.config.get("tie_word_embeddings", True)

@@ -13,7 +13,3 @@ class Prompts(msgspec.Struct, frozen=True):
         if name and name not in self.texts:
             raise ValueError(f"prompt_name is {name!r:.100}, and this model's prompts are {list(self.texts)}")
         return self.texts[name] if name else ""
-
-    def name_for(self, *roles: str) -> str | None:
-        """The first of these that has a prompt, or else the default."""
-        return next((role for role in roles if role in self.texts), self.default_name)

@@ -72,7 +72,8 @@ class WeightVersions:
 
     def _digests_of(self, update: Mapping[str, Tensor]) -> tuple[dict[str, str], dict[str, str]]:
         """What makes the next `weights_id` the one that a launch from the updated checkpoint would have."""
-        tensors = {name: tensor for name, tensor in update.items() if not shapes_no_state(name)}
+        head_names = self._live.pooled_head_names
+        tensors = {name: tensor for name, tensor in update.items() if name in head_names or not shapes_no_state(name)}
         stored, others = self._by_stored_name(tensors)
         if others:
             converted, unknown = self._by_stored_name(as_saved(self._checkpoint, others))

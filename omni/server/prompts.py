@@ -68,7 +68,7 @@ class PromptEncoder:
         return self._in_halves(whole, options)
 
     def encode(self, prompt: Prompt | None, options: Options, keep: int | None) -> Encoded:
-        """At most `keep` tokens: the last ones, or if an encoder reads them, the first ones and its end marker."""
+        """At most `keep` tokens: the last ones, or if an encoder reads them, the first ones and any end marker."""
         kinds = set() if isinstance(prompt, str | None) else set(map(type, prompt))
         if len(kinds) > 1:
             raise ValueError("the prompt mixes token ids and chat messages")
@@ -76,7 +76,8 @@ class PromptEncoder:
             for name in CHAT_OPTIONS:
                 if getattr(options, name) != getattr(_DEFAULTS, name):
                     raise ValueError(f"{name} applies to chat messages, and this prompt is not a chat")
-        if (options.text_pair is not None or options.prompt_name) and not isinstance(prompt, str):
+        is_named = options.prompt_name not in (None, "", self._info.prompts.default_name)  # `embed` always sends that
+        if (options.text_pair is not None or is_named) and not isinstance(prompt, str):
             name = "prompt_name" if options.text_pair is None else "text_pair"
             raise ValueError(f"{name} goes with a text, and this prompt is not one")
         if options.prompt_embeds is not None:
@@ -97,7 +98,11 @@ class PromptEncoder:
         if keep is None or len(token_ids) <= keep:
             return whole
         if self._info.encoder or not self._info.generates:
-            return Encoded(token_ids[: keep - 1] + token_ids[-1:], first_pooled=min(whole.first_pooled, keep - 1))
+            has_marker = not (self._tokenizer.has_text and self._tokenizer.decode(token_ids[-1:], True))
+            return Encoded(
+                token_ids[: keep - has_marker] + token_ids[-1:] * has_marker,
+                first_pooled=min(whole.first_pooled, keep - 1),
+            )
         return _without_first(whole, len(token_ids) - keep)
 
     def _in_halves(self, prompt: Encoded, options: Options) -> Encoded:

@@ -1,6 +1,7 @@
 """Classifiers, reward models and cross-encoders with tiny weights, against transformers, PEFT and their own library."""
 
 import random
+import shutil
 
 import numpy as np
 import pytest
@@ -32,6 +33,7 @@ def serve(folder, **settings):
     ("model_type", "overrides", "implementation"),
     [
         ("bert", {}, "tuned"),
+        ("roberta", {}, "tuned"),
         ("mpnet", {}, "batched"),
         ("distilbert", {}, "batched"),
         ("modernbert", {"classifier_pooling": "mean"}, "batched"),
@@ -62,6 +64,9 @@ def test_a_reward_model_is_judged_at_its_last_real_token_and_shares_prefixes(tmp
         np.testing.assert_allclose(client.classify(prompts, activation=False), expected, atol=1e-4)
         np.testing.assert_allclose(client.classify(prompts), torch.tensor(expected).sigmoid(), atol=1e-4)
         assert client.stats().cached_tokens
+        cut = client.classify(PROMPTS[:1], activation=False, truncate_prompt_tokens=10)
+        np.testing.assert_allclose(cut, logits_of(model, [PROMPTS[0][:10]]), atol=1e-4)
+        before = client.info().weights_id
         result = client.generate(PROMPTS[2], max_tokens=0, capture=Capture([2, "logits"]))
         assert_rows_match(result.hidden[2], run(model, PROMPTS[2]).hidden_states[2][0].detach())
         every_prefix = logits_of(model, [PROMPTS[2][:end] for end in range(1, 22)])
@@ -69,6 +74,9 @@ def test_a_reward_model_is_judged_at_its_last_real_token_and_shares_prefixes(tmp
         for options in {"max_tokens": 1}, {"max_tokens": 0, "capture": Capture([2], lens=2)}:
             with pytest.raises(RequestError, match="LM head"):
                 client.generate(PROMPTS[0], **options)
+        client.update_weights({"score.weight": -model.score.weight.detach()})
+        np.testing.assert_allclose(client.classify(prompts, activation=False), -expected, atol=1e-4)
+        assert client.info().weights_id != before
 
 
 @pytest.mark.parametrize(
@@ -120,6 +128,12 @@ def test_pairs_get_their_token_types_and_are_cut_as_their_library_cuts_them(cros
         for prompt, options in ([5, 6], {"text_pair": "a"}), ("a", {"text_pair": "b", "truncate_prompt_tokens": 2}):
             with pytest.raises(RequestError, match=r"text_pair goes with a text|no room for a pair"):
                 client.classify([prompt], **options)
+
+
+def test_a_classifier_with_no_modules_takes_its_tokenizers_limit(cross_encoder, tmp_path):
+    (shutil.copytree(cross_encoder, tmp_path / "bare") / "modules.json").unlink()
+    with serve(tmp_path / "bare") as client:
+        assert client.info().max_model_len == CrossEncoder(str(tmp_path / "bare")).max_seq_length == 40
 
 
 def score(sites):

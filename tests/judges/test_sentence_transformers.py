@@ -75,6 +75,19 @@ def test_over_http_they_are_embedded_and_reranked_with_their_prompts(tmp_path):
         assert "no head that classifies" in http.refusal("/classify", {"input": "a"})
 
 
+def test_an_update_from_a_folder_brings_its_dense_module(tmp_path):
+    folder = save(tmp_path, "bert", "mean", [Dense(64, 48)], default_prompt_name="query")
+    theirs = SentenceTransformer(str(folder))
+    theirs[2].linear.weight.data *= -1
+    theirs.save(str(tmp_path / "other"))
+    with serve(folder) as client, serve(tmp_path / "other") as fresh:
+        before = client.info().weights_id
+        client.update_weights(tmp_path / "other")
+        assert_rows_match(client.embed(TEXTS), theirs.encode(TEXTS))
+        assert client.info().weights_id == fresh.info().weights_id != before
+        assert_rows_match(client.embed([client.tokenize(TEXTS[2])]), theirs.encode(TEXTS[2:3], prompt=""))
+
+
 def test_a_dense_module_after_a_decoders_mean_is_refused(tmp_path):
     with (
         pytest.raises(LaunchError, match="mean of a decoder's rows"),

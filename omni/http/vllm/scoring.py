@@ -41,7 +41,7 @@ class _Judging(PooledBody, kw_only=True):
 
 class ClassifyRequest(_Judging, kw_only=True):
     input: str | list[Any] | None = None
-    messages: list[dict[str, Any]] | None = None
+    messages: Annotated[list[dict[str, Any]], msgspec.Meta(min_length=1)] | None = None
     add_generation_prompt: bool | None = None
     continue_final_message: bool | None = None
     chat_template_kwargs: dict[str, Any] | None = None
@@ -151,8 +151,9 @@ async def _scored(
         rows, head = await _classified(service, kind, pairs, body)
         return [row.item() for row in rows], head
     items: list[Fields] = []
-    for texts, roles in (queries, ["query"]), (documents, ["document", "passage", "corpus"]):
-        prompt_name = info.prompts.name_for(*roles) if body.prompt_name is None else body.prompt_name
+    for texts, role in (queries, "query"), (documents, "document"):
+        own = role if role in info.prompts.texts else ""
+        prompt_name = own if body.prompt_name is None else body.prompt_name
         items += [{"prompt": text, "prompt_name": prompt_name} for text in texts]
     options = embedding_options(info, FINAL, body.options(service))
     rows, head = await pool(service, kind, items, options, lambda result: embeddings_from(info, [result])[0])

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from omni.kernels.differentiable import Context
 from omni.kernels.interface import PagedBatch, SequenceSpan
-from omni.models.interface import Visitor, token_types_of
+from omni.models.interface import Visitor, positions_after_padding, token_types_of
 from omni.models.transformers.hooked import HookedModel, SiteHook, site_hook
 from omni.program.executor import EarlyExit
 from omni.program.sites import Reruns, SiteTable
@@ -73,12 +73,13 @@ class PackedEncoder:
     ) -> Tensor:
         assert batch.token_ids is not None
         rows = slice(spans[0].offset, spans[-1].rows.stop)
-        positions, types = batch.positions[rows], token_types_of(spans, inputs.device) if self._takes_types else None
-        owners = (positions == 0).cumsum(0)
+        positions = positions_after_padding(batch, first - 1) if (first := self._first_position) else batch.positions
+        types = token_types_of(spans, inputs.device) if self._takes_types else None
+        owners = (batch.positions[rows] == 0).cumsum(0)
         self._is_visible, self._masks = owners[:, None] == owners if len(spans) > 1 else None, {}
         options = {} if types is None else {"token_type_ids": types[None]}
         with self._model.live.narrowed_to(rows):
-            given = batch.token_ids[rows], inputs[rows], positions + self._first_position
+            given = batch.token_ids[rows], inputs[rows], positions[rows]
             return self._model.run(*given, hook, visitor.sites, **options)[0]
 
     def _keep_apart(self, place: int | None, _: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

@@ -17,7 +17,7 @@ from omni.kernels.interface import AttentionSpec, Linear, PagedBatch, Rotary
 from omni.kernels.plain import split_heads
 from omni.models.adapters import InputTable
 from omni.models.config import LLAMA_LINE, encoder_length, unknown_fields
-from omni.models.interface import Decoder, Visitor, block_visitor, token_types_of
+from omni.models.interface import Decoder, Visitor, block_visitor, positions_after_padding, token_types_of
 from omni.models.pooling import Pooling
 from omni.models.tuned.decoder import TunedDecoder, reruns_of
 from omni.models.tuned.parts import PartLoader
@@ -109,7 +109,8 @@ class BertEncoder:
             return lambda rows: live.normed(gain, run(rows), partial(run, rows))
 
         self._words = table("word", self.vocab_size)
-        self._positions = table("position", config.max_position_embeddings)[_first_position(config) :]
+        self._positions = table("position", config.max_position_embeddings)
+        self._first_position = _first_position(config)
         self._token_types = table("token_type", config.type_vocab_size)
         self._input_norm = norm("embeddings")
         self._blocks = [
@@ -146,9 +147,10 @@ class BertEncoder:
 
     def forward(self, inputs: Tensor, batch: PagedBatch, visitor: Visitor, first_layer: int = 0) -> Tensor:
         lengths, visit = batch.query_starts.diff().tolist(), block_visitor(visitor)
+        positions = positions_after_padding(batch, first - 1) if (first := self._first_position) else batch.positions
         types = token_types_of(batch.spans, inputs.device) if len(self._token_types) > 1 else None
         rows = self._input_norm(
-            inputs + self._token_types[0 if types is None else types] + self._positions.index_select(0, batch.positions)
+            inputs + self._token_types[0 if types is None else types] + self._positions.index_select(0, positions)
         )
         for layer, block in enumerate(self._blocks[first_layer:], first_layer):
             rows = visitor.visit(layer_site(layer), rows)
