@@ -35,6 +35,7 @@ def serve(folder, **settings):
         ("bert", {}, "tuned"),
         ("roberta", {}, "tuned"),
         ("mpnet", {}, "batched"),
+        ("camembert", {}, "batched"),
         ("distilbert", {}, "batched"),
         ("modernbert", {"classifier_pooling": "mean"}, "batched"),
         ("deberta-v2", {"relative_attention": True, "pos_att_type": ["p2c", "c2p"], "position_buckets": 8}, "batched"),

@@ -78,6 +78,8 @@ class PackedEncoder:
         owners = (batch.positions[rows] == 0).cumsum(0)
         self._is_visible, self._masks = owners[:, None] == owners if len(spans) > 1 else None, {}
         options = {} if types is None else {"token_type_ids": types[None]}
+        if first:  # or transformers would take a padding token's position for the start of another prompt
+            options[_MASK] = torch.ones_like(owners)[None]
         with self._model.live.narrowed_to(rows):
             given = batch.token_ids[rows], inputs[rows], positions[rows]
             return self._model.run(*given, hook, visitor.sites, **options)[0]
