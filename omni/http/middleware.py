@@ -133,9 +133,10 @@ class Middleware:
         """By the route's pattern, since a path or a query may hold anything."""
         is_open_socket, usage = reply.status == 101, log.usage
         has_failed = log.failure_status is not None and not is_open_socket  # a session outlives its errors
-        usage.end(
-            "error" if has_failed else "ok" if reply.is_whole or is_open_socket else "abort", has_failed=has_failed
-        )
+        if has_failed:
+            usage.end("error", has_failed=True)
+        else:
+            usage.end("ok" if reply.is_whole or is_open_socket else "abort")
         if self._traces is not None and usage.span is not None:
             usage.span.update_name(f"{method} {reply.route}")
             about = {

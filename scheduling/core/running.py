@@ -88,7 +88,7 @@ class RunningSet:
         return None if tenant_slot is None else self.waiting.first(tenant_slot)
 
     def may_get_a_slot(self) -> np.ndarray:
-        """For each tenant."""
+        """For each tenant, whether a slot is free, or it may take another's."""
         if self._is_full and not self._parked_victim():
             return may_displace(self._table, self.slots, np.ones(len(self.slots)), 1)[0]
         return np.ones_like(self._table.tenants.is_queued)
