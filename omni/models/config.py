@@ -105,6 +105,10 @@ def _check_task(checkpoint: Checkpoint, config: PreTrainedConfig, trust_remote_c
         raise UnsupportedError(f"it has {kind} position embeddings, which transformers no longer applies")
     if is_encoder(config) and getattr(config, "attention_type", None) == "block_sparse":
         raise UnsupportedError("its attention is sparse only for long prompts, so no start-up check can vouch for it")
+    # Under `is_causal`, an encoder's mask in transformers depends on the kind of attention that runs it.
+    for name in ("is_causal", "add_cross_attention"):
+        if is_encoder(config) and getattr(config, name, False):
+            raise UnsupportedError(f"it is an encoder, and its config.json sets {name}: remove that key")
 
 
 def unknown_fields(config: PreTrainedConfig, known: Collection[str]) -> list[str]:
