@@ -15,8 +15,9 @@ DEFAULT_TOP_FEATURES = 32
 MAX_POSITIONS = 2**20  # in one list
 ENDLESS = 2**30 - 1  # past any context, and still one of Python's fast small integers
 PARTS = ("reasoning", "answer")  # of a reply: which a position belongs to is known only once its token is
-_POSITION_NAMES = ("all", "prompt", "generated", "last_prompt", "media", "assistant", *PARTS)
-_DTYPES = ("float32", "float16", "bfloat16")
+POSITION_NAMES = ("all", "prompt", "generated", "last_prompt", "media", "assistant", *PARTS)
+POOLS = ("mean",)
+ROW_DTYPES = ("float32", "float16", "bfloat16")
 
 
 class Capture(msgspec.Struct, forbid_unknown_fields=True, omit_defaults=True):
@@ -60,10 +61,10 @@ class Capture(msgspec.Struct, forbid_unknown_fields=True, omit_defaults=True):
         if not self.layers and self.layers != 0:
             raise ValueError("capture has no layers: name at least one, or leave capture out")
         check_positions(self.positions)
-        if self.pool not in (None, "mean"):
+        if self.pool not in (None, *POOLS):
             raise ValueError(f'pool {self.pool!r} is unknown: the only pooling is "mean"')
-        if self.dtype not in (None, *_DTYPES):
-            raise ValueError(f"dtype {self.dtype!r} is unknown: use one of {_DTYPES}")
+        if self.dtype not in (None, *ROW_DTYPES):
+            raise ValueError(f"dtype {self.dtype!r} is unknown: use one of {ROW_DTYPES}")
         if self.lens is not None and not 1 <= self.lens <= MAX_LENS:
             raise ValueError(f"lens is {self.lens}: it must be from 1 to {MAX_LENS}")
         if self.lens is not None and (self.pool or self.project is not None or self.dtype not in (None, "float32")):
@@ -141,10 +142,10 @@ def as_floats(values: Any) -> np.ndarray:
 
 
 def check_positions(positions: Sequence[int] | str) -> None:
-    if isinstance(positions, str) and positions not in _POSITION_NAMES:
-        raise ValueError(f"positions {positions!r} is unknown: use a list, or one of {_POSITION_NAMES}")
+    if isinstance(positions, str) and positions not in POSITION_NAMES:
+        raise ValueError(f"positions {positions!r} is unknown: use a list, or one of {POSITION_NAMES}")
     if len(positions) > MAX_POSITIONS:
-        raise ValueError(f"positions lists {len(positions)}, and the limit is {MAX_POSITIONS}: use {_POSITION_NAMES}")
+        raise ValueError(f"positions lists {len(positions)}, and the limit is {MAX_POSITIONS}: use {POSITION_NAMES}")
 
 
 def select_positions(

@@ -19,7 +19,7 @@ from omni.program.operations import Constant
 from omni.program.readout import Readout
 from omni.program.sites import LOGITS, ROUTED_EXPERTS, Site, is_encoders, steered
 from omni.program.source import check_one_half
-from omni.program.steer import Steer
+from omni.program.steer import MODES, Steer
 from omni.program.tape import ServerTape
 from omni.program.traced import Traced
 from scheduling.capture import FINAL, Capture, Layer
@@ -27,7 +27,6 @@ from scheduling.capture import FINAL, Capture, Layer
 MAX_CLAMPED_FEATURES = 4096
 SCORE = "score"  # the site of a monitor's program
 _LARGEST = 1e38
-_MODES = ("add", "replace", "ablate")
 
 
 def compile_capture(
@@ -178,8 +177,8 @@ def _vectors_of(steer: Steer, selection: Selection) -> np.ndarray:
     """Rows as wide as the site, and zero outside the chosen heads."""
     if steer.vector is None or steer.values is not None:
         raise ValueError("a steer needs a vector; or, to be a clamp, features and values")
-    if steer.mode not in _MODES:
-        raise ValueError(f"steer mode {steer.mode!r} is unknown: use one of {_MODES}")
+    if steer.mode not in MODES:
+        raise ValueError(f"steer mode {steer.mode!r} is unknown: use one of {MODES}")
     site, columns = selection
     counts: list[tuple[int, ...]] = [()] if isinstance(steer.positions, str) else [(), (len(steer.positions),)]
     shapes = [(*count, width) for width in dict.fromkeys((selection.width, site.width)) for count in counts]

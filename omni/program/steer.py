@@ -9,6 +9,8 @@ import numpy as np
 from omni.program.sites import has_heads
 from scheduling.capture import Layer, as_floats, as_plain
 
+MODES = ("add", "replace", "ablate")
+
 
 class _Captured(Protocol):
     @property
