@@ -13,11 +13,11 @@ from omni.http.core.service import Service
 from omni.http.middleware import REQUEST_ID_HEADER, Middleware, refusal
 from omni.http.openai import chat, completions, embeddings, responses, speech, transcriptions, voices
 from omni.http.openai.realtime import route as realtime
-from omni.http.pages import lens, site
+from omni.http.pages import lens, site, talk
 from omni.http.vllm import control, generate, scoring
 
 _OPENAI_MODULES = (chat, completions, responses, embeddings, transcriptions, speech, voices, realtime)
-_MODULES = (*_OPENAI_MODULES, messages, status, llama_cpp, tokens, generate, control, scoring, lens, site)
+_MODULES = (*_OPENAI_MODULES, messages, status, llama_cpp, tokens, generate, control, scoring, lens, talk, site)
 
 
 def create_app(service: Service) -> Starlette:

@@ -1,9 +1,15 @@
+import base64
+import io
+import json
 import os
+import shlex
 import signal
+from urllib.request import urlopen
 
 import numpy as np
 import pytest
 import torch
+from PIL import Image
 from playwright.sync_api import expect
 
 from omni import Capture, Client, programs
@@ -12,6 +18,7 @@ from omni.http.gateway import Gateway
 from omni.testing import FakeServer
 from tests.gradients.support import asking
 from tests.hooked_sites import autograd_gradients
+from tests.http.pages import NO_SERVER, SCREENS, WRONG_KEYS, fits_its_width, focused, status
 from tests.http.support import array_in, array_object, gateway_for
 from tests.media.files import chat, image_file, part, picture
 from tests.media_types import save_tiny_media_type
@@ -20,11 +27,6 @@ from tests.servers import serve_in_thread, wait_until
 KEY = "open sesame"
 MARKUP = "<img src=x onerror=alert(1)> &amp;"
 
-NO_SERVER = "The server has stopped, failed or is still starting. Check its log, start it again if need be"
-SCREENS = {
-    "desktop": {"viewport": {"width": 1280, "height": 720}},
-    "phone": {"viewport": {"width": 375, "height": 667}, "is_mobile": True, "has_touch": True},
-}
 # In place of the stream: one that the test feeds, so that it decides what happens in mid-run.
 FED_STREAM = """() => {
     window.fetch = async (_, {signal}) => new Response(new ReadableStream({start(stream) {
@@ -38,8 +40,6 @@ IS_UNCOVERED = """element => {
     const points = [[left + 12, top + 3], [right - 12, bottom - 3]];
     return points.every(point => element.contains(document.elementFromPoint(...point)));
 }"""
-
-expect.set_options(timeout=30_000)
 
 
 @pytest.fixture
@@ -65,8 +65,9 @@ def screen(tab, fake_server):
     tab.on("pageerror", lambda error: errors.append(error))
     tab.goto(f"{fake_server.url}/lens")
     yield tab
+    tab.unroute_all(behavior="ignoreErrors")
     assert not errors
-    assert tab.evaluate("document.documentElement.scrollWidth") <= tab.viewport_size["width"]
+    assert fits_its_width(tab)
 
 
 @pytest.fixture(scope="module")
@@ -99,9 +100,28 @@ def run(page, prompt, max_tokens):
 
 def unlock(page, server):
     page.goto(f"{server.url}/lens")
-    run(page, "a", 0)
     expect(page.get_by_role("status")).to_have_text("This server needs its API key.")
     page.get_by_label("API key").fill(KEY)
+
+
+def choose_image(page, path):
+    expect(page.get_by_label("Image")).to_be_visible()
+    page.get_by_label("Image").set_input_files(path)
+
+
+def point_at_weight(page, row, column, action="hover"):
+    getattr(page.locator("canvas"), action)(position={"x": 26 * column + 13, "y": 26 * row + 13})
+
+
+def hold_replies(page, path):
+    """The requests to this path wait in the list until the test lets each go."""
+    held = []
+    page.route(f"**{path}", lambda route: held.append(route))
+    return held
+
+
+def wait_for(page, condition):
+    wait_until(lambda: page.evaluate("true") and condition())  # Playwright takes events only during a call
 
 
 def cells(page):
@@ -185,7 +205,7 @@ def test_with_a_key_and_no_weights_it_shows_norms_and_markup_stays_text(page, lo
     np.testing.assert_allclose(np.array(cells(page), float), np.linalg.norm(list(hidden.values()), axis=2), rtol=0.006)
     assert "".join(page.locator("thead th").all_text_contents()[1:]) == MARKUP.replace(" ", "·")
     assert page.get_by_label("Top token").is_disabled()
-    assert set(urls) == {f"{locked.url}/lens", f"{locked.url}/lens/stream"}
+    assert all(url.startswith(f"{locked.url}/") for url in urls)
 
 
 def test_a_token_that_is_markup_stays_text(page, locked):
@@ -216,23 +236,82 @@ def test_a_refusal_is_shown_in_the_servers_words(page, locked):
     expect(page.get_by_role("status")).to_contain_text("the prompt has 300 tokens, and the lens shows 256")
 
 
-def test_the_attention_view_draws_a_heads_weights(page, smollm, smollm_url):
-    prompt = "one two three one two"
-    expected = smollm.attention(prompt, [11])[11][4]
-    page.goto(f"{smollm_url}/lens")
+def open_attention(page, url, prompt="one two three one two"):
+    page.goto(f"{url}/lens")
     run(page, prompt, 0)
-    expect(page.get_by_role("status")).to_have_text("5 tokens by 31 layers.")
+    expect(status(page)).to_contain_text("tokens by")
     page.get_by_role("radio", name="Attention").check()
-    page.get_by_label("Block").select_option("11")
-    page.get_by_label("Head").select_option("4")
-    top = page.locator("#top li span")
-    expect(top.nth(1)).to_have_text(f"{100 * expected[4].max():.1f}%")
-    page.locator("canvas").press("ArrowUp")
-    expect(page.locator("#where")).to_have_text("Block 11, from “·one”")
-    assert top.first.text_content().startswith(f"{expected[3].argmax()}:")
+    expect(page.locator("#where")).to_have_text("Block 0, mean of its heads")
+
+
+def test_a_cell_of_attention_is_marked_and_described_and_stays_pinned(screen, smollm, smollm_url):
+    expected = smollm.attention("one two three one two", [11])[11]
+    open_attention(screen, smollm_url)
+    screen.get_by_label("Block").select_option("11")
+    screen.get_by_label("Head").select_option("4")
+    where, about = screen.locator("#where"), screen.locator("#about")
+    expect(where).to_have_text("Block 11, head 4")
     red = "([x, y]) => document.querySelector('canvas').getContext('2d').getImageData(x, y, 1, 1).data[0]"
-    shades = [page.evaluate(red, [96 + 26 * column + 10, 96 + 26 * 4 + 10]) for column in range(5)]
-    assert np.argmin(shades) == expected[4].argmax()
+    assert np.argmin([screen.evaluate(red, [column, 4]) for column in range(5)]) == expected[4, 4].argmax()
+
+    point_at_weight(screen, 3, 1, "tap" if screen.is_phone else "click")
+    expect(about).to_contain_text(f"“3:·one” gives “1:·two” {expected[4, 3, 1]:.1%}")
+    assert screen.locator("#top span").first.text_content().startswith(f"{expected[4, 3].argmax()}:")
+    mark, grid = screen.locator("#mark").bounding_box(), screen.locator("canvas").bounding_box()
+    assert (mark["x"] - grid["x"], mark["y"] - grid["y"]) == pytest.approx((26, 3 * 26))
+    assert screen.locator(".name.chosen").all_text_contents() == ["·two", "·one"]
+
+    screen.get_by_label("Head").select_option("2")
+    expect(where).to_have_text("Block 11, head 2")
+    point_at_weight(screen, 4, 4)
+    expect(about).to_contain_text(f"“3:·one” gives “1:·two” {expected[2, 3, 1]:.1%}")
+    screen.locator("#attention").press("ArrowRight")
+    expect(about).to_contain_text(f"“3:·one” gives “2:·three” {expected[2, 3, 2]:.1%}")
+    screen.keyboard.press("Escape")
+    point_at_weight(screen, 4, 4)
+    expect(about).to_contain_text(f"“4:·two” gives “4:·two” {expected[2, 4, 4]:.1%}")
+
+
+def test_the_names_of_a_large_pattern_stay_beside_its_cells(screen, smollm_url):
+    open_attention(screen, smollm_url, "one two three " * 20)
+    for _ in range(50):
+        screen.locator("#attention").press("ArrowRight")
+    assert scrolled(screen) > 300 and screen.locator("#scroller").evaluate("each => each.scrollTop") > 300
+    key, query = (screen.locator(f"#{side} .chosen").bounding_box() for side in ("keys", "queries"))
+    mark, frame = screen.locator("#mark").bounding_box(), screen.locator("#scroller").bounding_box()
+    assert (key["x"], query["y"]) == pytest.approx((mark["x"], mark["y"]), abs=1)
+    assert (query["x"], key["y"]) == pytest.approx((frame["x"], frame["y"]), abs=2)
+    assert query["x"] + query["width"] <= mark["x"] and key["y"] + key["height"] <= mark["y"]
+
+
+def test_a_late_reply_never_shows_under_another_block_or_view(screen, smollm_url):
+    open_attention(screen, smollm_url)
+    held, where = hold_replies(screen, "/lens/attention"), screen.locator("#where")
+    screen.get_by_label("Block").select_option("5")
+    point_at_weight(screen, 3, 1)
+    assert where.text_content() == "Point at a cell" and not screen.locator("#top li").count()
+    assert not screen.evaluate("pattern.getContext('2d').getImageData(0, 0, 5, 5).data.some(Boolean)")
+    wait_for(screen, lambda: held)
+    with screen.expect_event("requestfailed"):
+        screen.get_by_label("Top token").check()
+    held[0].continue_()
+    assert where.text_content() == "Layer 30, after “·two”"
+
+
+@pytest.mark.parametrize("view", ["Attention", "Attribution"])
+def test_a_run_is_not_explained_by_another_model(screen, smollm_url, tiny_http, view):
+    screen.goto(f"{smollm_url}/lens")
+    run(screen, "1 2", 0)
+    expect(status(screen)).to_contain_text("by 31 layers")
+
+    def answer_as_the_other(route):  # as after a restart on the same port
+        reply = tiny_http.respond(route.request.url.removeprefix(smollm_url), route.request.post_data_json)
+        route.fulfill(status=reply.status, body=reply.text)
+
+    screen.route("**/lens/*", answer_as_the_other)
+    screen.get_by_role("radio", name=view).check()
+    expect(screen.locator("#verdict")).to_contain_text("weights have changed since this run")
+    assert not screen.locator("#top li").count()
 
 
 def expected_effects(reference, token_ids):
@@ -315,11 +394,11 @@ def test_an_images_patches_show_what_the_chosen_layer_predicts_there(page, seein
     client, http, path = seeing
     result = client.generate(chat(part("image", path), "Hm?"), max_tokens=0, capture=Capture(4, "media"))
     page.goto(f"{http.url}/lens")
-    page.get_by_label("Image").set_input_files(path)
+    choose_image(page, path)
     page.get_by_label("Norm").check()
     run(page, "Hm?", 0)
     expect(page.get_by_role("status")).to_contain_text("tokens by 5 layers")
-    patches = page.locator("#patches span")
+    patches = page.locator("#patches div")
     np.testing.assert_allclose(
         list(map(float, patches.all_text_contents())), np.linalg.norm(result.hidden[4], axis=1), rtol=0.006
     )
@@ -340,7 +419,7 @@ def test_an_images_patches_show_what_each_did_for_a_token_of_the_reply(page, see
 
     result = client.generate(prompt, max_tokens=3, **asking(1, [position - 1], logprob, positions="media"))
     page.goto(f"{http.url}/lens")
-    page.get_by_label("Image").set_input_files(path)
+    choose_image(page, path)
     run(page, "Hm?", 3)
     expect(page.get_by_role("status")).to_contain_text("tokens by 5 layers")
     page.get_by_label("Prompt").fill("The attribution is of the run, and not of this")
@@ -356,6 +435,89 @@ def test_an_images_patches_show_what_each_did_for_a_token_of_the_reply(page, see
     body = asked.value.request.post_data_json
     body["token_ids"][-2] += 1
     assert "isn't the one in token_ids" in http.refusal("/lens/attribution", body)
+
+
+def test_an_image_is_offered_only_where_it_works_and_can_be_removed(screen, seeing):
+    expect(screen.locator("#model")).to_have_text("fake")
+    expect(screen.get_by_label("Image")).to_be_hidden()
+    _, http, path = seeing
+    screen.goto(f"{http.url}/lens")
+    choose_image(screen, path)
+    screen.get_by_role("button", name="Remove").press("Enter")
+    assert focused(screen) == "image"
+    run(screen, "Hm?", 0)
+    expect(status(screen)).to_have_text("3 tokens by 5 layers.")
+    expect(screen.locator("#picture")).to_be_hidden()
+
+
+def test_the_labels_on_a_tall_white_picture_are_whole_dark_and_explained(screen, seeing, tmp_path):
+    Image.new("RGB", (160, 448), "white").save(path := tmp_path / "tall.png")
+    screen.goto(f"{seeing[1].url}/lens")
+    choose_image(screen, path)
+    screen.evaluate(FED_STREAM)
+    run(screen, "a", 0)
+    wait_for(screen, lambda: screen.evaluate("'feed' in window"))
+    media = [{"grids": [[14, 5]], "positions": list(range(70))}]
+    heading = {"model": "fed", "layers": list(range(40)), "has_tokens": True, "media": media}
+    feed(screen, heading, *[column("a", " international", generated=False)] * 70)
+    stop(screen)
+    expect(screen.locator("figcaption")).to_contain_text("label of its cell in layer 39")
+    labels = screen.locator("#patches span")
+    assert labels.all_text_contents() == ["·international"] * 70
+    is_inside = """label => {
+        const [own, patch] = [label, label.parentElement].map(each => each.getBoundingClientRect());
+        return own.width <= patch.width && own.height <= patch.height && label.scrollWidth <= own.width + 1;
+    }"""
+    assert labels.evaluate_all(f"labels => labels.every({is_inside})")
+    picture = screen.locator("#patches").bounding_box()
+    assert picture["width"] / picture["height"] == pytest.approx(160 / 448, rel=0.01)
+    shades = np.array(Image.open(io.BytesIO(labels.last.screenshot())).convert("L"))
+    assert np.median(shades) < 100 and shades.max() > 200
+
+
+def test_stop_works_with_an_empty_prompt_and_keeps_the_focus(screen):
+    begin_fed_run(screen, column("a"))
+    screen.get_by_label("Prompt").fill("")
+    screen.get_by_label("New tokens").press("Enter")  # in a field, it means Run and never Stop
+    expect(status(screen)).to_have_text("Running…")
+    screen.get_by_role("button", name="Stop").press("Enter")
+    expect(status(screen)).to_have_text("Stopped.")
+    assert focused(screen) == "run"
+
+
+def test_a_double_click_or_a_held_key_is_one_press(screen):
+    held, button = hold_replies(screen, "/lens/stream"), screen.locator("#run")
+    button.dblclick(delay=50)
+    assert (button.text_content(), status(screen).text_content()) == ("Stop", "Running…")
+    button.dblclick(delay=50)
+    assert (button.text_content(), status(screen).text_content()) == ("Run", "Stopped.")
+    for _ in range(4):
+        screen.keyboard.down("Enter")
+    screen.keyboard.up("Enter")
+    assert button.text_content() == "Stop"
+    wait_for(screen, lambda: len(held) == 2)
+
+
+def test_after_back_the_view_and_its_legend_agree(screen, fake_server):
+    screen.get_by_label("Attribution").check()
+    screen.goto(f"{fake_server.url}/docs")
+    screen.go_back()
+    expect(screen.get_by_label("Attribution")).to_be_checked()
+    expect(screen.locator("#low")).to_contain_text("gradient")
+    assert "linear estimate" in screen.locator(".notes").inner_text()
+
+
+def test_a_key_is_trimmed_or_called_wrong(screen, locked):
+    unlock(screen, locked)
+    for key in WRONG_KEYS:
+        screen.get_by_label("API key").fill(key)
+        with screen.expect_response("**/lens/stream"):
+            run(screen, "a", 0)
+        expect(status(screen)).to_have_text("That API key is wrong.")
+        assert focused(screen) == "key"
+    screen.get_by_label("API key").fill(f" {KEY}\xa0")
+    run(screen, "a", 0)
+    expect(status(screen)).to_contain_text("1 tokens by")
 
 
 def test_nothing_of_the_old_run_remains(screen):
@@ -484,7 +646,7 @@ def test_a_server_that_dies_in_mid_run_is_explained(screen, smollm):
 def test_a_lost_model_is_explained_without_its_socket(screen):
     begin_fed_run(screen, column("a"))
     screen.evaluate("event => feed([event])", {"error": {"type": "server_error", "message": "ipc://a/b is gone"}})
-    expect(screen.get_by_role("status")).to_have_text(f"{NO_SERVER}, then press Run.")
+    expect(screen.get_by_role("status")).to_have_text(f"{NO_SERVER}, then try again.")
 
 
 def test_a_long_token_is_readable_in_full(screen):
@@ -504,7 +666,24 @@ def test_the_root_leads_to_the_pages_without_a_key(screen, locked):
         expect(screen.locator("h1")).to_contain_text(words)
         assert screen.url == f"{locked.url}/{path}"
     chat = screen.locator("section", has_text="POST /v1/chat/completions")
-    chat.locator("summary").click()
+    chat.locator("summary", has_text="Body").click()
     expect(chat.locator("tr", has_text="top_logprobs")).to_contain_text("integer (≥ 0, ≤")
     chat.get_by_role("link", name="Capture").click()
     expect(screen.locator("section:target")).to_contain_text("include_last")
+
+
+def test_the_routes_page_teaches_a_capture_with_a_command_that_works(screen, fake_server):
+    screen.goto(f"{fake_server.url}/docs")
+    command, reply, reading = screen.locator("section", has_text="Capture a layer").locator("pre").all_text_contents()
+    _, url, _, body = shlex.split(command)
+    with urlopen(url, body.encode()) as response:
+        names = {"reply": json.load(response), "np": np, "base64": base64}
+    exec(reading, names)
+    assert len(names["rows"]) == len(names["reply"]["choices"][0]["hidden_states"]["positions"]) > 0
+    assert '"hidden_states"' in reply
+    screen.get_by_role("link", name="capture", exact=True).click()
+    expect(screen.locator("section:target")).to_contain_text('"last_prompt"')
+    expect(screen.locator("section:target")).to_contain_text('"bfloat16"')
+    assert fits_its_width(screen)
+    screen.get_by_role("link", name="Home").click()
+    assert screen.url == f"{fake_server.url}/"

@@ -8,7 +8,8 @@ import pytest
 from omni.http.app import create_app
 from omni.http.pages.openapi import document
 from omni.testing import FakeServer
-from tests.http.support import CHAT, Http
+from tests.http.support import CHAT, Http, gateway_for
+from tests.servers import ROOT
 
 APP = create_app(mock.Mock())
 DOCUMENT = document(APP)
@@ -53,6 +54,7 @@ def test_the_server_knows_every_field_of_a_schema(fake_http, path):
         ("/v1/responses", {"input": [user({"type": "input_text", "text": "a"})], "max_output_tokens": 1}, True),
         ("/v1/completions", {"prompt": "a", "capture": {"layers": [1, "final"]}, "logit_bias": {"5": 1}}, True),
         ("/v1/completions", {"prompt": "a", "capture": {"layer": 1}}, False),
+        ("/v1/completions", {"prompt": "a", "capture": {"layers": 1, "positions": "last"}}, False),
         ("/v1/completions", {"prompt": "a", "steer": [{"layer": 1, "vector": "up"}]}, False),
         ("/v1/completions", {"prompt": "a", "guided_choice": "yes"}, False),
         ("/v1/responses", {"input": "a", "max_output_tokens": 1}, True),
@@ -101,3 +103,30 @@ def test_the_document_and_its_page_are_whole_and_need_no_key():
         f"{method.upper()} {path}" for path, methods in DOCUMENT["paths"].items() for method in methods
     }
     assert "<script" not in page.text and "default-src 'none'" in page.headers["content-security-policy"]
+
+
+def assert_same_shape(example, reply):
+    if isinstance(example, dict):
+        assert example.keys() == reply.keys()
+        for name in example:
+            assert_same_shape(example[name], reply[name])
+    elif isinstance(example, list) and example:
+        assert_same_shape(example[0], reply[0])
+    elif example != "...":
+        assert type(example) is type(reply)
+
+
+def test_each_example_has_the_shape_of_a_real_reply(smollm):
+    examples = json.loads((ROOT / "omni/http/pages/examples.json").read_text())
+    with gateway_for(smollm, api_key="") as http:
+        for route, example in examples.items():
+            method, path = route.split()
+            assert DOCUMENT["paths"][path][method.lower()]["responses"]["200"]["content"]
+            assert_same_shape(example["reply"], json.loads(http.respond(path, example.get("body")).text))
+        refusal = DOCUMENT["paths"]["/health"]["get"]["responses"]["default"]["content"]["application/json"]
+        assert_same_shape(refusal["example"], json.loads(http.respond("/tokenize", {}).text))
+
+
+def test_only_the_pages_own_files_are_served(fake_http):
+    assert fake_http.respond("/static/server.js").headers["content-type"].startswith("text/javascript")
+    assert {fake_http.respond(f"/static/{name}").status for name in ("..", "..%2Fsite.py", "none.js")} == {404}

@@ -16,7 +16,7 @@ from websockets.sync.client import connect
 from omni import Capture, Clamp, Features, ForbiddenError, Guide, Lora, Program, RequestError, ServerError, Steer
 from omni.guided.pool import GrammarPool
 from omni.http import app
-from omni.http.core.access import OPEN_PATHS
+from omni.http.core.access import needs_no_key
 from omni.transport import messages
 from tests.servers import serve_in_thread, wait_until, wait_until_idle
 from tests.teams.support import Keys, key_of, team_of
@@ -56,7 +56,17 @@ FOR_ADMINS = {
     "/v1/unload_lora_adapter": {"lora_name": "no such adapter"},
     "/update_weights_from_disk": {"model_path": "no such folder"},
 }
-STATELESS = ("/tokenize", "/detokenize", "/v1/messages/count_tokens", "/server_info", "/get_world_size", "/is_paused")
+STATELESS = (
+    "/tokenize",
+    "/detokenize",
+    "/v1/messages/count_tokens",
+    "/server_info",
+    "/get_world_size",
+    "/is_paused",
+    "/lens/model",
+    "/talk/check",
+)
+OPEN_PATHS = ("/", "/docs", "/health", "/lens", "/openapi.json", "/talk", "/static/{name}")
 BY_TESTS_BELOW = ("/v1/responses/{response_id}", "/v1/models", "/v1/models/{name:path}", "/metrics", "/v1/realtime")
 JUDGING = {
     "/classify": lambda text: {"input": text},
@@ -83,6 +93,7 @@ CALLS_FOR_ADMINS = {
 def test_every_route_and_message_has_its_test():
     paths = {*RUNS, *FOR_ADMINS, *STATELESS, *BY_TESTS_BELOW, *ON_OTHER_MODELS, *OPEN_PATHS}
     assert {route.path for route in ROUTES} == paths
+    assert set(filter(needs_no_key, paths)) == set(OPEN_PATHS)
     tested = {"hello", "goodbye", "submit", "input", "abort", "ack", "watch", "listadapters", "getstats", "gettotals"}
     stateless = {"tokenize", "detokenize", "tokenbytes"}
     assert {kind.__name__.lower() for kind in get_args(messages.ClientMessage)} == {

@@ -23,6 +23,11 @@ pytestmark = pytest.mark.slow
 BRIEF = {"instructions": "Answer in one short sentence.", "max_output_tokens": 24}
 QUESTION = "What is the capital of France?"
 LONG = "In the afternoon they walked along the river until they came to an old stone bridge."
+COUNT_PLAYED = """() => {
+    const sources = AudioBufferSourceNode.prototype, start = sources.start;
+    window.playedSeconds = 0;
+    sources.start = function (when) { playedSeconds += this.buffer.duration; start.call(this, when); };
+}"""
 
 
 def is_saying(server, audio, text, others=()):
@@ -133,11 +138,12 @@ def test_the_page_converses_and_is_interrupted(server, client, chromium, tmp_pat
         page, errors = browser.new_page(), []
         page.on("pageerror", lambda error: errors.append(error))
         page.goto(f"{server.url}/talk")
+        page.evaluate(COUNT_PLAYED)
         page.get_by_label("Instructions").fill("Answer at length, with some history.")
         page.get_by_role("button", name="Start").click()
         expect(page.locator(".user").first).to_contain_text("capital of France", timeout=60_000)
         expect(page.locator(".cut").first).to_be_visible(timeout=90_000)
-        assert page.evaluate("call.player.seconds") > 0
+        assert page.evaluate("playedSeconds") > 0
         expect(page.get_by_role("status")).not_to_have_class("error")
         page.screenshot(path=tmp_path / "page.png")
         page.get_by_role("button", name="Stop").click()

@@ -22,7 +22,7 @@ from omni.transport.usage import Usage
 
 _ANY = "*"
 # None runs the model, and probes and browsers send no key.
-OPEN_PATHS = ("/", "/docs", "/health", "/lens", "/openapi.json", "/talk")
+_OPEN_PATHS = re.compile(r"/(|docs|health|lens|openapi\.json|talk|static/[^/]+)")
 _PRIVATE_DOMAINS = (".localhost", ".internal")  # reserved, so no site can have one; Docker has host.docker.internal
 _KEY_PROTOCOL = "openai-insecure-api-key."
 _NAME = r"[a-z0-9_.-]+"
@@ -53,7 +53,7 @@ class Access:
             self._check_host(headers.get("host", "localhost"))
         if self._checks_origin:
             self._check_origin(method, headers)
-        return Grant(ANYONE) if path in OPEN_PATHS else self._check_key(headers, peer)
+        return Grant(ANYONE) if needs_no_key(path) else self._check_key(headers, peer)
 
     def check_socket(self, headers: Mapping[str, str], subprotocols: Sequence[str], peer: str) -> Grant:
         """CORS doesn't cover a WebSocket, so without a key its origin always counts. A page can't set its headers."""
@@ -121,6 +121,10 @@ class Access:
             page = "another site" if origin is None else _quoted(origin)
             message = f"a web page on {page} may not call this server: list its origin in --allowed-origins"
             raise HttpError(403, message, "origin_not_allowed")
+
+
+def needs_no_key(path: str) -> bool:
+    return _OPEN_PATHS.fullmatch(path) is not None
 
 
 def _origin(text: str) -> str:

@@ -72,5 +72,11 @@ class Service:
         return fields | {"lora": name}
 
 
+def check_hears(info: Info) -> None:
+    if not (stages_with("transcribe", info) or "audio" in info.media):
+        advice = "serve a model that reads audio, or run `python launch.py --config configs/voice.yaml`"
+        raise RequestError(f"this server can't hear: {advice}")
+
+
 def stages_with(role: str, info: Info) -> list[str]:
     return [name for name, its_role in info.stages.items() if its_role == role]

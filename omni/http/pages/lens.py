@@ -1,6 +1,7 @@
 """The routes that feed the page `/lens`, which shows what each layer would predict, and why."""
 
-from collections.abc import AsyncGenerator
+import contextlib
+from collections.abc import AsyncGenerator, AsyncIterator
 from typing import Annotated, Any, NamedTuple
 
 import msgspec
@@ -8,7 +9,7 @@ import numpy as np
 from starlette.responses import Response
 
 from omni.errors import RequestError
-from omni.http.core.errors import current_request
+from omni.http.core.errors import HttpError, current_request
 from omni.http.core.replies import Json, event_stream
 from omni.http.core.routing import Body, Router
 from omni.http.core.service import Service
@@ -33,13 +34,17 @@ class LensBody(Body):
     max_tokens: Annotated[int, msgspec.Meta(ge=0, le=_MAX_TOKENS)] = 8
 
 
-class AttentionBody(Body):
+class _RunBody(Body, kw_only=True):
+    system_fingerprint: str | None = None  # of the run that gave the token ids
+
+
+class AttentionBody(_RunBody):
     token_ids: Annotated[list[int], msgspec.Meta(min_length=1, max_length=2 * _MAX_TOKENS)]
     block: int
     head: Annotated[int, msgspec.Meta(ge=0)] | None = None  # None is the mean of all
 
 
-class AttributionBody(Body):
+class AttributionBody(_RunBody):
     token_ids: Annotated[list[int], msgspec.Meta(min_length=2)]
     # These two are those of a run with an image, which its token ids don't hold.
     prompt: str = ""
@@ -50,6 +55,13 @@ class _Prompt(NamedTuple):
     content: Any
     options: dict[str, Any]
     token_ids: list[int]
+
+
+@router.route("GET", "/lens/model")
+async def model(service: Service) -> Response:
+    """The model's name, and whether it reads images."""
+    _check_one_model(service)
+    return Json(_about_model(service))
 
 
 @router.route("POST", "/lens/stream")
@@ -63,7 +75,8 @@ async def attention(service: Service, body: AttentionBody) -> Response:
     """The attention weights of one head, or the mean of a block's, as an array of `[T, T]`."""
     _check_one_model(service)
     request_id = current_request.get().request_id
-    weights = (await service.client.attention(body.token_ids, body.block, request_id=request_id))[body.block]
+    async with _on_weights_of(service, body):
+        weights = (await service.client.attention(body.token_ids, body.block, request_id=request_id))[body.block]
     if body.head is not None and body.head >= len(weights):
         raise RequestError(f"head is {body.head}, and block {body.block} has heads 0 to {len(weights) - 1}")
     return Json({"weights": weights.mean(axis=0) if body.head is None else weights[body.head]})
@@ -84,7 +97,18 @@ async def attribution(service: Service, body: AttributionBody) -> Response:
     prompt = _Prompt(earlier, {}, earlier) if body.image is None else await _read(service, body.prompt, body.image)
     if (length := len(body.token_ids)) > (limit := 2 * _MAX_TOKENS + _MAX_IMAGE_TOKENS * (body.image is not None)):
         raise RequestError(f"token_ids has {length} tokens, and the lens shows {limit}: shorten it")
-    return Json(await _effects_on(service, prompt, earlier, token_id))
+    async with _on_weights_of(service, body):
+        return Json(await _effects_on(service, prompt, earlier, token_id))
+
+
+@contextlib.asynccontextmanager
+async def _on_weights_of(service: Service, run: _RunBody) -> AsyncIterator[None]:
+    """Checks afterwards, since an update may come meanwhile. That also explains why another model refused."""
+    try:
+        yield
+    finally:
+        if run.system_fingerprint not in (None, (await service.client.info()).weights_id):
+            raise HttpError(409, "the server's weights have changed since this run: run it again", "weights_changed")
 
 
 async def _effects_on(service: Service, prompt: _Prompt, earlier: list[int], token_id: int) -> dict[str, Any]:
@@ -120,6 +144,10 @@ def _logprob_of(token_id: int, position: int) -> Program:
     return Program(logprob, [position])
 
 
+def _about_model(service: Service) -> dict[str, Any]:
+    return {"model": service.info.model, "reads_images": "image" in service.info.media}
+
+
 def _check_one_model(service: Service) -> None:
     if service.info.stages:
         raise RequestError("the lens looks into one model, and this server runs a pipeline")
@@ -152,7 +180,7 @@ async def _events(service: Service, body: LensBody) -> AsyncGenerator[dict[str, 
     top = _TOP_TOKENS if info.backend != "fake" and info.generates else None
     listed: list[Layer] = [FINAL if layer > info.num_layers else layer for layer in info.layers or ()]
     capture = Capture(listed or "all", include_last=body.max_tokens > 0, lens=top)
-    heading = {"model": info.model, "layers": capture.layer_names(info.num_layers), "has_tokens": top is not None}
+    heading = _about_model(service) | {"layers": capture.layer_names(info.num_layers), "has_tokens": top is not None}
     heading["heads"] = {str(block): info.heads[f"q.{block}"] for block in info.attention if body.image is None}
     options |= {"max_tokens": body.max_tokens, "capture": capture, "request_id": current_request.get().request_id}
     async with service.client.stream(prompt, **options) as chunks:

@@ -8,7 +8,7 @@ import numpy as np
 from omni.errors import RequestError
 from omni.http.core.errors import HttpError, new_id, report
 from omni.http.core.pacing import pause
-from omni.http.core.service import Service, stages_with
+from omni.http.core.service import Service, check_hears, stages_with
 from omni.http.openai.realtime.conversation import Conversation
 from omni.http.openai.realtime.events import Message, Part
 from omni.http.openai.realtime.responder import Responder
@@ -39,8 +39,7 @@ class _Hearing:
 
     async def ready(self) -> None:
         """Waits while audio comes faster than it is transcribed. Raises if the server can't take any."""
-        if not (self._transcribes or "audio" in self._service.info.media):
-            raise RequestError("this server can't hear: serve a model that reads audio, or configs/voice.yaml")
+        check_hears(self._service.info)
         while len(pending := self._conversation.transcribing) >= _MAX_UNTRANSCRIBED:
             await asyncio.wait(pending, return_when=asyncio.FIRST_COMPLETED)
 

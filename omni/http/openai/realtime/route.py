@@ -30,13 +30,8 @@ async def realtime(socket: WebSocket) -> None:
     service: Service = socket.app.state.service
     if unknown := socket.query_params.keys() - {"model"}:
         raise RequestError(f"the query parameter {min(unknown)!r:.200} is not supported on this route")
+    check_room(service)
     caller = current_caller.get()
-    if caller.max_running and service.num_sessions[caller.name] >= caller.max_running:
-        reason = f"the key {caller.name!r} has {caller.max_running} sessions open (max_running)"
-        raise RequestError(f"{reason}: try again", retryable=True)
-    counts, limit = +service.num_sessions, service.config.max_sessions
-    if counts.total() >= limit and (counts[caller.name] + 1) * len({*counts, caller.name}) > limit:  # its equal part
-        raise HttpError(429, f"{limit} sessions are open (--max-sessions): try again", "rate_limit_exceeded")
     service.num_sessions[caller.name] += 1
     try:
         given = await service.with_adapter(dict(socket.query_params))
@@ -50,6 +45,17 @@ async def realtime(socket: WebSocket) -> None:
 
 
 router = [WebSocketRoute("/v1/realtime", realtime)]
+
+
+def check_room(service: Service) -> None:
+    """Raises if the caller can't open another session now."""
+    caller = current_caller.get()
+    if caller.max_running and service.num_sessions[caller.name] >= caller.max_running:
+        reason = f"the key {caller.name!r} has {caller.max_running} sessions open (max_running)"
+        raise RequestError(f"{reason}: try again", retryable=True)
+    counts, limit = +service.num_sessions, service.config.max_sessions
+    if counts.total() >= limit and (counts[caller.name] + 1) * len({*counts, caller.name}) > limit:  # its equal part
+        raise HttpError(429, f"{limit} sessions are open (--max-sessions): try again", "rate_limit_exceeded")
 
 
 def _load_libraries() -> None:
