@@ -41,6 +41,11 @@ $(VENV)/.mlflow: $(VENV)/.base
 	$(VENV)/mlflow/bin/pip install --quiet --no-compile mlflow==3.19.0
 	touch $@
 
+# The linter of the pages' scripts and styles.
+$(VENV)/.biome: $(VENV)/.base
+	npm install --silent --prefix $(VENV)/biome @biomejs/biome@2.6.12
+	touch $@
+
 $(VENV)/.docs: $(VENV)/.base
 	$(PIP) --constraint constraints.txt --editable ".[docs]"
 	touch $@
@@ -74,11 +79,12 @@ test-gpu:
 gpu-report:
 	$(PYTHON) -m benchmarks.gpu_report $(ARGS)
 
-lint: $(VENV)/.dev
+lint: $(VENV)/.dev $(VENV)/.biome
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+	$(VENV)/biome/node_modules/.bin/biome check --error-on-warnings
 
 # The build is strict: a broken link or anchor, or a page that the navigation lacks, fails it.
 docs: $(VENV)/.docs
