@@ -119,9 +119,14 @@ def test_every_error_is_exported_and_documented():
         assert f"| `{name}` |" in page
 
 
-def test_the_readmes_example_runs(smollm, capsys):
-    exec(python_blocks("README.md")[0].replace("tcp://127.0.0.1:5555", smollm.address), {})
+def test_the_readmes_examples_run(smollm, capsys):
+    streaming, program = (each.replace("tcp://127.0.0.1:5555", smollm.address) for each in python_blocks("README.md"))
+    exec(streaming, {})
     assert "Paris" in capsys.readouterr().out
+    exec(program, names := {})
+    assert "Paris" not in capsys.readouterr().out
+    [likeliest] = smollm.generate("The capital of France is", max_tokens=1, logprobs=0).logprobs[0].values()
+    assert names["reply"].hidden["top"][4, 0] == pytest.approx(np.exp(likeliest), rel=1e-3)
 
 
 def test_layers_are_numbered_against_transformers_as_the_readme_says(tiny, tiny_reference):
