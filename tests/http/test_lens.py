@@ -284,6 +284,17 @@ def test_the_names_of_a_large_pattern_stay_beside_its_cells(screen, smollm_url):
     assert query["x"] + query["width"] <= mark["x"] and key["y"] + key["height"] <= mark["y"]
 
 
+def test_the_map_and_the_attention_each_keep_their_own_place(screen, smollm_url):
+    screen.goto(f"{smollm_url}/lens")
+    run(screen, "one two three " * 20, 1)
+    expect(status(screen)).to_contain_text("tokens by")
+    end_of_map = scrolled(screen)
+    screen.get_by_role("radio", name="Attention").check()
+    assert scrolled(screen) == 0 < end_of_map
+    screen.get_by_label("Top token").check()
+    assert scrolled(screen) == end_of_map
+
+
 def test_a_late_reply_never_shows_under_another_block_or_view(screen, smollm_url):
     open_attention(screen, smollm_url)
     held, where = hold_replies(screen, "/lens/attention"), screen.locator("#where")
@@ -441,8 +452,10 @@ def test_an_image_is_offered_only_where_it_works_and_can_be_removed(screen, seei
     expect(screen.locator("#model")).to_have_text("fake")
     expect(screen.get_by_label("Image")).to_be_hidden()
     _, http, path = seeing
+    place_of_run = screen.locator("#run").bounding_box()["x"]
     screen.goto(f"{http.url}/lens")
     choose_image(screen, path)
+    assert screen.locator("#run").bounding_box()["x"] == place_of_run
     screen.get_by_role("button", name="Remove").press("Enter")
     assert focused(screen) == "image"
     run(screen, "Hm?", 0)

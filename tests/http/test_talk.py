@@ -149,6 +149,11 @@ def test_a_server_that_cannot_hear_gives_the_command_before_the_microphone_is_as
     assert page.evaluate("numAsked") == 0
 
 
+def test_a_server_that_only_transcribes_gives_the_command_too():
+    with Pipeline([stage("ears", "Ears")]) as ears, gateway_for(ears) as http:
+        assert "can't answer: run `python launch.py" in http.respond("/talk/check").text
+
+
 def test_a_key_is_trimmed_or_called_wrong_and_a_session_that_expires_says_so(page, pipeline):
     with own_gateway(page, pipeline, api_key=KEY, max_session_s=1):
         start(page, "This server needs its API key.")
@@ -224,6 +229,9 @@ def test_the_log_follows_a_reply_until_the_user_scrolls_up(page):
     say(feed, "a", "line\n" * 100)
     expect(log).to_contain_text("line")
     assert log.evaluate("log => log.scrollTop") > 1000
+    page.set_viewport_size(page.viewport_size | {"height": 500})  # which moves the end, and is no scrolling
+    say(feed, "c", "last")
+    expect(log.get_by_text("last")).to_be_in_viewport()
     log.evaluate("log => log.scrollTo(0, 200)")
     say(feed, "b", "more")
     expect(log).to_contain_text("more")

@@ -18,6 +18,8 @@ from omni.program.sites import ROUTED_EXPERTS
 from omni.transport.caller import current_caller
 from omni.transport.info import Info
 
+VOICE_COMMAND = "`python launch.py --config configs/voice.yaml`"
+
 
 class Service:
     def __init__(self, config: ServerConfig, client: GatewayClient, info: Info) -> None:
@@ -74,8 +76,7 @@ class Service:
 
 def check_hears(info: Info) -> None:
     if not (stages_with("transcribe", info) or "audio" in info.media):
-        advice = "serve a model that reads audio, or run `python launch.py --config configs/voice.yaml`"
-        raise RequestError(f"this server can't hear: {advice}")
+        raise RequestError(f"this server can't hear: serve a model that reads audio, or run {VOICE_COMMAND}")
 
 
 def stages_with(role: str, info: Info) -> list[str]:

@@ -28,7 +28,7 @@ _DESCRIPTION = (
 _EXAMPLES: Schema = json.loads(resources.files("omni.http.pages").joinpath("examples.json").read_bytes())
 _ERROR = {"message": "...", "type": "invalid_request_error", "param": None, "code": None}
 # These fields are typed as plain text, so that the server's own check can explain a wrong value.
-_NAMES = {
+_NAMES: dict[str, dict[str, tuple[str, ...]]] = {
     "Capture": {"positions": POSITION_NAMES, "pool": POOLS, "dtype": ROW_DTYPES},
     "Steer": {"positions": POSITION_NAMES, "mode": MODES},
     "Program": {"positions": POSITION_NAMES},

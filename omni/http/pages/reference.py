@@ -17,7 +17,7 @@ _CAPTURE = """<section><h2>Capture a layer</h2>
 <p>Add <a href="#Capture"><code>capture</code></a> to a request that generates.</p>
 {example}
 <p><code>hidden_states</code> has a row for each of its <code>positions</code>. An array's <code>data</code> is base64
-of its little-endian values, in row order. In Python:</p>
+of its little-endian values, in row order. numpy knows bfloat16 only after <code>import ml_dtypes</code>.</p>
 <pre>array = reply["choices"][0]["hidden_states"]["layers"]["1"]
 rows = np.frombuffer(base64.b64decode(array["data"]), array["dtype"]).reshape(array["shape"])</pre></section>"""
 

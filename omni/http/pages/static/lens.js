@@ -12,6 +12,7 @@ const STEPS = { ArrowUp: [-1, 0], ArrowDown: [1, 0], ArrowLeft: [0, -1], ArrowRi
 const modelRequest = new Latest();
 const viewRequest = new Latest();
 let run = null; // the stream's heading, with the prompt, the photo, the tokens so far and the one to explain
+let otherScroll = [0, 0]; // the map and the attention share a scroller, and this is the place of the hidden one
 
 const view = () => byId("views").querySelector(":checked").value;
 const selection = () => (view() === "attention" ? attention : map).selection;
@@ -25,11 +26,18 @@ function showScale() {
 /** Whatever belongs to the last choice goes at once, and any reply that is still on its way for it. */
 function layOut() {
   viewRequest.cancel();
+  const scroller = byId("scroller");
+  const scroll = [scroller.scrollLeft, scroller.scrollTop];
+  const swapsGrids = byId("attention").hidden === (view() === "attention");
   for (const part of document.querySelectorAll("[data-views]")) {
     part.hidden = !part.dataset.views.split(" ").includes(view());
   }
   map.setView(view());
   attention.layOut(run && view() === "attention" ? run.tokens : []);
+  if (swapsGrids) {
+    scroller.scrollTo(...otherScroll);
+    otherScroll = scroll;
+  }
   say("", { where: "verdict" });
   showDetails();
   showScale();
@@ -90,7 +98,7 @@ function showModel({ model, reads_images: readsImages = false }) {
 }
 
 function clear() {
-  run = null;
+  [run, otherScroll] = [null, [0, 0]];
   map.reset(new Tokens(), []);
   attention.selection.reset();
   showPatches(null, null);

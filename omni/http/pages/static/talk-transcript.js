@@ -4,12 +4,15 @@ import { byId, element } from "./dom.js";
 
 const log = byId("log");
 const bubbles = new Map();
+let followedTo = 0; // where the page last scrolled the log to
 
 /** The log follows a change only if the user hasn't scrolled up. */
 function following(change) {
   const isAtEnd = log.scrollHeight - log.scrollTop - log.clientHeight < 8;
+  const isFollowing = isAtEnd || Math.abs(log.scrollTop - followedTo) < 2; // the end moves when the log is resized
   change();
-  if (isAtEnd) log.scrollTop = log.scrollHeight;
+  if (isFollowing) log.scrollTop = log.scrollHeight;
+  followedTo = isFollowing ? log.scrollTop : Infinity;
 }
 
 export function begin() {
@@ -40,7 +43,9 @@ export function finishAll() {
 }
 
 export function cut(itemId, heardText) {
-  bubbles.get(itemId)?.replaceChildren(heardText);
-  bubbles.get(itemId)?.classList.add("cut");
+  following(() => {
+    bubbles.get(itemId)?.replaceChildren(heardText);
+    bubbles.get(itemId)?.classList.add("cut");
+  });
   finish(itemId);
 }
