@@ -80,10 +80,14 @@ def hooked(reference, family, hook):
 
 def test_eight_at_once_equal_transformers_through_preemption(client, cases):
     before = client.stats().preemptions
-    results = list(client.map([request for request, _ in cases], **GREEDY))
+    for _ in range(5):  # the first may end while the voices of the others are still being read, and so crowd no one
+        client.reset_prefix_cache()
+        results = list(client.map([request for request, _ in cases], **GREEDY))
+        for result, (_, expected) in zip(results, cases, strict=True):
+            assert_same_speech(result, expected)
+        if client.stats().preemptions > before:
+            break
     assert client.stats().preemptions > before
-    for result, (_, expected) in zip(results, cases, strict=True):
-        assert_same_speech(result, expected)
     assert {result.finish_reason for result in results} == {"stop", "length"}
 
 
