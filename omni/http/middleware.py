@@ -132,8 +132,7 @@ class Middleware:
     def _account(self, connection: HTTPConnection, method: str, log: RequestLog, reply: _Reply) -> None:
         """By the route's pattern, since a path or a query may hold anything."""
         is_open_socket, usage = reply.status == 101, log.usage
-        has_failed = log.failure_status is not None and not is_open_socket  # a session outlives its errors
-        if has_failed:
+        if log.has_error and not is_open_socket:  # a session outlives its errors
             usage.end("error", has_failed=True)
         else:
             usage.end("ok" if reply.is_whole or is_open_socket else "abort")

@@ -20,7 +20,7 @@ class RequestLog:
     is_socket: bool = False
     usage: Usage = field(default_factory=Usage)  # of all the requests that it makes of the server
     has_begun: bool = False  # whether it has made one
-    failure_status: int | None = None  # of its last error, which may come after a 200
+    has_error: bool = False  # which may come after a 200
     given_id: str = ""  # the caller's `X-Request-Id`, which is sent back
     # Sent if the caller gave none. A route submits under this id, or replaces it with its reply's.
     request_id: str = field(default_factory=lambda: new_id("req"))
@@ -73,7 +73,7 @@ def report(error: Exception) -> Report:
     log = current_request.get()
     if not isinstance(error, ServerError) or isinstance(error, UnavailableError):
         log.write_failure(status, error)
-    log.failure_status = status
+    log.has_error = True
     kind = "server_error" if status >= 500 else "rate_limit_error" if status == 429 else "invalid_request_error"
     return Report(status, {"message": message, "type": kind, "param": None, "code": code})
 
