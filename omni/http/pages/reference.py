@@ -22,6 +22,7 @@ of its little-endian values, in row order. numpy knows bfloat16 only after <code
 rows = np.frombuffer(base64.b64decode(array["data"]), array["dtype"]).reshape(array["shape"])</pre></section>"""
 
 
+@functools.lru_cache(4)  # bounded, since the caller chooses the host in `url`
 def reference(app: Starlette, url: str) -> str:
     """The page's content, with commands that call the server at `url`."""
     api = document(app)
@@ -38,7 +39,7 @@ def reference(app: Starlette, url: str) -> str:
                 for path, operations in api["paths"].items()
                 for method, operation in operations.items()
             ),
-            _objects(app),
+            _objects(api),
         ]
     )
 
@@ -55,10 +56,9 @@ def _route(url: str, method: str, path: str, operation: Schema) -> str:
     return f"<section>{''.join(parts)}</section>"
 
 
-@functools.cache
-def _objects(app: Starlette) -> str:
+def _objects(api: Schema) -> str:
     parts = ["<h2>Objects in the bodies</h2>"]
-    for name, schema in sorted(document(app)["components"]["schemas"].items(), key=lambda item: _plain(item[0])):
+    for name, schema in sorted(api["components"]["schemas"].items(), key=lambda item: _plain(item[0])):
         about = _prose(schema.get("description", ""))
         parts.append(f'<section id="{escape(name)}"><h3>{_plain(name)}</h3>{about}{_table(schema)}</section>')
     return "\n".join(parts)
