@@ -99,15 +99,20 @@ def _check_task(checkpoint: Checkpoint, config: PreTrainedConfig, trust_remote_c
         )
     if _is_bidirectional(config.get_text_config()) and (is_own_code or not is_encoder(config)):
         raise UnsupportedError("its attention is bidirectional, which runs only in transformers' own text encoders")
-    if is_encoder(config) and is_own_code:
+    if is_encoder(config):
+        _check_encoder(config, is_own_code)
+
+
+def _check_encoder(config: PreTrainedConfig, is_own_code: bool) -> None:
+    if is_own_code:
         raise UnsupportedError("it is an encoder with its own code, and only transformers' encoders run here")
-    if is_encoder(config) and (kind := str(getattr(config, "position_embedding_type", ""))).startswith("relative_key"):
+    if (kind := str(getattr(config, "position_embedding_type", ""))).startswith("relative_key"):
         raise UnsupportedError(f"it has {kind} position embeddings, which transformers no longer applies")
-    if is_encoder(config) and getattr(config, "attention_type", None) == "block_sparse":
+    if getattr(config, "attention_type", None) == "block_sparse":
         raise UnsupportedError("its attention is sparse only for long prompts, so no start-up check can vouch for it")
     # Under `is_causal`, an encoder's mask in transformers depends on the kind of attention that runs it.
     for name in ("is_causal", "add_cross_attention"):
-        if is_encoder(config) and getattr(config, name, False):
+        if getattr(config, name, False):
             raise UnsupportedError(f"it is an encoder, and its config.json sets {name}: remove that key")
 
 
