@@ -98,7 +98,7 @@ class PromptEncoder:
         if keep is None or len(token_ids) <= keep:
             return whole
         if self._info.encoder or not self._info.generates:
-            has_marker = not (self._tokenizer.has_text and self._tokenizer.decode(token_ids[-1:], True))
+            has_marker = self._ends_with_marker(token_ids)
             return Encoded(
                 token_ids[: keep - has_marker] + token_ids[-1:] * has_marker,
                 first_pooled=min(whole.first_pooled, keep - 1),
@@ -179,8 +179,10 @@ class PromptEncoder:
         if not instruction or self._info.prompts.are_pooled:
             return whole
         alone = self._encode_text(instruction, adds)
-        ends_with_marker = not self._tokenizer.decode(alone[-1:], True)
-        return whole._replace(first_pooled=min(len(alone) - ends_with_marker, len(whole.token_ids) - 1))
+        return whole._replace(first_pooled=min(len(alone) - self._ends_with_marker(alone), len(whole.token_ids) - 1))
+
+    def _ends_with_marker(self, token_ids: list[int]) -> bool:
+        return not (self._tokenizer.has_text and self._tokenizer.decode(token_ids[-1:], True))
 
     def _encode_text(self, text: str, add_special_tokens: bool) -> list[int]:
         self._check_length(len(text))
