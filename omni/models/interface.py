@@ -55,9 +55,12 @@ def token_types_of(spans: Sequence[SequenceSpan], device: torch.device) -> Tenso
     return upload(np.concatenate(types).astype(np.int64), device)
 
 
-def positions_after_padding(batch: PagedBatch, padding_id: int) -> Tensor:
+def encoder_positions(batch: PagedBatch, first_position: int) -> Tensor:
     """RoBERTa and its kin count from after the padding token's id, and give that token the id itself."""
+    if not first_position:
+        return batch.positions
     assert batch.token_ids is not None
+    padding_id = first_position - 1
     counts = batch.token_ids != padding_id
     counted, starts = counts.cumsum(0), torch.arange(len(counts), device=counts.device) - batch.positions
     return (counted - (counted - counts.long())[starts]) * counts + padding_id

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from omni.kernels.differentiable import Context
 from omni.kernels.interface import PagedBatch, SequenceSpan
-from omni.models.interface import Visitor, positions_after_padding, token_types_of
+from omni.models.interface import Visitor, encoder_positions, token_types_of
 from omni.models.transformers.hooked import HookedModel, SiteHook, site_hook
 from omni.program.executor import EarlyExit
 from omni.program.sites import Reruns, SiteTable
@@ -73,12 +73,12 @@ class PackedEncoder:
     ) -> Tensor:
         assert batch.token_ids is not None
         rows = slice(spans[0].offset, spans[-1].rows.stop)
-        positions = positions_after_padding(batch, first - 1) if (first := self._first_position) else batch.positions
+        positions = encoder_positions(batch, self._first_position)
         types = token_types_of(spans, inputs.device) if self._takes_types else None
         owners = (batch.positions[rows] == 0).cumsum(0)
         self._is_visible, self._masks = owners[:, None] == owners if len(spans) > 1 else None, {}
         options = {} if types is None else {"token_type_ids": types[None]}
-        if first:  # or transformers would take a padding token's position for the start of another prompt
+        if self._first_position:  # or transformers would take a padding token for the start of another prompt
             options[_MASK] = torch.ones_like(owners)[None]
         with self._model.live.narrowed_to(rows):
             given = batch.token_ids[rows], inputs[rows], positions[rows]

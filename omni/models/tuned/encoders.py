@@ -17,7 +17,7 @@ from omni.kernels.interface import AttentionSpec, Linear, PagedBatch, Rotary
 from omni.kernels.plain import split_heads
 from omni.models.adapters import InputTable
 from omni.models.config import LLAMA_LINE, encoder_length, unknown_fields
-from omni.models.interface import Decoder, Visitor, block_visitor, positions_after_padding, token_types_of
+from omni.models.interface import Decoder, Visitor, block_visitor, encoder_positions, token_types_of
 from omni.models.pooling import Pooling
 from omni.models.tuned.decoder import TunedDecoder, reruns_of
 from omni.models.tuned.parts import PartLoader
@@ -147,7 +147,7 @@ class BertEncoder:
 
     def forward(self, inputs: Tensor, batch: PagedBatch, visitor: Visitor, first_layer: int = 0) -> Tensor:
         lengths, visit = batch.query_starts.diff().tolist(), block_visitor(visitor)
-        positions = positions_after_padding(batch, first - 1) if (first := self._first_position) else batch.positions
+        positions = encoder_positions(batch, self._first_position)
         types = token_types_of(batch.spans, inputs.device) if len(self._token_types) > 1 else None
         rows = self._input_norm(
             inputs + self._token_types[0 if types is None else types] + self._positions.index_select(0, positions)
