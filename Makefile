@@ -74,10 +74,10 @@ test-sglang-gpu:
 # Uses the Python on PATH, since a GPU machine usually comes with its own torch. Other test files need more packages.
 test-gpu:
 	$(PYTHON) -m pytest -m gpu tests/kernels tests/e2e/test_gpu.py
-	$(PYTHON) -m benchmarks.gpu
+	$(PYTHON) -m benchmarks gpu
 
 gpu-report:
-	$(PYTHON) -m benchmarks.gpu_report $(ARGS)
+	$(PYTHON) -m benchmarks gpu-report $(ARGS)
 
 lint: $(VENV)/.dev $(VENV)/.biome
 	$(BIN)/ruff check .
@@ -90,9 +90,8 @@ lint: $(VENV)/.dev $(VENV)/.biome
 docs: $(VENV)/.docs
 	$(BIN)/mkdocs build
 
-bench: $(VENV)/.base
+bench: $(VENV)/.dev
 	$(PIP) --constraint constraints.txt --editable ".[bench]"
-	benchmarks/build_llama_cpp.sh $(BIN)/python
-	benchmarks/build_ik_llama_cpp.sh $(BIN)/python
-	for bits in 16 8 4; do $(BIN)/python -m benchmarks.compare --precision $$bits-bit --out build/$$bits-bit.json; done
-	$(BIN)/python -m benchmarks.chart build/16-bit.json build/speed.png
+	benchmarks/peers/build_llama_cpp.sh $(BIN)/python
+	benchmarks/peers/build_ik_llama_cpp.sh $(BIN)/python
+	$(BIN)/python -m benchmarks figures $(ARGS)

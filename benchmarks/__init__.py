@@ -1,1 +1,1 @@
-"""Speed measurements. docs/performance.md has the commands and the figures."""
+"""Figures, long checks and tools for tuning. `python -m benchmarks` lists them."""

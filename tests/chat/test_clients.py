@@ -1,6 +1,6 @@
 """Real clients, changed only in their URL, ask two questions that each take a tool call.
 
-benchmarks/clients.py does the same with those that are too large to install for the tests.
+`benchmarks clients` does the same with those that are too large to install for the tests.
 """
 
 import asyncio

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-from benchmarks.gpu_models import capture_rows, error_ratio, save_config
+from benchmarks.gpu.models import capture_rows, error_ratio, save_config
 from omni import Capture, Steer
 from omni.backends import native
 from omni.models.live_weights import Rounding

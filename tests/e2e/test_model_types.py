@@ -1,4 +1,4 @@
-"""One model type of each kind, as `benchmarks.census` tries them all."""
+"""One model type of each kind, as `benchmarks census` tries them all."""
 
 import pytest
 

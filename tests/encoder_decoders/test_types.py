@@ -1,4 +1,4 @@
-"""Published weights, and one type of each kind, as `benchmarks.census --encoder-decoders` tries them all."""
+"""Published weights, and one type of each kind, as `benchmarks census --kind encoder-decoders` tries them all."""
 
 import pytest
 import torch

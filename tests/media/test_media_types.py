@@ -1,4 +1,4 @@
-"""One multimodal type of each kind, as `benchmarks.census --media` tries them all."""
+"""One multimodal type of each kind, as `benchmarks census --kind media` tries them all."""
 
 import base64
 import json

@@ -6,7 +6,7 @@ import sys
 import psutil
 import pytest
 
-from benchmarks.gpu_report import GPU_TESTS, ROOT, run, verdicts
+from benchmarks.gpu.report import GPU_TESTS, ROOT, run, verdicts
 from tests.servers import wait_until
 
 

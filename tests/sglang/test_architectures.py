@@ -13,7 +13,7 @@ from tests.sglang.servers import serve_on_sglang
 from tests.tiny_models import rope, save_tiny_model
 
 DENSE, SPARSE = {"router_logits"}, {"mlp_act"}
-# With the kinds of site that each lacks. benchmarks/sglang_models.py tries every type.
+# With the kinds of site that each lacks. `benchmarks sglang-census` tries every type.
 SHAPES = {
     "llama": DENSE,
     "cohere": DENSE | {"resid_mid"},

@@ -1,4 +1,4 @@
-"""The first few of the sessions that `benchmarks.together` runs at length."""
+"""The first few of the sessions that `benchmarks together` runs at length."""
 
 from collections import Counter
 

@@ -1,6 +1,6 @@
 """Files from llama.cpp's own converter, against transformers on the checkpoints that they were made from.
 
-`benchmarks/gguf_architectures.py` does the same with the types that only `llama-quantize` writes.
+`benchmarks gguf-architectures` does the same with the types that only `llama-quantize` writes.
 """
 
 import shutil

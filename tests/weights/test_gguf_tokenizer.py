@@ -1,6 +1,6 @@
 """A GGUF file's tokenizer. The expected tokens are those that llama.cpp gives for the same files.
 
-`benchmarks/gguf_tokenizers.py` runs llama.cpp's own tests, on real vocabularies.
+`benchmarks gguf-tokenizers` runs llama.cpp's own tests, on real vocabularies.
 """
 
 import gguf

@@ -1,6 +1,6 @@
 """What no check at start-up can show: where SGLang is known to compute a model unlike transformers.
 
-The census, in benchmarks/sglang_models.py, finds these.
+`python -m benchmarks sglang-census` finds these.
 """
 
 import logging

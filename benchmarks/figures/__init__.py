@@ -1,0 +1,1 @@
+"""Each module has a `measure`, which takes a `Bench` and yields tables of docs/performance.md."""
