@@ -77,7 +77,9 @@ class ServerConfig(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fie
     implementation: Annotated[Literal["auto", "tuned", "batched", "plain"], "auto: the fastest that is right."] = "auto"
     talker: Annotated[bool, "Serve an omni model's talker in place of its thinker, as a Talker stage does."] = False
     device: Annotated[str, "auto, cpu, cuda or cuda:N."] = "auto"
-    dtype: Annotated[Literal["auto", "float32", "bfloat16", "float16"], "auto: float32 on a CPU."] = "auto"
+    dtype: Annotated[
+        Literal["auto", "float32", "bfloat16", "float16"], "auto: float32 on a CPU, else the checkpoint's."
+    ] = "auto"
     quantize: Annotated[Literal["int8", "int4"] | None, "Round the weights at load."] = None
     int8_activations: Annotated[bool, "Also round each row that enters a quantised product, for speed."] = False
     load_format: Annotated[Literal["auto", "dummy"], "dummy: seeded random weights from config.json."] = "auto"
@@ -85,13 +87,19 @@ class ServerConfig(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fie
     generation_config: Annotated[bool, "Take sampling defaults from the checkpoint's generation_config.json."] = False
     logprobs_mode: Annotated[Literal["raw", "processed"], "processed: of the distribution that is sampled."] = "raw"
 
-    max_model_len: Annotated[Count | None, "Most tokens in a prompt and its reply."] = None
+    max_model_len: Annotated[Count | None, "Most tokens in a prompt and its reply. Default: the model's."] = None
     max_num_seqs: Annotated[Count, "Most requests that run at once."] = 256
-    max_num_batched_tokens: Annotated[Count | None, "Most rows in one step."] = None
-    kv_cache_tokens: Annotated[Count | None, "Size of the KV cache."] = None
+    max_num_batched_tokens: Annotated[Count | None, "Most rows in a step. Default: 256 on a CPU, 4096 on a GPU."] = None
+    kv_cache_tokens: Annotated[
+        Count | None, "Default: what fits a GPU; on a CPU, 32768 or one context, within 40% of free memory."
+    ] = None
     kv_cache_dtype: Annotated[Literal["auto", "float16"], "float16: half the memory and traffic, on a CPU."] = "auto"
-    state_cache_mb: Annotated[NonNegative | None, "Memory for the rows of cached prefixes."] = None
-    snapshot_cache_mb: Annotated[NonNegative | None, "Memory for the recurrent states of cached prefixes."] = None
+    state_cache_mb: Annotated[
+        NonNegative | None, "Memory for the rows of cached prefixes. Default: up to 256 on a CPU, 1024 on a GPU."
+    ] = None
+    snapshot_cache_mb: Annotated[
+        NonNegative | None, "Memory for the recurrent states of cached prefixes. Default: up to 2048."
+    ] = None
     gradient_memory_mb: Annotated[Positive, "Memory for the requests that have gradients."] = 2048.0
     gpu_memory_utilization: Annotated[float, Meta(gt=0, le=1), "Share of the GPU's memory to fill."] = 0.9
     overlap: Annotated[bool | None, "Launch a step before the last is collected. Default: on a GPU."] = None
@@ -123,10 +131,10 @@ class ServerConfig(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fie
     deny: Annotated[list[str] | str, f"Options to refuse: any of {', '.join(DENIABLE)}; or none."] = []
     allow: Annotated[list[str] | str, "Those of --deny's options to take, although a monitor can stop requests."] = []
 
-    stream_window_mb: Annotated[Positive | None, "Unacknowledged bytes of one stream."] = None
-    max_buffered_mb: Annotated[Positive | None, "Unacknowledged bytes of all streams."] = None
+    stream_window_mb: Annotated[Positive | None, "Unread output of one stream. Default: up to 64."] = None
+    max_buffered_mb: Annotated[Positive | None, "Unread output of all streams. Default: up to 2048."] = None
     max_message_mb: Annotated[Positive, "Largest message from a client."] = 256.0
-    max_prompt_chars: Annotated[Count | None, "Longest text that is tokenized."] = None
+    max_prompt_chars: Annotated[Count | None, "Longest text. Default: 16 times the context, or a million."] = None
     max_waiting_requests: Annotated[Count, "Most requests that wait for a slot."] = 16384
 
     http: Annotated[bool, "Serve HTTP too."] = True

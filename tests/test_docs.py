@@ -11,6 +11,7 @@ import omni.data
 import omni.pipeline
 import omni.testing
 import scheduling
+from docs import tables
 from omni.config import ServerConfig
 from omni.program.traced import FUNCTIONS
 from omni.transport.keys import Keyring
@@ -98,6 +99,11 @@ def test_the_reference_lists_every_public_name_and_each_has_a_docstring():
     assert {getattr(import_module(package), name) for package, name in entries} == public
     # A dataclass with no docstring gets its signature for one.
     assert [each for each in public if not each.__doc__ or each.__doc__.startswith(f"{each.__name__}(")] == []
+
+
+def test_the_tables_of_options_are_those_of_the_code():
+    page = tables.PAGE.read_text()
+    assert [each.name for each in tables.tables() if f"-->\n\n{each}" not in page] == [], "run python -m docs.tables"
 
 
 def test_the_contributors_guide_names_files_and_targets_that_exist():

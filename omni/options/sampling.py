@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 import msgspec
 import numpy as np
@@ -42,26 +42,26 @@ SAMPLING_DTYPE = np.dtype(
 
 
 class Sampling(msgspec.Struct, kw_only=True, forbid_unknown_fields=True, omit_defaults=True):
-    max_tokens: int = 128
-    min_tokens: int = 0
-    temperature: float = 0.0
-    top_p: float = 1.0
-    top_k: int = 0  # 0 and -1 keep every token
-    min_p: float = 0.0
-    seed: int | None = None
-    presence_penalty: float = 0.0
-    frequency_penalty: float = 0.0
-    repetition_penalty: float = 1.0
-    logit_bias: dict[int, float] = {}
-    allowed_token_ids: list[int] | None = None
-    bad_words: list[str] = []
-    stop: str | list[str] = []
-    stop_token_ids: list[int] = []
-    ignore_eos: bool = False
-    logprobs: int | None = None
-    prompt_logprobs: int | None = None
-    logprob_token_ids: list[int] = []
-    logprobs_mode: LogprobsMode | None = None  # by default the server's
+    max_tokens: Annotated[int, "With 0, the model only reads the prompt."] = 128
+    min_tokens: Annotated[int, "No stop counts among this many first tokens."] = 0
+    temperature: Annotated[float, "0 is greedy. It applies before top_k, top_p and min_p, in that order."] = 0.0
+    top_p: Annotated[float, "Keeps this much of the probability."] = 1.0
+    top_k: Annotated[int, "0 and -1 keep every token."] = 0
+    min_p: Annotated[float, "As a share of the likeliest token's probability."] = 0.0
+    seed: Annotated[int | None, "Gives the same tokens alone and in any batch."] = None
+    presence_penalty: Annotated[float, "Counts the reply's tokens."] = 0.0
+    frequency_penalty: Annotated[float, "Counts the reply's tokens."] = 0.0
+    repetition_penalty: Annotated[float, "Counts the prompt's tokens too."] = 1.0
+    logit_bias: Annotated[dict[int, float], "By token id. It is added after the penalties."] = {}
+    allowed_token_ids: Annotated[list[int] | None, "The only tokens that may be sampled."] = None
+    bad_words: Annotated[list[str], "Bans each one's tokens. The model can still spell it in others."] = []
+    stop: Annotated[str | list[str], "The text has no part of a stop string, but the ids do."] = []
+    stop_token_ids: Annotated[list[int], "Such a token is in the ids, and not in the text."] = []
+    ignore_eos: Annotated[bool, "Goes on past the end of sequence."] = False
+    logprobs: Annotated[int | None, "How many top tokens to report."] = None
+    prompt_logprobs: Annotated[int | None, "The same for the prompt."] = None
+    logprob_token_ids: Annotated[list[int], "Tokens to report at every position."] = []
+    logprobs_mode: Annotated[LogprobsMode | None, "In place of --logprobs-mode."] = None
 
     @property
     def stop_strings(self) -> list[str]:

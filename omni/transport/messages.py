@@ -33,39 +33,37 @@ INPUT_WINDOW_BYTES = 1 << 20  # of a live request's unacknowledged input. A larg
 
 
 class Options(Sampling, kw_only=True):
-    fit_max_tokens: bool = False  # lower `max_tokens` to the room that the prompt leaves
-    add_special_tokens: bool | None = None  # by default true for text, and false for chats
-    add_generation_prompt: bool | None = None
-    continue_final_message: bool | None = None  # leave the last message open, for the model to go on with
-    chat_template_kwargs: dict[str, Any] = {}
-    tools: list[Tool] = []
-    tool_choice: ToolChoice = "auto"
-    parallel_tool_calls: bool = True
-    tool_call_parser: str | None = None  # in place of the format that the chat template shows
-    truncate_prompt_tokens: int | None = None
-    cache_salt: str | None = None
-    priority: Priority = 0
-    topic: str | None = None
-    metadata: dict[str, str] = {}
-    skip_special_tokens: bool = True
-    capture: Capture | None = None
-    steer: list[Steer] | None = None
-    program: Program | str | None = None  # a text names a loaded one
-    guide: Guide | None = None
-    lora: str | None = None
-    decoder_prompt: str | list[int] | None = None  # what follows an encoder-decoder's start token
-    text_pair: str | None = None  # the second text, for a cross-encoder
-    prompt_name: str | None = None  # of one of the instructions in an embedding model's files
-    prompt_embeds: np.ndarray | None = None
-    media_options: dict[str, Any] = {}
-    # For a model or a stage that speaks.
-    speaker: str | None = None
-    ref_audio: Any = None  # a recording of the voice to clone: its bytes, or a URL
-    ref_text: str | None = None  # and its words
-    # For pipelines.
-    modalities: list[str] | None = None
-    stages: list[str] | None = None
-    stage_options: dict[str, dict[str, Any]] = {}
+    fit_max_tokens: Annotated[bool, "Lowers max_tokens to the room that the prompt leaves."] = False
+    add_special_tokens: Annotated[bool | None, "Default: true for text, and false for most chats."] = None
+    add_generation_prompt: Annotated[bool | None, "Default: true, unless the assistant spoke last."] = None
+    continue_final_message: Annotated[bool | None, "Leaves the last message open, to go on with."] = None
+    chat_template_kwargs: Annotated[dict[str, Any], "Variables for the chat template."] = {}
+    tools: Annotated[list[Tool], "As in OpenAI's chat API."] = []
+    tool_choice: Annotated[ToolChoice, "As in OpenAI's chat API."] = "auto"
+    parallel_tool_calls: Annotated[bool, "Allows several calls in a reply."] = True
+    tool_call_parser: Annotated[str | None, "In place of the format that the template shows."] = None
+    truncate_prompt_tokens: Annotated[int | None, "Keeps the last n tokens, or with -1 all that fit."] = None
+    cache_salt: Annotated[str | None, "Only requests with the same salt share cached prefixes."] = None
+    priority: Annotated[Priority, "Among one tenant's requests, the lowest goes first."] = 0
+    topic: Annotated[str | None, "A label that watchers can choose."] = None
+    metadata: Annotated[dict[str, str], "Labels for watchers and stages."] = {}
+    skip_special_tokens: Annotated[bool, "Leaves them out of the text."] = True
+    capture: Annotated[Capture | None, "Which hidden states to return."] = None
+    steer: Annotated[list[Steer] | None, "Steers and clamps, applied in order."] = None
+    program: Annotated[Program | str | None, "A Program, or a loaded one's name."] = None
+    guide: Annotated[Guide | None, "A constraint on the reply."] = None
+    lora: Annotated[str | None, "A loaded adapter's name."] = None
+    decoder_prompt: Annotated[str | list[int] | None, "What follows an encoder-decoder's start token."] = None
+    text_pair: Annotated[str | None, "The second text, for a cross-encoder."] = None
+    prompt_name: Annotated[str | None, "Names an embedding model's instruction."] = None
+    prompt_embeds: Annotated[np.ndarray | None, "Input rows in place of a prompt. Their ids are -1."] = None
+    media_options: Annotated[dict[str, Any], "How media are scaled and sampled."] = {}
+    speaker: Annotated[str | None, "One of a speaking model's voices."] = None
+    ref_audio: Annotated[Any, "A recording of a voice to clone."] = None
+    ref_text: Annotated[str | None, "The words of that recording."] = None
+    modalities: Annotated[list[str] | None, "Without audio in it, speaking stages are skipped."] = None
+    stages: Annotated[list[str] | None, "Runs only these stages of a pipeline."] = None
+    stage_options: Annotated[dict[str, dict[str, Any]], "Options for each stage, by its name."] = {}
 
     @property
     def edited_sites(self) -> list[Layer]:
