@@ -3,7 +3,7 @@ site_description: A model server that streams each request's hidden states
 site_dir: build/site
 strict: true
 use_directory_urls: false # so that the pages also open from a folder, with no web server
-exclude_docs: /hooks.py
+exclude_docs: "*.py*"
 hooks: [docs/hooks.py]
 
 validation:
@@ -64,8 +64,7 @@ nav:
   - Requests:
       - Python API: python.md
       - HTTP: http.md
-      - Responses API: responses.md
-      - Messages API: messages.md
+      - Responses and Messages: responses.md
       - Chats: chat.md
       - Constraints: constraints.md
       - Media: media.md
@@ -87,10 +86,10 @@ nav:
       - Scaling: scaling.md
       - Performance: performance.md
   - Reference:
+      - Options and flags: options.md
       - Public names: reference.md
       - Glossary: glossary.md
       - Protocol: protocol.md
   - Internals:
       - Architecture: architecture.md
-      - CPU kernels: cpu-kernels.md
-      - CUDA kernels: cuda-kernels.md
+      - Kernels: kernels.md
