@@ -13,8 +13,11 @@ import omni.testing
 import scheduling
 from docs import tables
 from omni.config import ServerConfig
+from omni.harvest.formats.shards import States
 from omni.program.traced import FUNCTIONS
+from omni.transport.info import Info
 from omni.transport.keys import Keyring
+from omni.transport.messages import Stats
 from tests.servers import ROOT
 from tests.tiny_models import assert_rows_match
 
@@ -95,6 +98,7 @@ def test_the_reference_lists_every_public_name_and_each_has_a_docstring():
         for name, thing in vars(omni.testing).items()
         if not name.startswith("_") and inspect.getmodule(thing) is omni.testing
     }
+    public |= {Info, Stats, States}
     entries = re.findall(r"^::: (\S+)\.(\w+)$", (ROOT / "docs/reference.md").read_text(), re.MULTILINE)
     assert {getattr(import_module(package), name) for package, name in entries} == public
     # A dataclass with no docstring gets its signature for one.

@@ -40,7 +40,7 @@ def harvest(
     dtype: Annotated[str | None, typer.Option(help="float32, float16 or bfloat16. Default: the model's.")] = None,
     max_length: Annotated[int | None, typer.Option(min=1, help="Keep only a prompt's first tokens.")] = None,
     max_tokens: Annotated[
-        int, typer.Option(min=0, help="Generate and harvest a reply, in place of a chat's last.")
+        int, typer.Option(min=0, help="Generate and harvest a reply, in place of a chat's last one.")
     ] = 0,
     temperature: Annotated[float, typer.Option(min=0, help="For the replies.")] = 0.0,
     seed: Annotated[int, typer.Option(min=0, help="Row i is sampled with this seed plus i.")] = 0,

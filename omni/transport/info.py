@@ -23,6 +23,8 @@ class LoadedProgram(msgspec.Struct, frozen=True):
 
 
 class Info(ModelSites, frozen=True, kw_only=True):
+    """What a server serves. It follows updates of the weights, and whatever clients load."""
+
     model: str
     max_model_len: int
     max_num_seqs: int

@@ -42,7 +42,9 @@ class Options(Sampling, kw_only=True):
     tool_choice: Annotated[ToolChoice, "As in OpenAI's chat API."] = "auto"
     parallel_tool_calls: Annotated[bool, "Allows several calls in a reply."] = True
     tool_call_parser: Annotated[str | None, "In place of the format that the template shows."] = None
-    truncate_prompt_tokens: Annotated[int | None, "Keeps the last n tokens, or with -1 all that fit."] = None
+    truncate_prompt_tokens: Annotated[
+        int | None, "Keeps n tokens, or with -1 all that fit: the last, or with no LM head the first."
+    ] = None
     cache_salt: Annotated[str | None, "Only requests with the same salt share cached prefixes."] = None
     priority: Annotated[Priority, "Among one tenant's requests, the lowest goes first."] = 0
     topic: Annotated[str | None, "A label that watchers can choose."] = None
@@ -80,6 +82,8 @@ PIPELINE_OPTIONS = ("stages", "stage_options")
 
 
 class Stats(msgspec.Struct, frozen=True, kw_only=True):
+    """A server's load now, and its totals since it started."""
+
     running: int = 0
     waiting: int = 0
     parked: int = 0  # of those two, the ones whose reader is out of credit
