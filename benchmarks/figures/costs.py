@@ -23,8 +23,11 @@ from omni.cli.bench import Job
 from omni.config import DEFAULT_MODEL
 
 NUM_REQUESTS, PROMPT_TOKENS, NEW_TOKENS = 8, 16, 8
-_PERSON = {"type": "object", "properties": {"name": {"type": "string"}, "age": {"type": "integer"}}}
-PEOPLE = {"type": "array", "minItems": 20, "items": _PERSON | {"required": ["name", "age"]}}  # it never ends early
+LONG_TEXT = {
+    "type": "string",
+    "minLength": 200,
+    "maxLength": 400,
+}  # most other parts of a schema cost too little to measure
 
 
 def batch() -> list[Job]:
@@ -75,7 +78,7 @@ def measure(bench: Bench) -> Iterator[Table]:
         },
         "A steer on each of 30 layers": {"steer": [Steer(layer, vectors[0, 0], 0.01) for layer in layers]},
         "A gated steer, as a program with each request's own arrays": {"each": gated},
-        "A JSON Schema": {"guide": Guide(json=PEOPLE)},
+        "A JSON Schema, inside a string of bounded length": {"guide": Guide(json=LONG_TEXT)},
         "Two adapters of rank 16 on every linear layer, beside the base model": {
             "each": [{}, {"lora": "a"}, {"lora": "b"}]
         },
@@ -92,7 +95,7 @@ def measure(bench: Bench) -> Iterator[Table]:
         ways = {label: partial(on, engine, **own) for label, own in options.items()}
         ways["A monitor on each of 30 layers"] = partial(on, watched)
         ways["Streaming over HTTP, in place of ZMQ"] = lambda: asyncio.run(time_http(url))
-        times = in_turns(ways, 30 * bench.rounds)
+        times = in_turns(ways, 40 * bench.rounds)
     for name in "ab":
         engine.unload(name)
     plain = times.pop("")

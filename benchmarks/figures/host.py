@@ -38,12 +38,13 @@ class InstantRunner(fake.FakeRunner):
         self._rows = np.ones((3 * 4096, WIDTH), np.float32)
         self.all_have_come = False  # until then, intake competes with the steps
         self.seconds: Counter[str] = Counter()  # in each phase so far
-        self.clocks: list[list[float]] = []  # at each launch of a full batch: the time, then `seconds`
+        self.clocks: list[list[float]] = []  # at each launch: the time and `seconds`, if the batch is full
 
     def launch(self, plan: Plan) -> StepResult:
         if self.all_have_come and plan.num_rows == len(plan.block_tables) == self._num_running:
             self.clocks.append([time.perf_counter(), *(self.seconds[phase] for phase in PHASES)])
         else:
+            self.clocks.append([np.nan] * (1 + len(PHASES)))
             time.sleep(0.02)  # or the first requests would be over before the last have come
         tapped = [self._rows[: 3 * len(tap.rows)].reshape(3, -1, WIDTH) for tap in plan.taps]
         return StepResult([65] * int(plan.batch.samples.sum()), tapped=tapped)
@@ -91,7 +92,7 @@ def step_ms(num_running: int, num_waiting: int) -> np.ndarray:
                 server.drain()
 
         server.run(tick)
-    return 1000 * np.diff(runner.clocks, axis=0).mean(axis=0)
+    return 1000 * np.nanmean(np.diff(runner.clocks, axis=0), axis=0)
 
 
 def measure(bench: Bench) -> Iterator[Table]:

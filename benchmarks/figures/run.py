@@ -20,9 +20,9 @@ from benchmarks.reporting import Table, quiet_transformers, write_into
 from benchmarks.servers import BUILD, ROOT, Bench
 
 NAMES = (
+    *("compare", "families"),  # first, while no shared server holds memory
     *("costs", "serving", "host", "launch", "kernels", "quantized", "drafts", "teams", "trainers", "gradients"),
     *("patching", "judges", "images", "voice", "realtime", "transcription", "speaking", "qwen3_omni"),
-    *("compare", "families"),
 )
 PAGES = ROOT / "docs/performance.md", ROOT / "README.md"
 _KEPT = BUILD / "figures.json"

@@ -98,21 +98,27 @@ def records(rounds: int, folder: Path) -> Iterator[list[str]]:
     """Requests of one token on the fake backend, where there is nothing else to pay for."""
 
     def request_us(engine: Engine) -> float:
-        return 1000 * seconds(list, engine.map(["Hi"] * 1000, max_tokens=1))
+        return 1e6 * seconds(list, engine.map(["Hi"] * 200, max_tokens=1)) / 200
 
     with contextlib.ExitStack() as stack:
         sink = stack.enter_context(ThreadingHTTPServer(("127.0.0.1", 0), _Sink))
         threading.Thread(target=sink.serve_forever).start()
         stack.callback(sink.shutdown)
         cases: dict[str, dict[str, Any]] = {
-            "": {},
             "What the access log adds to that": {"access_log": str(folder / "access.jsonl")},
             "What traces add to that": {"otlp_traces_endpoint": f"http://127.0.0.1:{sink.server_port}"},
         }
-        engines = {name: stack.enter_context(Engine("fake", backend="fake", **own)) for name, own in cases.items()}
-        times = in_turns({name: partial(request_us, engine) for name, engine in engines.items()}, rounds)
-    yield ["A request of one token on the fake backend", spread(plain := times.pop(""), " µs")]
-    yield from ([label, cost(own, plain)] for label, own in times.items())
+        plain = stack.enter_context(Engine("fake", backend="fake"))
+        yield [
+            "A request of one token on the fake backend",
+            spread(np.array([request_us(plain) for _ in range(9)]), " µs"),
+        ]
+        for label, settings in cases.items():  # apart, since traces are sent during others' turns
+            with Engine("fake", backend="fake", **settings) as engine:
+                yield [
+                    label,
+                    cost(*in_turns({each: partial(request_us, each) for each in (engine, plain)}, rounds).values()),
+                ]
 
 
 def measure(bench: Bench) -> Iterator[Table]:
@@ -131,6 +137,6 @@ def measure(bench: Bench) -> Iterator[Table]:
                 "Scheduling and splitting a step of 256 requests, with 4,000 waiting and 1,000 keys",
                 spread(steps, " ms"),
             ],
-            *records(10 * bench.rounds, Path(folder)),
+            *records(40 * bench.rounds, Path(folder)),
         ]
     yield Table("teams", ["measure", "result"], rows)

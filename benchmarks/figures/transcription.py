@@ -76,7 +76,7 @@ def measure(bench: Bench) -> Iterator[Table]:
     def timed(transcribe: Transcriber, files: Iterator[list[bytes]]) -> float:
         texts: list[str] = []
         spent = seconds(lambda: texts.extend(transcribe(next(files))))
-        assert sum("river" in text for text in texts) == len(SUBJECTS), texts
+        assert sum(len(text.split()) > 10 for text in texts) == len(SUBJECTS) * len(DEEDS), texts
         return spent
 
     sides = {"omni-serve": ours(MODEL, "float32"), "faster-whisper": faster_whisper(MODEL, "float32")}

@@ -20,6 +20,7 @@ Times = dict[str, dict[str, np.ndarray]]  # by workload, and then by system
 
 OURS = "omni-serve"
 _KV_CACHE_TOKENS = 10_240  # as ik_llama.cpp has
+_SLOW_SECONDS = 10  # one stall of the machine can make a shorter run take several times as long
 
 # Like against like: our settings, and the peers' weights. On integer weights the peers round activations to 8 bits,
 # and none keeps its KV cache in more than 16.
@@ -51,13 +52,13 @@ def with_peers(model: str, bits: int, names: Sequence[str], **settings: Any) -> 
 
 
 def race(starting: Mapping[str, AbstractContextManager[systems.Timer]], names: Sequence[str], rounds: int) -> Times:
-    """A peer that takes over twice the fastest peer's time runs once, since it would change no ratio."""
+    """A slow peer that takes over twice the fastest peer's time runs once, since it would change no ratio."""
 
     def on(name: str) -> dict[str, np.ndarray]:
         ways = {system: lambda timer=timer: timer(workload(name)) for system, timer in timers.items()}
         first = in_turns(ways, 1, warm_up=False)
-        fastest = min(own[0] for system, own in first.items() if system != OURS)
-        close = {system: ways[system] for system, own in first.items() if system == OURS or own[0] <= 2 * fastest}
+        limit = max(_SLOW_SECONDS, 2 * min(own[0] for system, own in first.items() if system != OURS))
+        close = {system: ways[system] for system, own in first.items() if system == OURS or own[0] <= limit}
         later = in_turns(dict(reversed(close.items())), rounds - 1, warm_up=False)
         return {system: np.append(own, later.get(system, [])) for system, own in first.items()}
 
