@@ -33,7 +33,7 @@ Timer = Callable[[], float]
 
 
 @contextmanager
-def serving(checkout: Path, settings: dict[str, Any], **variables: str) -> Iterator[tuple[Client, psutil.Process]]:
+def serving(checkout: Path, settings: dict[str, Any], **variables: str) -> Iterator[tuple[str, psutil.Process]]:
     with tempfile.TemporaryDirectory() as folder:
         address, config = f"ipc://{folder}/socket", Path(folder, "config.yaml")
         config.write_text(json.dumps(settings | {"zmq": address, "http": False}))
@@ -43,7 +43,7 @@ def serving(checkout: Path, settings: dict[str, Any], **variables: str) -> Itera
             try:
                 with Client(address, timeout=120) as client:
                     client.info()
-                    yield client, process
+                yield address, process
             finally:
                 process.terminate()
 
@@ -57,13 +57,13 @@ def token_us(checkout: Path) -> Iterator[Timer]:
 
     def timer() -> float:
         before, jobs = spent(), [Job(random.choices(range(256), k=8), 128) for _ in range(256)]
-        time_at(client.address, jobs, capture=Capture([0, 1, "final"]))
+        time_at(address, jobs, capture=Capture([0, 1, "final"]))
         return 1e6 * (spent() - before) / sum(job.max_tokens for job in jobs)
 
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "config.json").write_text(json.dumps(THIN_LLAMA))
         settings = {"model": folder, "device": "cpu", "load_format": "dummy", "kv_cache_tokens": 65_536}
-        with serving(checkout, settings, OMP_NUM_THREADS="1") as (client, process):
+        with serving(checkout, settings, OMP_NUM_THREADS="1") as (address, process):
             yield timer
 
 
@@ -73,11 +73,14 @@ def timer_of(name: str, checkout: Path, bits: int) -> Iterator[Timer]:
         with token_us(checkout) as timer:
             yield timer
     elif name == "first-audio":
-        with serving(checkout, read_config_file(ROOT / "configs/voice.yaml")) as (client, _):
+        with (
+            serving(checkout, read_config_file(ROOT / "configs/voice.yaml")) as (address, _),
+            Client(address) as client,
+        ):
             yield partial(first_audio, client, spoken_question(client))
     else:
-        with serving(checkout, {"device": "cpu", **PRECISIONS[bits][0]}) as (client, _):
-            yield lambda: time_at(client.address, workload(name), capture=THREE_LAYERS)
+        with serving(checkout, {"device": "cpu", **PRECISIONS[bits][0]}) as (address, _):
+            yield lambda: time_at(address, workload(name), capture=THREE_LAYERS)
 
 
 def main(
