@@ -20,15 +20,17 @@ import psutil
 from omni.guided.preamble import Preamble
 from omni.options.guide import Guide
 from omni.runtime.process import run_child
+from omni.runtime.tuning import collect_garbage_rarely
 
 _MAX_EXTRA_BYTES = 4 << 30
 
 
 def main(settings: dict[str, Any], ready: Callable[[str], None]) -> None:
     # Slow, so not before `run_child` is following the server.
-    from xgrammar import TokenizerInfo
+    with collect_garbage_rarely():
+        from xgrammar import TokenizerInfo
 
-    from omni.guided.compiler import Compiler
+        from omni.guided.compiler import Compiler
 
     compiler = Compiler(TokenizerInfo.deserialize_json(settings["tokens"]), settings["max_mask_s"])
 
@@ -77,3 +79,4 @@ def _work(listener: socket.socket, answer: Callable[[bytes], bytes], lifeline: i
 
 
 run_child(main)
+os._exit(0)  # its server waits for it, and Python would take a second to unload torch
