@@ -4,12 +4,20 @@ import shutil
 import pytest
 
 from omni import Engine
+from omni.runtime import tuning
+from tests.compilers import shared_compilers
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 def pytest_configure():
     gc.set_threshold(50_000)  # a full collection walks all of torch and transformers, and a worker would run hundreds
+    if tuning._GLIBC is not None:  # each server that starts in a thread would trim the whole worker's heap
+        tuning._GLIBC.malloc_trim = lambda _: 0
+
+
+def pytest_sessionfinish():
+    gc.freeze()  # or pytest and then Python would walk every object several times on the way out
 
 
 def pytest_runtest_setup(item):
@@ -18,6 +26,12 @@ def pytest_runtest_setup(item):
 
         if not torch.cuda.is_available():
             pytest.skip("needs a CUDA GPU")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def compilers():
+    with shared_compilers():
+        yield
 
 
 @pytest.fixture(scope="session")

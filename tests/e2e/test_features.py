@@ -293,8 +293,13 @@ def test_a_bad_flag_fails_before_the_model_loads(flag, words):
 
 
 def test_a_pipeline_loads_into_each_of_its_models(tiny_llama):
-    stages = [stage(name, "Generate", model=str(tiny_llama), device="cpu", allow_load=True) for name in "ab"]
-    with Pipeline(stages) as pipeline:
+    with (
+        serve_in_thread(model=str(tiny_llama), device="cpu", allow_load=True) as first,
+        serve_in_thread(model=str(tiny_llama), device="cpu", allow_load=True) as second,
+        Pipeline(
+            [stage("a", "Generate", address=first.address), stage("b", "Generate", address=second.address)]
+        ) as pipeline,
+    ):
         pipeline.load("all", Features(np.eye(64)))
         result = pipeline.generate("Hi", max_tokens=1, capture=Capture("mlp_out.1", features="all", top_k=2))
     assert result.hidden["mlp_out.1"].shape == (2, 4)

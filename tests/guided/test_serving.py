@@ -5,6 +5,7 @@ import json
 import math
 import re
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import jsonschema
 import psutil
@@ -12,6 +13,7 @@ import pytest
 
 from omni import Capture, Guide, RequestError, ServerError, Steer
 from omni.guided.pool import NUM_WORKERS
+from omni.runtime.process import Child
 from omni.server.intake import Accepted
 from tests.servers import serve_in_thread, wait_until, wait_until_idle
 from tests.tiny_models import EOS_TOKEN_ID, assert_rows_match
@@ -29,20 +31,23 @@ def slow_guide(number):
     return Guide(json={"$ref": "#/$defs/d0", "$defs": levels | {"d60": {"const": number}}})
 
 
-def workers():
-    children = psutil.Process().children()
+def workers(server):
+    children = set(psutil.Process().children()) - server.other_children
     return [worker for child in children if "omni.guided.worker" in child.cmdline() for worker in child.children()]
 
 
 @pytest.fixture(scope="module")
 def server(tiny_llama):
-    limits = {"kv_cache_tokens": 256, "max_num_batched_tokens": 32, "max_guide_kb": 8, "guide_compile_s": 2}
-    with serve_in_thread(
-        model=str(tiny_llama), device="cpu", overlap=True, reasoning_parser="qwen3", allow_watch=True, **limits
-    ) as client:
+    settings = {"kv_cache_tokens": 256, "max_num_batched_tokens": 32, "max_guide_kb": 8, "guide_compile_s": 2}
+    settings |= {"overlap": True, "reasoning_parser": "qwen3", "allow_watch": True}
+    with (
+        mock.patch("omni.guided.pool.Child", Child),  # its own workers, which these tests see killed
+        serve_in_thread(model=str(tiny_llama), device="cpu", **settings) as client,
+    ):
+        client.other_children = set(psutil.Process().children())
         yield client
         wait_until_idle(client)
-        started = workers()
+        started = workers(client)
     assert started
     wait_until(lambda: not any(each.is_running() and each.status() != psutil.STATUS_ZOMBIE for each in started))
 
@@ -170,7 +175,7 @@ def test_a_bad_guide_is_a_refusal(server, guide, message):
 def test_slow_compiles_block_nothing_else_and_lose_their_workers_at_the_deadline(server):
     cached = Guide(choice=["cached"])
     server.generate(NO_THOUGHT, guide=cached)
-    before = workers()
+    before = workers(server)
     with ThreadPoolExecutor(NUM_WORKERS) as threads:
         slow = [threads.submit(server.generate, "Hello", guide=slow_guide(each)) for each in range(NUM_WORKERS)]
         wait_until(lambda: server.stats().waiting == NUM_WORKERS)

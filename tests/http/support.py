@@ -3,6 +3,7 @@
 import base64
 import json
 from contextlib import closing, contextmanager
+from functools import cached_property
 from http.client import HTTPConnection
 
 import numpy as np
@@ -63,7 +64,11 @@ class Http:
     def __init__(self, url, key="none"):
         self.url = url
         self.headers = {"Authorization": f"Bearer {key}", "Content-Type": "application/json"}
-        self.openai = openai.OpenAI(base_url=f"{url}/v1", api_key=key, max_retries=0)
+        self._key = key
+
+    @cached_property
+    def openai(self):
+        return openai.OpenAI(base_url=f"{self.url}/v1", api_key=self._key, max_retries=0)
 
     @contextmanager
     def begin(self, path, body=None, headers=None, method=None):

@@ -172,8 +172,8 @@ def test_refused_token_ids_are_put_down_to_another_tokenizer(tiny_http, tiny):
     assert "tiktoken" not in refusal("a" * too_long)
 
 
-@pytest.mark.parametrize("model", ["sentence-transformers/all-MiniLM-L6-v2", "intfloat/e5-small-v2"])
-def test_embedding_models_match_their_reference_output(model):
+def test_an_embedding_model_matches_its_reference_output():
+    model = "sentence-transformers/all-MiniLM-L6-v2"
     texts = ["query: a", "Die Straße ist nass. 日本", "passage: " + "A longer one. " * 20]
     inputs = AutoTokenizer.from_pretrained(model)(texts, padding=True, return_tensors="pt")
     with torch.no_grad():

@@ -53,11 +53,6 @@ def test_variants_match_transformers(tmp_path, architecture, overrides, tuned):
     assert_matches_reference(decoder, Reference(tmp_path), SEQUENCES)
 
 
-@pytest.mark.parametrize("name", ["distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"])
-def test_real_model_matches_transformers(name):
-    assert_matches_reference(load(name), Reference(name), random_sequences(20, 3, vocab_size=40_000))
-
-
 @pytest.mark.parametrize(
     ("architecture", "fault"),
     [

@@ -12,12 +12,13 @@ import numpy as np
 import pytest
 import torch
 
-from omni import Capture, Engine, LaunchError
+from omni import Capture, LaunchError
 from omni.config import ServerConfig
 from omni.http.gateway import Gateway
 from omni.http.vllm.load_dir import read_folder
 from tests.http.support import CHAT, array_in, gateway_for
 from tests.model_types import load_reference, save_tiny_type
+from tests.servers import serve_in_thread
 from tests.weights.test_adapters import save_adapter, with_adapter
 
 PROMPT = list(range(40, 80))
@@ -39,7 +40,7 @@ def load_dir(tmp_path_factory, model):
 
 @pytest.fixture(scope="module")
 def engine(model):
-    with Engine(model, device="cpu", allow_load=True, served_model_name="base") as engine:
+    with serve_in_thread(model=str(model), device="cpu", allow_load=True, served_model_name="base") as engine:
         yield engine
 
 

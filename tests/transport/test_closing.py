@@ -9,7 +9,8 @@ from omni.transport.listener import Listener
 from omni.transport.messages import Hello
 
 
-def test_a_server_stops_though_its_clients_hang_up_at_that_moment():
+def test_a_server_stops_though_its_clients_hang_up_at_that_moment(monkeypatch):
+    monkeypatch.setattr("omni.transport.listener._LINGER_MS", 10)  # which a close waits out if they meet
     with zmq.Context() as context:
         for _ in range(300):  # the two must meet within microseconds
             greeted = queue.SimpleQueue()
