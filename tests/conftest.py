@@ -4,7 +4,6 @@ import shutil
 import pytest
 
 from omni import Engine
-from omni.runtime import tuning
 from tests.compilers import shared_compilers
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -12,8 +11,6 @@ SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 def pytest_configure():
     gc.set_threshold(50_000)  # a full collection walks all of torch and transformers, and a worker would run hundreds
-    if tuning._GLIBC is not None:  # each server that starts in a thread would trim the whole worker's heap
-        tuning._GLIBC.malloc_trim = lambda _: 0
 
 
 def pytest_sessionfinish():

@@ -18,7 +18,7 @@ from omni.program.traced import FUNCTIONS
 from omni.transport.info import Info
 from omni.transport.keys import Keyring
 from omni.transport.messages import Stats
-from tests.servers import ROOT, serve_in_thread
+from tests.servers import ROOT
 from tests.tiny_models import assert_rows_match
 
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").rglob("*.md"))]
@@ -30,11 +30,12 @@ def python_blocks(name):
 
 @pytest.fixture
 def shared_engine(smollm, monkeypatch):
-    """A page's `Engine` becomes a client of the shared server, unless it has a model or settings of its own."""
+    """A page's `Engine` becomes a client of the shared server, unless it has settings of its own."""
+    engine = omni.Engine
 
     def connect(model, **settings):
-        is_own = settings or model != smollm.info().model
-        return serve_in_thread(model=model, device="cpu", **settings) if is_own else omni.Client(smollm.address)
+        assert model == smollm.info().model
+        return engine(model, device="cpu", **settings) if settings else omni.Client(smollm.address)
 
     monkeypatch.setattr(omni, "Engine", connect)
 
@@ -60,7 +61,7 @@ def test_the_page_on_gradients_runs(shared_engine):
     exec(*python_blocks("docs/gradients.md"), {})
 
 
-def test_the_page_on_classifiers_runs(shared_engine):
+def test_the_page_on_classifiers_runs():
     exec(*python_blocks("docs/classifiers.md"), {})
 
 

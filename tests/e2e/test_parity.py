@@ -5,7 +5,7 @@ import random
 import pytest
 import torch
 
-from omni import Capture
+from omni import Capture, Engine
 from tests.conftest import SMOLLM
 from tests.servers import serve_in_thread, wait_until_idle
 from tests.tiny_models import ARCHITECTURES, Reference, assert_rows_match, save_tiny_model
@@ -53,7 +53,7 @@ def assert_parity_under_pressure(client, reference):
 
 
 def test_smollm_matches_transformers(smollm_reference):
-    with serve_in_thread(model=SMOLLM, **PRESSURE) as engine:
+    with Engine(SMOLLM, **PRESSURE) as engine:
         assert_parity_under_pressure(engine, smollm_reference)
 
 

@@ -2,17 +2,17 @@ import re
 
 import pytest
 
+from omni import Engine
 from tests.gradients.support import asking, assert_like_autograd, expected_for
 from tests.harvest.test_examples import output_of
 from tests.model_types import load_reference
-from tests.servers import serve_in_thread
 
 GPT2 = "openai-community/gpt2"
 
 
 @pytest.fixture(scope="module")
 def gpt2():
-    with serve_in_thread(model=GPT2, device="cpu") as engine:
+    with Engine(GPT2, device="cpu") as engine:
         yield engine
 
 
