@@ -21,6 +21,7 @@ from typing import Annotated
 import typer
 
 from benchmarks import servers
+from benchmarks.choices import refuse_unknown
 from tests.clients import ANSWERS, QUESTIONS, puppet_show
 from tests.realtime.support import pcm, sound
 
@@ -153,8 +154,7 @@ def main(
     names: Annotated[list[str] | None, typer.Argument(help=f"Of {', '.join(CLIENTS)}. Default: all.")] = None,
     template: Annotated[str, typer.Option(help="One of TRL's chat templates, without .jinja.")] = "gptoss",
 ) -> None:
-    if unknown := set(names or ()) - CLIENTS.keys():
-        raise typer.BadParameter(f"{min(unknown)!r} is unknown: choose from {', '.join(CLIENTS)}")
+    refuse_unknown(names, CLIENTS)
     with tempfile.TemporaryDirectory() as folder, puppet_show(template, folder, CONTEXT) as http:
         verdicts = [try_client(name, http.url) for name in names or CLIENTS]
     sys.exit(not all(verdicts))

@@ -24,6 +24,7 @@ import psutil
 import typer
 from PIL import Image
 
+from benchmarks.choices import refuse_unknown
 from benchmarks.servers import peak_bytes, reset_peak
 from omni.config import DEFAULT_MODEL, MB
 from tests.servers import launch
@@ -255,8 +256,7 @@ def main(
     names: Annotated[list[str] | None, typer.Argument(help=f"Of {', '.join(NAMES)}. Default: all.")] = None,
     scale: Annotated[float, typer.Option(help="Shrinks every request, for a quick trial.")] = 1.0,
 ) -> None:
-    if unknown := set(names or ()) - set(NAMES):
-        raise typer.BadParameter(f"{min(unknown)!r} is unknown: choose from {', '.join(NAMES)}")
+    refuse_unknown(names, NAMES)
     passed = []
     for model, cases in CASES.items():
         if chosen := [case for case in cases if case.__name__ in (names or NAMES)]:

@@ -16,6 +16,7 @@ import msgspec
 import psutil
 import typer
 
+from benchmarks.choices import refuse_unknown
 from benchmarks.reporting import Table, quiet_transformers, write_into
 from benchmarks.servers import BUILD, ROOT, Bench
 
@@ -49,8 +50,7 @@ def main(
     resume: Annotated[bool, typer.Option(help="Keep the last run's other parts, as after a failure.")] = False,
     write: Annotated[bool, typer.Option(help="Put the tables in the docs. It needs every part.")] = False,
 ) -> None:
-    if unknown := set(names or ()) - set(NAMES):
-        raise typer.BadParameter(f"{min(unknown)!r} is unknown: choose from {', '.join(NAMES)}")
+    refuse_unknown(names, NAMES)
     quiet_transformers()
     BUILD.mkdir(exist_ok=True)
     parts = msgspec.json.decode(_KEPT.read_bytes(), type=dict[str, Part]) if resume else {}

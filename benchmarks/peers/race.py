@@ -46,9 +46,9 @@ def omni_serve(model: str, bits: int, **settings: Any) -> Iterator[systems.Timer
         yield timer
 
 
-def with_peers(model: str, bits: int, names: Sequence[str], **settings: Any) -> dict[str, Any]:
+def with_peers(model: str, bits: int, names: Sequence[str]) -> dict[str, Any]:
     gguf = gguf_file(model, PRECISIONS[bits][1])
-    return {OURS: omni_serve(model, bits, **settings)} | {name: PEERS[name](gguf) for name in names}
+    return {OURS: omni_serve(model, bits)} | {name: PEERS[name](gguf) for name in names}
 
 
 def race(starting: Mapping[str, AbstractContextManager[systems.Timer]], names: Sequence[str], rounds: int) -> Times:
