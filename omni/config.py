@@ -134,7 +134,9 @@ class ServerConfig(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fie
     stream_window_mb: Annotated[Positive | None, "Unread output of one stream. Default: up to 64."] = None
     max_buffered_mb: Annotated[Positive | None, "Unread output of all streams. Default: up to 2048."] = None
     max_message_mb: Annotated[Positive, "Largest message from a client."] = 256.0
-    max_prompt_chars: Annotated[Count | None, "Longest text. Default: 16 times the context, or a million."] = None
+    max_prompt_chars: Annotated[
+        Count | None, "Longest text. Default: a million, or 16 times the context if that is more."
+    ] = None
     max_waiting_requests: Annotated[Count, "Most requests that wait for a slot."] = 16384
 
     http: Annotated[bool, "Serve HTTP too."] = True
