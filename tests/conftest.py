@@ -13,8 +13,8 @@ def pytest_configure():
     gc.set_threshold(50_000)  # a full collection walks all of torch and transformers, and a worker would run hundreds
 
 
-def pytest_sessionfinish():
-    gc.freeze()  # or pytest and then Python would walk every object several times on the way out
+def pytest_collection_finish():
+    gc.freeze()
 
 
 def pytest_runtest_setup(item):
@@ -23,6 +23,14 @@ def pytest_runtest_setup(item):
 
         if not torch.cuda.is_available():
             pytest.skip("needs a CUDA GPU")
+
+
+@pytest.fixture(scope="module", autouse=True)
+def collected_garbage():
+    """Frees a file's closed servers. What survives is mostly libraries, which no later collection then walks."""
+    yield
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(scope="session", autouse=True)

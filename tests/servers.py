@@ -6,8 +6,9 @@ import subprocess
 import sys
 import threading
 import time
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
+from unittest import mock
 
 import psutil
 
@@ -30,7 +31,9 @@ def context_for(config, publish=print, total_bytes=1 << 30):
 def serve_in_thread(**options):
     """Yields a client, with the server's `address`."""
     on_sigterm = signal.getsignal(signal.SIGTERM)
-    with ModelServer(ServerConfig.from_options({"zmq": PRIVATE, "drain_s": 0} | options)) as server:
+    with mock.patch("omni.server.model_server.collect_garbage_rarely", nullcontext):  # `conftest.py` tunes this process
+        server = ModelServer(ServerConfig.from_options({"zmq": PRIVATE, "drain_s": 0} | options))
+    with server:
         signal.signal(signal.SIGTERM, on_sigterm)
 
         def run():
