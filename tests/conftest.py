@@ -4,7 +4,7 @@ import shutil
 import pytest
 
 from omni import Engine
-from tests.compilers import shared_compilers
+from tests.forking import forking
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -34,8 +34,8 @@ def collected_garbage():
 
 
 @pytest.fixture(scope="session", autouse=True)
-def compilers():
-    with shared_compilers():
+def forked_children():
+    with forking("tests.preloaded"):
         yield
 
 

@@ -5,7 +5,6 @@ import json
 import math
 import re
 from concurrent.futures import ThreadPoolExecutor
-from unittest import mock
 
 import jsonschema
 import psutil
@@ -13,8 +12,8 @@ import pytest
 
 from omni import Capture, Guide, RequestError, ServerError, Steer
 from omni.guided.pool import NUM_WORKERS
-from omni.runtime.process import Child
 from omni.server.intake import Accepted
+from tests.forking import spawning
 from tests.servers import serve_in_thread, wait_until, wait_until_idle
 from tests.tiny_models import EOS_TOKEN_ID, assert_rows_match
 
@@ -40,10 +39,7 @@ def workers(server):
 def server(tiny_llama):
     settings = {"kv_cache_tokens": 256, "max_num_batched_tokens": 32, "max_guide_kb": 8, "guide_compile_s": 2}
     settings |= {"overlap": True, "reasoning_parser": "qwen3", "allow_watch": True}
-    with (
-        mock.patch("omni.guided.pool.Child", Child),  # its own workers, which these tests see killed
-        serve_in_thread(model=str(tiny_llama), device="cpu", **settings) as client,
-    ):
+    with spawning(), serve_in_thread(model=str(tiny_llama), device="cpu", **settings) as client:
         client.other_children = set(psutil.Process().children())
         yield client
         wait_until_idle(client)

@@ -119,4 +119,6 @@ def http_of(process):
 def gateway_for(engine, **settings):
     with Gateway(ServerConfig(port=0, **settings)) as gateway:
         gateway.connect(engine.address, engine.info())
-        yield Http(gateway.url)
+        http = Http(gateway.url)
+        http.process = psutil.Process(gateway._child.pid)
+        yield http

@@ -7,7 +7,6 @@ import tracemalloc
 from pathlib import Path
 
 import numpy as np
-import psutil
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -30,11 +29,9 @@ DOCUMENTS = st.recursive(
 
 @pytest.fixture(scope="module")
 def roomy(fake_server, fake_zmq):
-    """A gateway with the default limits, and its `process`."""
+    """A gateway with the default limits."""
     fake_zmq.address = fake_server.address
-    others = set(psutil.Process().children())
     with gateway_for(fake_zmq) as http:
-        (http.process,) = set(psutil.Process().children()) - others
         yield http
 
 

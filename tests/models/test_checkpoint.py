@@ -14,6 +14,7 @@ import safetensors.numpy
 from omni import Engine
 from omni.checkpoint import Checkpoint
 from omni.errors import LaunchError
+from tests.forking import spawning
 from tests.tiny_models import Reference, save_tiny_model
 from tests.weights.gguf_files import write_gguf
 from tests.weights.write_checkpoints import WRITTEN
@@ -131,6 +132,7 @@ def test_only_the_first_opening_says_that_it_downloads(hub, name, caplog):
     assert f"downloading the weights of {name}" in record.getMessage()
 
 
+@spawning()
 def test_private_server_says_that_it_downloads(hub, tiny_llama, tmp_path, monkeypatch, capfd):
     monkeypatch.setitem(REPOS, "tiny", {path.name: path.read_bytes() for path in tiny_llama.iterdir()})
     monkeypatch.setenv("HF_ENDPOINT", hub.endpoint)
@@ -162,6 +164,7 @@ def test_a_tag_or_a_path_fetches_one_gguf_file_and_only_once(hub, suffix, file, 
     assert hub.requests == []
 
 
+@spawning()
 def test_a_tag_serves_a_gguf_model_that_is_in_parts(hub, tmp_path, monkeypatch, capfd):
     folder = save_tiny_model("qwen3", tmp_path / "float")
     write_gguf(folder, tmp_path / "a-F32.gguf", split_max_tensors=20)

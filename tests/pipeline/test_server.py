@@ -11,6 +11,7 @@ import pytest
 
 from omni import LaunchError, ServerError
 from omni.pipeline import Pipeline
+from tests.forking import spawning
 from tests.pipeline.support import stage
 from tests.servers import wait_until
 
@@ -22,6 +23,7 @@ def has_exited(process):
         return True
 
 
+@spawning()
 def test_killed_stage_fails_its_requests_by_name_and_the_rest_drain(tmp_path):
     counter = stage("counter", "Count", after=[], marks=tmp_path) | {"env": {"COLOUR": "red"}}
     with Pipeline([stage("victim", "Pid"), stage("relay", "Relay"), counter]) as pipeline:
@@ -45,6 +47,7 @@ def test_killed_stage_fails_its_requests_by_name_and_the_rest_drain(tmp_path):
     assert (tmp_path / "stopped").exists()
 
 
+@spawning()
 def test_killed_model_is_named_and_no_stage_outlives_a_killed_pipeline():
     with Pipeline([stage("thinker", "Generate", backend="fake")], stream_window_mb=0.001) as pipeline:
         host, engine = psutil.Process(pipeline.pid).children(recursive=True)

@@ -4,7 +4,6 @@ import base64
 import time
 
 import numpy as np
-import psutil
 import pytest
 import websockets.sync.client
 from safetensors.numpy import save_file
@@ -302,7 +301,6 @@ def test_a_new_model_drops_the_adapter_that_the_old_one_named(talk):
 
 
 def test_dropped_sockets_leak_nothing(http, pipeline):
-    [gateway] = [each for each in psutil.Process().children() if "omni.http" in each.cmdline() and _serves(each, http)]
     audio = base64.b64encode(pcm(sound(HELLO, 0.2))).decode()
 
     def drop(number):
@@ -318,7 +316,7 @@ def test_dropped_sockets_leak_nothing(http, pipeline):
     def settle():
         wait_until(lambda: http.metrics()["omni_realtime_sessions"] == 0)
         wait_until_idle(pipeline)
-        return gateway.num_fds(), gateway.memory_info().rss
+        return http.process.num_fds(), http.process.memory_info().rss
 
     for number in range(20):
         drop(number)
@@ -327,10 +325,6 @@ def test_dropped_sockets_leak_nothing(http, pipeline):
         drop(number)
     assert settle()[0] <= num_files + 1
     assert settle()[1] < memory + 15e6  # one session's audio is 0.15 MB
-
-
-def _serves(process, http):
-    return any(http.url.endswith(f":{each.laddr.port}") for each in process.net_connections("tcp"))
 
 
 def status_of(url, **options):

@@ -1,6 +1,6 @@
 """Imports what each of SGLang's processes would spend most of its start on."""
 
-import gc
+import multiprocessing
 import os
 from importlib import import_module
 from types import ModuleType
@@ -54,4 +54,5 @@ latent.AttentionBackendRegistry.register("torch_native", lambda *_: latent.AttnF
 gemma4 = import_module("sglang.srt.models.gemma4_causal")
 gemma4._is_cpu, _fuse_scale = False, gemma4.Gemma4Router.fuse_scale
 gemma4.Gemma4Router.fuse_scale = lambda router: (_fuse_scale(router), setattr(router.norm, "with_scale", True))
-gc.freeze()
+multiprocessing.set_start_method("fork", force=True)
+multiprocessing.set_start_method = lambda *_args, **_options: None  # SGLang would choose "spawn"

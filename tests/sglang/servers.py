@@ -6,13 +6,11 @@ import signal
 import subprocess
 import sys
 from contextlib import ExitStack, contextmanager
-from functools import partial
-from unittest.mock import patch
 
 import psutil
 
+from tests.forking import forking, spawning
 from tests.servers import serve_in_thread, wait_until
-from tests.sglang.forked import ForkedPopen
 from tests.tiny_models import assert_rows_match
 
 LAYERS = [0, 1, 3, 4, "final"]  # of the tiny model's 0 to 4; SGLang is launched without 2
@@ -92,7 +90,6 @@ def serve_on_sglang(prepare=None, **options):
     settings = {"backend": "sglang", "device": "cpu", "capture_layers": ["verified"], "max_num_seqs": 8} | options
     with ExitStack() as stack:
         # The forks are of a process that is set up for a CPU.
-        start = partial(ForkedPopen, prepare=prepare) if settings["device"] == "cpu" else subprocess.Popen
-        with patch("subprocess.Popen", start):
+        with forking("tests.sglang.preloaded", prepare) if settings["device"] == "cpu" else spawning():
             client = stack.enter_context(serve_in_thread(**settings))
         yield client
