@@ -3,6 +3,7 @@
 import itertools
 import json
 import random
+import traceback
 import tracemalloc
 
 import datasets
@@ -36,9 +37,13 @@ def dataset_on(server, prompts=TEXTS, capture=CAPTURE, **settings):
 def read(dataset, num_workers=0, limit=None, loader=None):
     batches = []
     loader = DataLoader(dataset, batch_size=None, num_workers=num_workers) if loader is None else loader
-    for batch in itertools.islice(loader, limit):
-        dataset.advance(batch)
-        batches.append(batch)
+    try:
+        for batch in itertools.islice(loader, limit):
+            dataset.advance(batch)
+            batches.append(batch)
+    except Exception as error:
+        traceback.clear_frames(error.__traceback__)  # if the collector frees torch's iterator, each worker takes 5 s
+        raise
     return batches
 
 
