@@ -7,6 +7,7 @@ from omni import Engine
 from tests.forking import forking
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+ADDRESS_BAR_POPUPS = "WebUIOmniboxPopup,WebUIOmniboxAimPopup"  # each window would spend a second on rendering them
 
 
 def pytest_configure():
@@ -90,7 +91,7 @@ def chromium():
     with sync_playwright() as playwright:
         yield lambda *flags: playwright.chromium.launch(
             executable_path=path or playwright.chromium.executable_path,
-            args=["--disable-gpu", "--disable-quic", *flags],
+            args=["--disable-gpu", "--disable-quic", f"--disable-features={ADDRESS_BAR_POPUPS}", *flags],
         )
 
 
