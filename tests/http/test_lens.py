@@ -272,10 +272,11 @@ def test_a_cell_of_attention_is_marked_and_described_and_stays_pinned(screen, sm
     expect(about).to_contain_text(f"“4:·two” gives “4:·two” {expected[2, 4, 4]:.1%}")
 
 
-def test_the_names_of_a_large_pattern_stay_beside_its_cells(screen, smollm_url):
-    open_attention(screen, smollm_url, "one two three " * 20)
+def test_the_names_of_a_large_pattern_stay_beside_its_cells(screen, tiny_http):
+    open_attention(screen, tiny_http.url, "abc" * 20)
+    screen.locator("#attention").focus()
     for _ in range(50):
-        screen.locator("#attention").press("ArrowRight")
+        screen.keyboard.press("ArrowRight")
     assert scrolled(screen) > 300 and screen.locator("#scroller").evaluate("each => each.scrollTop") > 300
     key, query = (screen.locator(f"#{side} .chosen").bounding_box() for side in ("keys", "queries"))
     mark, frame = screen.locator("#mark").bounding_box(), screen.locator("#scroller").bounding_box()
@@ -284,9 +285,9 @@ def test_the_names_of_a_large_pattern_stay_beside_its_cells(screen, smollm_url):
     assert query["x"] + query["width"] <= mark["x"] and key["y"] + key["height"] <= mark["y"]
 
 
-def test_the_map_and_the_attention_each_keep_their_own_place(screen, smollm_url):
-    screen.goto(f"{smollm_url}/lens")
-    run(screen, "one two three " * 20, 1)
+def test_the_map_and_the_attention_each_keep_their_own_place(screen, tiny_http):
+    screen.goto(f"{tiny_http.url}/lens")
+    run(screen, "abc" * 20, 1)
     expect(status(screen)).to_contain_text("tokens by")
     end_of_map = scrolled(screen)
     screen.get_by_role("radio", name="Attention").check()
