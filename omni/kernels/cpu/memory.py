@@ -24,7 +24,8 @@ class Arena:
     def empty(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         size = math.prod(shape) * dtype.itemsize
         if size + CACHE_LINE > len(self._free):
-            return_freed_memory()  # what the last slab's weights were packed from, or the model would be resident twice
+            if self._free.base is not None:
+                return_freed_memory()  # what the last slab's weights were packed from, or they would be resident twice
             self._free = np.empty(max(size + CACHE_LINE, self._slab_bytes), np.uint8)
         start = -self._free.ctypes.data % CACHE_LINE
         taken, self._free = self._free[start : start + size], self._free[start + size :]
