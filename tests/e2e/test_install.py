@@ -4,7 +4,6 @@ import subprocess
 import sys
 import sysconfig
 import venv
-import zipfile
 from pathlib import Path
 
 import pytest
@@ -34,14 +33,8 @@ def installed_files(folder):
     return {path.relative_to(folder): path.read_bytes() for path in files if "__pycache__" not in path.parts}
 
 
-def test_a_wheel_holds_every_source_file_and_page(tmp_path):
-    zipfile.ZipFile(wheel_in(tmp_path)).extractall(tmp_path)
-    assert installed_files(tmp_path) == installed_files(ROOT)
-
-
-def test_omni_run_works_from_a_git_url(tmp_path):
-    """pip builds a wheel from the clone, and installs that."""
-
+@pytest.mark.parametrize("package_in", [wheel_in, git_url_in])
+def test_an_install_has_every_source_file_and_page_and_streams_states(tmp_path, package_in):
     def run(*command):
         return subprocess.run(command, cwd=tmp_path, check=True, stdout=subprocess.PIPE, text=True).stdout
 
@@ -50,7 +43,7 @@ def test_omni_run_works_from_a_git_url(tmp_path):
     # The dependencies are borrowed. A folder named in a .pth file doesn't bring along its editable installs.
     packages = Path(run(python, "-c", "import sysconfig; print(sysconfig.get_path('purelib'))").strip())
     (packages / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
-    run(python, "-m", "pip", "install", "--no-deps", "--no-build-isolation", "--ignore-installed", git_url_in(tmp_path))
+    run(python, "-m", "pip", "install", "--no-deps", "--no-build-isolation", "--ignore-installed", package_in(tmp_path))
     assert installed_files(packages) == installed_files(ROOT)
     assert run(python, "-c", "import scheduling; print(scheduling.__file__)").startswith(str(packages))
 
