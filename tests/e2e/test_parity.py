@@ -40,15 +40,16 @@ def assert_parity_under_pressure(client, reference):
     for request, result in zip(requests, results, strict=True):
         prompt, capture = request["prompt"], request["capture"]
         token_ids = prompt + result.token_ids
+        expected = reference.states(token_ids)
         # Each token is transformers' greedy choice after the ones before it.
-        assert result.token_ids == reference.logprobs(token_ids)[len(prompt) - 1 : -1].argmax(axis=1).tolist()
+        logits = reference.model.lm_head(torch.from_numpy(expected["final"][len(prompt) - 1 : -1]))
+        assert result.token_ids == logits.argmax(dim=1).tolist()
         assert len(result.token_ids) == request["max_tokens"]
         num_rows = len(token_ids) - (not capture.include_last)
         assert result.positions.tolist() == list(range(num_rows))
-        expected = reference.states(token_ids[:num_rows])
         assert list(result.hidden) == capture.layer_names(info.num_layers)
         for layer, rows in result.hidden.items():
-            assert_rows_match(rows, expected[layer])
+            assert_rows_match(rows, expected[layer][:num_rows])
     wait_until_idle(client)
 
 
@@ -70,14 +71,15 @@ def test_architecture_matches_transformers(architecture, mode, tmp_path):
         assert_parity_under_pressure(client, Reference(folder))
 
 
-def test_sixteen_long_prompts_at_once_give_every_row(tiny_llama, tiny_reference):
-    rng = random.Random(0)
+def test_sixteen_long_prompts_at_once_give_every_row(tiny_llama):
+    rng, reference = random.Random(0), Reference(tiny_llama)
+    reference.model.set_attn_implementation("sdpa")  # which is far quicker at this length
     prompts = [rng.choices(range(256), k=1500) for _ in range(16)]
     with serve_in_thread(model=str(tiny_llama), device="cpu") as client:
         results = list(client.map(prompts, max_tokens=1, capture=Capture([2])))
     for prompt, result in zip(prompts, results, strict=True):
         assert result.positions.tolist() == list(range(1500))
-        assert_rows_match(result.hidden[2], tiny_reference.states(prompt)[2])
+        assert_rows_match(result.hidden[2], reference.states(prompt)[2])
 
 
 def test_a_replayed_step_follows_a_context_as_it_grows(tiny_llama, tiny_reference, monkeypatch):
