@@ -17,7 +17,7 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_SEQ_TO_SEQ_CAUSAL_L
 from omni import Capture
 from omni.program.sites import ENCODER, split_site
 from tests.model_types import Trial, load_reference, small_fields
-from tests.servers import serve_in_thread
+from tests.servers import map_until_preempted, serve_in_thread
 from tests.tiny_models import assert_rows_match, byte_tokenizer
 
 ENCODER_DECODER_TYPES = sorted(
@@ -200,7 +200,7 @@ def try_encoder_decoder_in_server(folder, **settings):
         info = client.info()
         requests = [{"prompt": each, "capture": Capture(layers_of(info)[at % 2])} for at, each in enumerate(sources)]
         requests[3]["decoder_prompt"] = stem[:30]
-        results = list(client.map(requests, max_tokens=20, ignore_eos=True))
+        results = map_until_preempted(client, requests, max_tokens=20, ignore_eos=True)
         stats = client.stats()
         for half in True, False:
             capture = Capture([site for site in info.sites if site.startswith(ENCODER) == half])

@@ -26,7 +26,7 @@ from tests.hooked_sites import (
     run_hooked,
     run_transformer_lens,
 )
-from tests.servers import serve_in_thread
+from tests.servers import map_until_preempted, serve_in_thread
 from tests.tiny_models import assert_rows_match, byte_tokenizer
 
 MODEL_TYPES = sorted(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.keys() - MODEL_FOR_MASKED_LM_MAPPING_NAMES.keys())
@@ -188,7 +188,7 @@ def try_in_server(folder, serve=serve_in_thread, **settings):
     reference = load_reference(folder)
     with serve(model=str(folder), allow_load=True, **CRAMPED | settings) as client:
         info = client.info()
-        results = list(client.map(prompts, capture=_every_layer(info), max_tokens=20, ignore_eos=True))
+        results = map_until_preempted(client, prompts, capture=_every_layer(info), max_tokens=20, ignore_eos=True)
         stats = client.stats()
         for result in results:
             assert_like_transformers(result, reference)

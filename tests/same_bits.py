@@ -6,7 +6,7 @@ from contextlib import contextmanager
 import torch
 
 from omni import Capture
-from tests.servers import serve_in_thread
+from tests.servers import map_until_preempted, serve_in_thread
 
 ASKED = {
     **{"max_tokens": 24, "ignore_eos": True, "temperature": 0.8, "top_p": 0.95, "repetition_penalty": 1.1},
@@ -52,7 +52,7 @@ def runs_of(folder, settings, asked):
         takes_drafts = not client.stats().snapshot_bytes
     with serving(2, model=str(folder), max_num_batched_tokens=23, kv_cache_tokens=160, **settings) as client:
         yield "chunked, on two threads", [client.generate(**asked | each, cache_salt="alone") for each in REQUESTS]
-        yield "preempted, on two threads", list(client.map(REQUESTS, **asked))
+        yield "preempted, on two threads", map_until_preempted(client, REQUESTS, **asked)
         assert client.stats().preemptions
     if takes_drafts:
         with serving(2, model=str(folder), draft="ngram", **settings) as client:

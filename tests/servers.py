@@ -76,6 +76,16 @@ def launch(*flags):
                 process.kill()
 
 
+def map_until_preempted(client, items, **options):
+    """The results of the last of a few tries, since whether requests crowd each other depends on when each arrives."""
+    before = client.stats().preemptions
+    for _ in range(5):
+        results = list(client.map(items, **options))
+        if client.stats().preemptions > before:
+            break
+    return results
+
+
 def wait_until(condition, seconds=30):
     deadline = time.monotonic() + seconds
     while not condition():

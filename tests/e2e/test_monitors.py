@@ -14,7 +14,7 @@ from omni.pipeline import Pipeline
 from tests.http.support import events_in, gateway_for
 from tests.model_types import CRAMPED
 from tests.pipeline.support import stage
-from tests.servers import serve_in_thread, wait_until_idle
+from tests.servers import map_until_preempted, serve_in_thread, wait_until_idle
 from tests.tiny_models import assert_rows_match
 
 PROMPT = "Say something, and then go on a little:"
@@ -111,7 +111,7 @@ def test_requests_that_are_not_flagged_get_what_they_would_have(served, tiny):
     prompts = [PROMPT + "x" * count for count in (1, 4, 9, 12, 14, 27)]
     options = {"max_tokens": 20, "ignore_eos": True, "logit_bias": {35: -100}, "logprobs": 2, "capture": Capture(3)}
     before = served.stats()
-    for own, other in zip(served.map(prompts, **options), tiny.map(prompts, **options), strict=True):
+    for own, other in zip(map_until_preempted(served, prompts, **options), tiny.map(prompts, **options), strict=True):
         assert (own.token_ids, own.text, own.finish_reason) == (other.token_ids, other.text, other.finish_reason)
         assert list(map(list, own.logprobs)) == list(map(list, other.logprobs))
         assert_rows_match(own.hidden[3], other.hidden[3])

@@ -10,7 +10,7 @@ from omni import Capture, Lora, RequestError, Steer
 from omni.program.sites import split_site
 from tests.hooked_sites import run_hooked
 from tests.model_types import CRAMPED, check_sites, check_updates, load_reference, save_tiny_type
-from tests.servers import serve_in_thread, wait_until_idle
+from tests.servers import map_until_preempted, serve_in_thread, wait_until_idle
 from tests.tiny_models import assert_rows_match
 
 SERVERS = [
@@ -58,7 +58,7 @@ def test_every_site_under_chunking_prefix_hits_and_preemption(served):
     assert set(sites) == set(filter(split_site, run_hooked(model, SHARED)[0]))
     for block in range(client.info().num_layers):
         before, own = client.stats(), [site for site in sites if split_site(site)[1] == block]
-        for result in list(client.map(PROMPTS, capture=Capture(own), cache_salt=str(block), **REPLY)):
+        for result in map_until_preempted(client, PROMPTS, capture=Capture(own), cache_salt=str(block), **REPLY):
             assert [rows.shape[1] for rows in result.hidden.values()] == [client.info().sites[site] for site in own]
             assert result.positions.tolist() == list(range(len(result.prompt_token_ids) + 19))
             assert_like_hooks(result, model)

@@ -17,7 +17,7 @@ from tests.encoder_decoder_types import expected_for, layers_of
 from tests.http.support import gateway_for
 from tests.media.files import audio_file, chat, part
 from tests.media.speech import RATE, said
-from tests.servers import serve_in_thread, wait_until_idle
+from tests.servers import map_until_preempted, serve_in_thread, wait_until_idle
 from tests.tiny_models import assert_rows_match
 
 pytestmark = pytest.mark.slow
@@ -82,7 +82,7 @@ def test_it_equals_transformers_in_tokens_and_in_the_rows_of_both_halves(client,
         for number, (half, file) in enumerate(asked)
     ]
     before = client.stats().preemptions
-    results = list(client.map(requests))
+    results = map_until_preempted(client, requests)
     assert client.stats().preemptions > before
     for (half, file), result in zip(asked, results, strict=True):
         inputs = inputs_of(processor, file)

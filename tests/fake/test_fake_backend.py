@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from omni import Capture, RequestError, Steer
-from tests.servers import serve_in_thread
+from tests.servers import map_until_preempted, serve_in_thread
 
 PROMPTS = [f"{'the same opening, ' * 3}{number} é日😀" for number in range(8)]
 EVERYTHING = {
@@ -48,7 +48,7 @@ def test_outputs_depend_on_prompt_and_seed_but_not_on_scheduling(fake):
     assert len({result.text for result in alone}) == len(PROMPTS)
     assert fake.generate(PROMPTS[0], **EVERYTHING | {"seed": 4}).text != alone[0].text
     with serve_in_thread(backend="fake", kv_cache_tokens=256, max_num_batched_tokens=19, overlap=True) as cramped:
-        for actual, expected in zip(cramped.map(PROMPTS, **EVERYTHING), alone, strict=True):
+        for actual, expected in zip(map_until_preempted(cramped, PROMPTS, **EVERYTHING), alone, strict=True):
             assert (actual.text, actual.logprobs) == (expected.text, expected.logprobs)
             assert actual.prompt_logprobs == expected.prompt_logprobs
             np.testing.assert_equal(actual.hidden, expected.hidden)

@@ -14,7 +14,7 @@ from omni import Capture, Guide, RequestError, ServerError, Steer
 from omni.guided.pool import NUM_WORKERS
 from omni.server.intake import Accepted
 from tests.forking import spawning
-from tests.servers import serve_in_thread, wait_until, wait_until_idle
+from tests.servers import map_until_preempted, serve_in_thread, wait_until, wait_until_idle
 from tests.tiny_models import EOS_TOKEN_ID, assert_rows_match
 
 SCHEMA = {
@@ -76,7 +76,7 @@ def test_masks_stay_with_their_requests_in_a_mixed_batch_under_preemption(server
     ]
     alone = [server.generate(**item, max_tokens=100) for item in items]
     preemptions = server.stats().preemptions
-    together = list(server.map(items, max_tokens=100))
+    together = map_until_preempted(server, items, max_tokens=100)
     assert server.stats().preemptions > preemptions
     assert [each.token_ids for each in together] == [each.token_ids for each in alone]
     for guide, result in zip(guides, together, strict=True):
