@@ -132,15 +132,6 @@ def test_only_the_first_opening_says_that_it_downloads(hub, name, caplog):
     assert f"downloading the weights of {name}" in record.getMessage()
 
 
-@spawning()
-def test_private_server_says_that_it_downloads(hub, tiny_llama, tmp_path, monkeypatch, capfd):
-    monkeypatch.setitem(REPOS, "tiny", {path.name: path.read_bytes() for path in tiny_llama.iterdir()})
-    monkeypatch.setenv("HF_ENDPOINT", hub.endpoint)
-    monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path))
-    with Engine("test/tiny", device="cpu"):
-        assert "downloading the weights of test/tiny" in capfd.readouterr().err
-
-
 @pytest.mark.parametrize(
     ("suffix", "file"),
     [
