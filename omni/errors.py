@@ -48,6 +48,11 @@ class LaunchError(ServerError):
     """The server can't start. The message is one line that names the cause."""
 
 
+def needs_extra(subject: str, extra: str) -> str:
+    """The message of an error. The project isn't on PyPI, so only a path installs it."""
+    return f'{subject} needs the extra `{extra}`: in a clone of omni-serve, run pip install ".[{extra}]"'
+
+
 @contextmanager
 def reraising(
     caught: type[Exception] | tuple[type[Exception], ...], kind: type[Exception], about: str = ""

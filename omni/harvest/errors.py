@@ -3,7 +3,7 @@
 import importlib
 from types import ModuleType
 
-from omni.errors import OmniError
+from omni.errors import OmniError, needs_extra
 
 
 class HarvestError(OmniError):
@@ -14,4 +14,4 @@ def import_extra(name: str, purpose: str) -> ModuleType:
     try:
         return importlib.import_module(name)
     except ImportError as error:
-        raise HarvestError(f'{purpose} needs the extra `harvest` ({error}): run pip install ".[harvest]"') from None
+        raise HarvestError(f"{needs_extra(purpose, 'harvest')} ({error})") from None

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 from urllib.parse import urlsplit
 
-from omni.errors import LaunchError
+from omni.errors import LaunchError, needs_extra
 from omni.transport.usage import Usage
 
 if TYPE_CHECKING:
@@ -31,7 +31,7 @@ class Traces:
             from opentelemetry.sdk.trace import TracerProvider
             from opentelemetry.sdk.trace.export import BatchSpanProcessor
         except ImportError:
-            raise LaunchError("--otlp-traces-endpoint needs omni-serve installed with the extra `traces`") from None
+            raise LaunchError(needs_extra("--otlp-traces-endpoint", "traces")) from None
         resource = Resource.create({"service.name": os.environ.get("OTEL_SERVICE_NAME", "omni-serve")})
         exporter = OTLPSpanExporter(endpoint if url.path.strip("/") else url._replace(path=_TRACES_PATH).geturl())
         provider = TracerProvider(resource=resource)  # it sends what is left as the process exits

@@ -249,5 +249,5 @@ def test_an_unclear_file_is_refused_with_its_cause(read, name, contents, cause):
 
 def test_a_missing_extra_names_the_install_command(read, monkeypatch):
     monkeypatch.setitem(sys.modules, "datasets", None)
-    with pytest.raises(HarvestError, match=r'pip install "\.\[harvest\]"'):
+    with pytest.raises(HarvestError, match=r'in a clone of omni-serve, run pip install "\.\[harvest\]"'):
         read("a.parquet", "")

@@ -104,5 +104,5 @@ def test_other_version_is_refused_with_the_one_that_works(monkeypatch):
 
 def test_missing_extra_gives_the_install_command(monkeypatch):
     monkeypatch.setattr(metadata, "version", lambda _: metadata.distribution("omni-serve-absent").version)
-    with pytest.raises(LaunchError, match=r"pip install '\.\[sglang\]'"):
+    with pytest.raises(LaunchError, match=r'pip install "\.\[sglang\]"'):
         engine.check_installation()

@@ -7,7 +7,7 @@ from importlib import metadata
 from typing import Any
 
 from omni.backends.sglang.relay_messages import Adapter, Hold, Limits, Release, StartRequest, as_text
-from omni.errors import LaunchError
+from omni.errors import LaunchError, needs_extra
 
 VERSIONS = ("1.0.1",)
 _PLUGIN_GROUP = "sglang.srt.plugins"
@@ -21,14 +21,14 @@ def check_installation() -> None:
     try:
         version = metadata.version("sglang")
     except metadata.PackageNotFoundError:
-        raise LaunchError("--backend sglang needs SGLang: in this project, run `pip install '.[sglang]'`") from None
+        raise LaunchError(needs_extra("--backend sglang", "sglang")) from None
     if version.partition("+")[0] not in VERSIONS:
         raise LaunchError(
             f"SGLang {version} is installed, but the plugin works with {', '.join(VERSIONS)}: "
             f"run `pip install sglang=={VERSIONS[-1]}`"
         )
     if not metadata.entry_points(group=_PLUGIN_GROUP, name="omni"):
-        raise LaunchError("SGLang finds the plugin only in an installed omni-serve: run `pip install '.[sglang]'`")
+        raise LaunchError(needs_extra("SGLang finds only an installed plugin, so --backend sglang", "sglang"))
 
 
 def prepare_environment(on_cpu: bool, rendezvous_file: str | None) -> None:

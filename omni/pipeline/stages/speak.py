@@ -10,7 +10,7 @@ from typing import Annotated, Any
 import msgspec
 
 from omni.client.chunks import Chunk
-from omni.errors import RequestError
+from omni.errors import RequestError, needs_extra
 from omni.pipeline.config import hint
 from omni.pipeline.stage import Request, Stage
 from omni.pipeline.stages.aloud import read_aloud
@@ -44,9 +44,7 @@ class Speak(Stage):
     def check(cls, options: Mapping[str, Any]) -> None:
         super().check(options)
         if importlib.util.find_spec("piper") is None:
-            raise ValueError(
-                "Speak needs piper-tts, which is under the GPL: install omni-serve with the extra `speech`"
-            )
+            raise ValueError(needs_extra("Speak, whose piper-tts is under the GPL,", "speech"))
 
     @classmethod
     def wants(cls, request: Request) -> bool:
