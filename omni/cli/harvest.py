@@ -82,6 +82,9 @@ def harvest(
         except ServerError as error:
             raise ServerError(f"{error}. Run the same command again to resume") from None
     typer.echo(f"{manifest.num_rows - manifest.num_failed} of {manifest.num_rows} rows are in {out}.")
+    if display.num_empty_replies:
+        advice = "A chat model needs `messages`, since plain text gets no chat template"
+        typer.echo(f"{display.num_empty_replies} of this run's replies ended at their first token. {advice}.", err=True)
     if manifest.num_failed:
         typer.echo(f"{manifest.num_failed} failed: {out / FAILURES} has their numbers and reasons.", err=True)
         raise typer.Exit(SOME_ROWS_FAILED)
@@ -92,7 +95,7 @@ class _Display(run.Observer):
 
     def __init__(self, out: Path) -> None:
         self._out = out
-        self._num_bytes = 0
+        self._num_bytes = self.num_empty_replies = 0
         # A reason may quote the input, which is not to be read as markup.
         self._console = Console(stderr=True, markup=False, emoji=False, highlight=False, soft_wrap=True)
         columns = BarColumn(), MofNCompleteColumn(), TextColumn("rows {task.description}"), TimeRemainingColumn()
@@ -117,6 +120,7 @@ class _Display(run.Observer):
             self._console.print(f"row {outcome.row} failed: {outcome.reason}")
         else:
             self._num_bytes += outcome.num_bytes
+            self.num_empty_replies += len(outcome.result.token_ids) == 1 and outcome.result.finish_reason == "stop"
         self._bar.update(self._task, advance=1, description=decimal(self._num_bytes))
 
     def close(self) -> None:

@@ -207,6 +207,14 @@ def test_items_are_what_the_client_returns(fake, harvest, write_rows, flags, opt
             assert item.hidden[layer].flags.writeable
 
 
+def test_replies_that_end_at_once_are_counted(smollm, harvest, write_rows, tmp_path):
+    flags = "--layers", 1, "--max-tokens", 2
+    plain = harvest(smollm, write_rows(["What is pasta?", "Pasta is made of"]), *flags, out=tmp_path / "plain")
+    assert plain.status == 0 and "1 of this run's replies ended at their first token" in plain.log
+    chat = write_rows([[{"role": "user", "content": "What is pasta?"}]], "messages")
+    assert "ended" not in harvest(smollm, chat, *flags).log
+
+
 def test_max_length_keeps_the_first_tokens_and_the_estimate_counts_them(fake, harvest, write_rows):
     done = harvest(fake, write_rows(["abc" * 300] * 100), "--layers", "all", "--max-length", 10)
     assert load_states(done.out)[99].prompt_token_ids == list(b"abcabcabca")
