@@ -206,7 +206,8 @@ class Connection:
             self._broken_at = time.monotonic()
         self._failed_handshakes += in_handshake
         if self._failed_handshakes >= _HANDSHAKES_BEFORE_GIVING_UP and not self.first_welcome.done():
-            hint = "check that `keys` holds its keys" if self._link.curve else "if it runs with --zmq-keys, pass `keys`"
+            keys = "`keys` or --keys"
+            hint = f"check that {keys} holds its keys" if self._link.curve else f"if it has --zmq-keys, pass {keys}"
             hint += f". Or is that the HTTP port? {_HTTP_HINT}"
             self._lose(f"the server at {self.address} refused the handshake: {hint}")
 

@@ -27,7 +27,9 @@ class Gateway(contextlib.AbstractContextManager["Gateway"]):
     def __init__(self, config: ServerConfig) -> None:
         api_key = api_key_or_default(config.api_key)
         if not (is_loopback(config.host) or api_key or config.insecure):
-            raise LaunchError(f"--host {config.host} is open to the network: add --api-key, --api-keys or --insecure")
+            raise LaunchError(
+                f"--host {config.host} is open to the network: set $OMNI_API_KEY, or add --api-keys or --insecure"
+            )
         # A wrong setting fails here, and not after the model has loaded.
         Access(config)
         if config.load_dir is not None and not (config.load_dir and Path(config.load_dir).expanduser().is_dir()):

@@ -25,7 +25,7 @@ def test_only_a_client_with_authorised_keys_gets_in(tmp_path):
     with Engine(backend="fake", zmq=ANY_PORT, zmq_keys=ours) as engine:
         with Client(engine.address, keys=handed_out) as client:
             assert len(client.generate("x", max_tokens=2).token_ids) == 2
-        with pytest.raises(ServerError, match="refused the handshake: if it runs with --zmq-keys"):
+        with pytest.raises(ServerError, match="refused the handshake: if it has --zmq-keys, pass `keys` or --keys"):
             Client(engine.address)
         for _ in ("the wrong server key", "the right one, but a stranger's own"):
             with pytest.raises(ServerError, match="refused the handshake: check that `keys`"):
