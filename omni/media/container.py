@@ -20,7 +20,7 @@ _SLACK_SECONDS = 0.25  # codecs pad, and an edit list may trim
 def opened(what: str, data: bytes) -> Iterator[InputContainer]:
     try:
         options = {"format_whitelist": _FORMATS, "protocol_whitelist": "none"}
-        with av.open(BytesIO(data), "r", container_options=options, metadata_errors="ignore") as container:
+        with av.open(BytesIO(data), "r", container_options=options) as container:
             yield container
     except av.FFmpegError as error:
         raise ValueError(

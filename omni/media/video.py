@@ -70,10 +70,11 @@ def _file_frames(data: bytes, choose: Choose, config: ServerConfig) -> Iterator[
         if not container.streams.video:
             raise ValueError("the video file has no picture")
         stream = container.streams.video[0]
-        check_pixels("the video", stream.width, stream.height, config)
-        stream.codec_context.options = {"max_pixels": str(2 * config.max_image_pixels)}  # a size can change midway
+        codec = stream.codec_context
+        check_pixels("the video", codec.width, codec.height, config)
+        codec.options = {"max_pixels": str(2 * config.max_image_pixels)}  # a size can change midway
         times, key_times, seconds = _index(container, stream, config)
-        indices = choose(Timeline(len(times), seconds or _STILL_SECONDS, stream.width, stream.height))
+        indices = choose(Timeline(len(times), seconds or _STILL_SECONDS, codec.width, codec.height))
         frames: Iterator[VideoFrame] = iter(())
         reached = -np.inf
         for wanted, repeats in groupby(times[index] for index in indices):

@@ -26,6 +26,13 @@ SOUND_FORMATS = [
 ]
 
 
+def test_a_tag_that_is_not_utf_8_does_no_harm():
+    file = audio_file(np.linspace(-1, 1, 1600, dtype=np.float32), 16000)
+    assert b"Lavf" in file  # the encoder's tag
+    latin_1 = file.replace(b"Lavf", "café".encode("latin-1"))
+    np.testing.assert_array_equal(decode_audio(latin_1, 16000, CONFIG), decode_audio(file, 16000, CONFIG))
+
+
 def test_exif_rotation_is_applied():
     image, exif = picture(0), Image.Exif()
     exif[0x0112] = 6  # to be shown turned clockwise
