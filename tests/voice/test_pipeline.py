@@ -174,7 +174,7 @@ def test_every_format_gives_the_same_words(client, speech):
         (16_000, "wav", "pcm_s16le", "mono"),
         (48_000, "wav", "pcm_s16le", "stereo"),
         (8_000, "wav", "pcm_s16le", "mono"),
-        (44_100, "mp3", "libmp3lame", "stereo"),
+        (44_100, "mp3", "libmp3lame", "mono"),  # PyAV 19.2 fails to write more than a second or so of stereo MP3
         (48_000, "flac", "flac", "mono"),
         (48_000, "ogg", "libopus", "mono"),
         (48_000, "webm", "libopus", "stereo"),
