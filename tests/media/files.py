@@ -31,7 +31,7 @@ def audio_file(samples, rate, format="wav", codec="pcm_f32le", layout="mono"):
     file = BytesIO()
     with av.open(file, "w", format) as container:
         stream = container.add_stream(codec, rate, layout=layout)
-        frame = av.AudioFrame.from_ndarray(np.tile(samples, (stream.codec_context.layout.nb_channels, 1)), "fltp", layout)
+        frame = av.AudioFrame.from_ndarray(np.tile(samples, (av.AudioLayout(layout).nb_channels, 1)), "fltp", layout)
         frame.sample_rate, frame.pts = rate, 0
         container.mux([*stream.encode(frame), *stream.encode()])
     return file.getvalue()
