@@ -15,7 +15,7 @@ from omni.errors import PromptTooLongError
 from tests.media.files import audio_file
 from tests.native.simulated_gpu import Rig
 from tests.qwen3_omni.reference import assert_same_sound
-from tests.servers import map_until_preempted, serve_in_thread, wait_until_idle
+from tests.servers import serve_in_thread, wait_until_idle
 from tests.speech.checkpoints import SAVERS, change_settings
 from tests.speech.reference import REFERENCES, Recording, assert_same_speech
 from tests.tiny_models import assert_rows_match
@@ -80,10 +80,13 @@ def hooked(reference, family, hook):
 
 def test_eight_at_once_equal_transformers_through_preemption(client, cases):
     before = client.stats().preemptions
-    client.reset_prefix_cache()
-    results = map_until_preempted(client, [request for request, _ in cases], **GREEDY)
-    for result, (_, expected) in zip(results, cases, strict=True):
-        assert_same_speech(result, expected)
+    for _ in range(5):  # the first may end while the voices of the others are still being read, and so crowd no one
+        client.reset_prefix_cache()
+        results = list(client.map([request for request, _ in cases], **GREEDY))
+        for result, (_, expected) in zip(results, cases, strict=True):
+            assert_same_speech(result, expected)
+        if client.stats().preemptions > before:
+            break
     assert client.stats().preemptions > before
     assert {result.finish_reason for result in results} == {"stop", "length"}
 
